@@ -1,0 +1,1 @@
+"""The query API, the edge that proxies ask, and the dashboard."""

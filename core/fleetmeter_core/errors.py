@@ -1,0 +1,2 @@
+class FleetmeterError(Exception):
+    """A failure that the user can mend. Its message is one line that names the cause, shown without a traceback."""

@@ -1,0 +1,105 @@
+"""The events that measure traffic. The ledger's columns, their comments and their checks all derive from these."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+LOCAL_PROVIDER = "local"
+
+NAME_LENGTH_MAX = 512
+TOKENS_MAX = 10**12
+DURATION_MAX = timedelta(days=31)
+EARLIEST_TIME = datetime(2015, 1, 1, tzinfo=UTC)
+# An event may be this far ahead of the worker's clock, which allows for a node with the wrong time zone.
+CLOCK_LEAD_MAX = timedelta(days=2)
+
+Name = Annotated[str, Meta(min_length=1, max_length=NAME_LENGTH_MAX)]
+Time = Annotated[datetime, Meta(tz=True)]
+Tokens = Annotated[int, Meta(ge=0, le=TOKENS_MAX)]
+Count = Annotated[int, Meta(ge=0, le=1_000_000)]
+Status = Annotated[int, Meta(ge=100, le=999)]
+Milliseconds = Annotated[float, Meta(ge=0, le=DURATION_MAX.total_seconds() * 1000)]
+Rate = Annotated[float, Meta(ge=0, le=1e9)]
+
+Outcome = Literal["ok", "error", "cancelled", "interrupted", "refused", "queue_timeout"]
+Locality = Literal["local", "remote"]
+
+# These calls reached no server, so they are free whatever the price.
+UNSERVED_OUTCOMES: tuple[Outcome, ...] = ("refused", "queue_timeout")
+
+
+def doc(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class Event(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="type"):
+    """One line of NDJSON. Null means not measured, never zero."""
+
+
+class Call(Event, tag="call", kw_only=True, gc=False):
+    id: Annotated[Name, doc("Minted by the sender. With node and ended_at, it identifies the call")]
+    node: Annotated[Name, doc("The hardware that served a local call, or the proxy that relayed a remote one")]
+    provider: Annotated[Name, doc("Who served the model: 'local', or a cloud provider")]
+    model: Annotated[Name, doc("The model, by the name that its server lists")]
+    tenant: Annotated[Name, doc("Who pays for the call")]
+    job: Annotated[Name | None, doc("The tenant's own label for a run of calls")] = None
+    outcome: Annotated[Outcome, doc("ok, error, cancelled, interrupted, refused or queue_timeout")] = "ok"
+    status: Annotated[Status | None, doc("The HTTP status of the reply")] = None
+    streamed: Annotated[bool | None, doc("Whether the reply was a stream")] = None
+    sent_at: Annotated[Time | None, doc("When the server began on the call, after any wait")] = None
+    ended_at: Annotated[Time, doc("When the call ended. This decides its period and its price")]
+    input_tokens: Annotated[Tokens | None, doc("Prompt tokens, cached and cache-write ones included")] = None
+    cached_tokens: Annotated[Tokens | None, doc("Prompt tokens that the server read from its cache")] = None
+    cache_write_tokens: Annotated[Tokens | None, doc("Prompt tokens that the server wrote to its cache")] = None
+    output_tokens: Annotated[Tokens | None, doc("Reply tokens, reasoning included")] = None
+    reasoning_tokens: Annotated[Tokens | None, doc("Reply tokens spent on reasoning")] = None
+    tokens_estimated: Annotated[bool, doc("True where the server gave no count and the proxy estimated one")] = False
+    locality: Annotated[
+        Locality | None, doc("local or remote. If not sent: local for provider 'local' with no credential")
+    ] = None
+    credential: Annotated[Name | None, doc("A label for the key of a remote call, never the secret")] = None
+    operation: Annotated[Name | None, doc("The kind of request, such as chat or embeddings")] = None
+    fingerprint: Annotated[Name | None, doc("A keyed hash of the prompt, equal for the attempts at one request")] = None
+    attempt: Annotated[Count | None, doc("How many attempts came before this one, as the client's SDK says")] = None
+    retry_of: Annotated[Name | None, doc("The id of the call that this one repeats, where known")] = None
+    hardware: Annotated[Name | None, doc("The node's hardware, as configured")] = None
+    quantization: Annotated[Name | None, doc("The model's quantization, as configured or as its server says")] = None
+    slots: Annotated[Count | None, doc("How many calls the proxy lets through to this server at once")] = None
+    import_id: Annotated[Name | None, doc("The import that brought the call, if one did")] = None
+
+
+class Timing(Event, tag="timing", kw_only=True, gc=False):
+    """How fast a call was. It travels in the same record as its call."""
+
+    id: Annotated[Name, doc("The call's id")]
+    queued_ms: Annotated[Milliseconds | None, doc("The wait before the server began on the call")] = None
+    server_queued_ms: Annotated[Milliseconds | None, doc("The part of queued_ms spent inside the server")] = None
+    first_token_ms: Annotated[Milliseconds | None, doc("From the send to the first output, on streams only")] = None
+    prompt_ms: Annotated[Milliseconds | None, doc("Time spent on the prompt")] = None
+    decode_ms: Annotated[Milliseconds | None, doc("Time spent on the reply")] = None
+    prompt_tps: Annotated[Rate | None, doc("Prompt tokens a second, cached ones left out")] = None
+    decode_tps: Annotated[Rate | None, doc("Reply tokens a second")] = None
+    source: Annotated[Name | None, doc("Where the speeds come from: server or stream")] = None
+    concurrency: Annotated[Rate | None, doc("The mean number of calls on the node while this one ran")] = None
+    inferred_cached_tokens: Annotated[
+        Tokens | None, doc("An estimate of the cache hit, where the server reports none. It is never billed")
+    ] = None
+
+
+class Throttle(Event, tag="throttle", kw_only=True, gc=False):
+    """A 429 or 5xx from a server."""
+
+    id: Annotated[Name, doc("Minted by the sender. With node and ended_at, it identifies the event")]
+    node: Annotated[Name, doc("The node that saw it")]
+    provider: Annotated[Name, doc("Who pushed back")]
+    credential: Annotated[Name | None, doc("The credential that was limited. Null for a local server")] = None
+    status: Annotated[Status, doc("The HTTP status")]
+    sent_at: Annotated[Time | None, doc("When the call was sent")] = None
+    ended_at: Annotated[Time, doc("When the answer came")]
+    retry_after_ms: Annotated[Milliseconds | None, doc("How long the server asked its callers to wait")] = None
+    out_of_money: Annotated[bool, doc("True for a 429 that no wait will mend, which cuts no cap")] = False
+
+
+encode_lines = msgspec.json.Encoder().encode_lines

@@ -1,0 +1,45 @@
+"""Records, and the logs that hold them. A record is whole lines of NDJSON: a spool write, a Kafka message or a body."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+RECORD_BYTES_MAX = 16 * 2**20
+
+# All control events share one Kafka key, so that they keep their order.
+CONTROL_KEY = "control"
+
+
+class Record(NamedTuple):
+    # What its calls compete for: the node for local calls, the credential for remote ones.
+    key: str
+    lines: bytes
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The records of one log from position `start` up to `end`. A log is a spool lane or a Kafka partition."""
+
+    log: str
+    start: int
+    end: int
+    records: Sequence[bytes]
+    # Where each record stands in the log, to tell a rejected line's origin.
+    offsets: Sequence[int]
+    # A checksum of the last record, for a log that could be replaced by another of the same name.
+    mark: int | None = None
+    # Why records between `start` and the first of these are gone for good, if some are. It is kept in `rejects`.
+    gap: str | None = None
+
+
+class Log(Protocol):
+    """A log that the embedded runner can read."""
+
+    @property
+    def name(self) -> str: ...
+
+    def read_chunk(self, position: int, bytes_max: int) -> Chunk | None:
+        """What follows `position`, or None if nothing does."""
+
+    def release(self, position: int) -> None:
+        """All before `position` is safe elsewhere, and may be deleted."""

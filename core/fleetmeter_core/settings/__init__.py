@@ -1,0 +1,62 @@
+"""What fleetmeter.toml can say."""
+
+import socket
+from pathlib import Path
+from typing import Annotated
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import msgspec
+from msgspec import Meta
+
+from fleetmeter_core.events import Name
+from fleetmeter_core.settings.admission import AimdSettings, EdgeSettings, PoolSettings
+from fleetmeter_core.settings.api import ApiSettings
+from fleetmeter_core.settings.kafka import KafkaSettings
+from fleetmeter_core.settings.proxy import ProxySettings, Upstream
+from fleetmeter_core.settings.section import Section
+
+
+class LedgerSettings(Section, kw_only=True, frozen=True):
+    # s3://BUCKET/PREFIX. Without it the ledger is in the data folder.
+    url: Annotated[str, Meta(pattern="^s3://[^/]+")] | None = None
+
+
+class BillingSettings(Section, kw_only=True, frozen=True):
+    currency: Annotated[str, Meta(pattern="^[A-Z]{3}$")] = "USD"
+    timezone: str = "UTC"
+
+    def __post_init__(self) -> None:
+        time_zone(self.timezone)
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return time_zone(self.timezone)
+
+
+class Settings(Section, kw_only=True, frozen=True):
+    data: str = "fleetmeter-data"
+    node: Name = msgspec.field(default_factory=socket.gethostname)
+    upstream: tuple[Upstream, ...] = ()
+    proxy: ProxySettings = ProxySettings()
+    api: ApiSettings = ApiSettings()
+    edge: EdgeSettings = EdgeSettings()
+    pool: PoolSettings = PoolSettings()
+    aimd: AimdSettings = AimdSettings()
+    kafka: KafkaSettings = KafkaSettings()
+    ledger: LedgerSettings = LedgerSettings()
+    billing: BillingSettings = msgspec.field(default_factory=BillingSettings)
+
+    @property
+    def data_dir(self) -> Path:
+        return Path(self.data).absolute()
+
+    @property
+    def spool_dir(self) -> Path:
+        return self.data_dir / "spool"
+
+
+def time_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f"{name!r} is not a time zone; use a name such as UTC or Europe/Budapest") from None

@@ -1,0 +1,1 @@
+"""Metering for fleets of LLM servers."""

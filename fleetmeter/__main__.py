@@ -1,0 +1,3 @@
+from fleetmeter.cli import main
+
+main(prog_name="fleetmeter")

@@ -1,0 +1,49 @@
+"""The `fleetmeter` command, which finds its subcommands in `fleetmeter.commands`."""
+
+import importlib
+import pkgutil
+from typing import Any
+
+import click
+
+from fleetmeter import commands
+from fleetmeter.options import common_options
+from fleetmeter_core.errors import FleetmeterError
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(self._modules())
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        module = self._modules().get(cmd_name)
+        return importlib.import_module(f"{commands.__name__}.{module}").command if module else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except FleetmeterError as error:
+            raise click.ClickException(str(error)) from error
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            # A missing folder, a full disk or a permission is the user's to mend, and no traceback helps with it.
+            raise click.ClickException(str(error)) from error
+
+    @staticmethod
+    def _modules() -> dict[str, str]:
+        # A trailing underscore keeps `import` clear of the keyword.
+        return {module.name.rstrip("_"): module.name for module in pkgutil.iter_modules(commands.__path__)}
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="fleetmeter")
+@common_options
+def main() -> None:
+    """Meter a fleet of LLM servers: who used which GPU, what it cost, and how many cards to buy.
+
+    \b
+    Try it:           fleetmeter demo
+    Meter a server:   fleetmeter up --upstream http://127.0.0.1:8080
+    See what it cost: fleetmeter usage --since 168h
+    """

@@ -1,0 +1,35 @@
+"""Settings from the options, the environment and fleetmeter.toml, in that order of precedence."""
+
+import os
+import tomllib
+from pathlib import Path
+
+import msgspec
+
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.settings import Settings
+
+DEFAULT_CONFIG = Path("fleetmeter.toml")
+
+
+def load_settings(*, data: str | None = None, config: str | None = None, kafka: str | None = None) -> Settings:
+    named = config or os.environ.get("FLEETMETER_CONFIG")
+    path = Path(named) if named else DEFAULT_CONFIG
+    settings = _read(path) if named or path.exists() else Settings()
+    if data := data or os.environ.get("FLEETMETER_DATA"):
+        settings = msgspec.structs.replace(settings, data=data)
+    if kafka := kafka or os.environ.get("FLEETMETER_KAFKA"):
+        try:
+            settings = msgspec.structs.replace(settings, kafka=msgspec.structs.replace(settings.kafka, servers=kafka))
+        except ValueError as error:
+            raise FleetmeterError(f"--kafka: {error}") from error
+    return settings
+
+
+def _read(path: Path) -> Settings:
+    try:
+        return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), Settings)
+    except OSError as error:
+        raise FleetmeterError(f"Cannot read the settings in {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise FleetmeterError(f"{path}: {str(error).replace('`$.', '`')}") from error

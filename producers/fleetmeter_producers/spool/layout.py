@@ -1,0 +1,41 @@
+"""The spool's stored format."""
+
+from pathlib import Path
+
+import msgspec
+
+from fleetmeter_core.errors import FleetmeterError
+
+FORMAT_VERSION = 1
+SEGMENT_SUFFIX = f".v{FORMAT_VERSION}.ndjson"
+
+# A position is a segment's number times this, plus an offset in it. A writer never reopens a segment,
+# so a position stays true even if a power cut shortens the file that it points into.
+SEGMENT_SPAN = 2**32
+
+
+class Header(msgspec.Struct, tag="record", tag_field="type", gc=False):
+    """The line before each record. Its length tells a whole record from a torn one."""
+
+    key: str
+    size: int
+
+
+HEADER_START = b'{"type":"record",'
+
+
+def segment_path(lane: Path, number: int) -> Path:
+    return lane / f"{number:09d}{SEGMENT_SUFFIX}"
+
+
+def segment_numbers(lane: Path) -> list[int]:
+    numbers = []
+    for path in lane.glob("[0-9]*.v*.ndjson"):
+        if not path.name.endswith(SEGMENT_SUFFIX):
+            raise FleetmeterError(f"{path} was written by a newer Fleetmeter. Upgrade this one to read it.")
+        numbers.append(int(path.name.removesuffix(SEGMENT_SUFFIX)))
+    return sorted(numbers)
+
+
+def lane_paths(spool: Path) -> list[Path]:
+    return sorted(spool.glob("lane-*"))

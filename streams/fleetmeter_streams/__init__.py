@@ -1,0 +1,1 @@
+"""From records to the ledger: the batch step, and the runners that feed it."""

@@ -1,0 +1,1 @@
+"""The Parquet ledger, its DuckDB views and the reports over them."""
