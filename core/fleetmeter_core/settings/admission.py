@@ -1,13 +1,64 @@
+from typing import Annotated
+
+from msgspec import Meta
+
 from fleetmeter_core.settings.section import Section
+
+Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
+Whole = Annotated[int, Meta(ge=0, le=1_000_000)]
+Percent = Annotated[int, Meta(ge=1, le=100)]
+Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+HttpUrl = Annotated[str, Meta(pattern=r"^https?://[^/@\s]+(/\S*)?$")]
 
 
 class PoolSettings(Section, kw_only=True, frozen=True):
-    units: int = 48
+    """A node's fixed budget of work, and the queue in front of it."""
+
+    units: Positive = 48
+    local_call_units: Positive = 12
+    remote_call_units: Whole = 0
+    # For each node and each credential.
+    queue_length_max: Whole = 1024
+
+    def __post_init__(self) -> None:
+        if max(self.local_call_units, self.remote_call_units) > self.units:
+            raise ValueError(f"a call cannot take more than the pool's {self.units} units, or none would ever run")
 
 
 class AimdSettings(Section, kw_only=True, frozen=True):
-    start: int = 16
+    """How a remote credential's cap follows its provider's throttle."""
+
+    start: Positive = 16
+    # Without one, the cap never grows past `start`.
+    ceiling: Positive | None = None
+    floor: Positive = 1
+    kept_percent: Percent = 70
+    repeat_kept_percent: Percent = 50
+    repeat_window_s: Seconds = 60
+    server_error_step: Whole = 1
+    clean_calls: Positive = 10
+    recovery_wait_s: Seconds = 30
+    recovery_step: Positive = 1
+    # A longer retry-after pauses the credential for this long only.
+    retry_after_max_s: Seconds = 300
+
+    def __post_init__(self) -> None:
+        if not self.floor <= self.start <= self.cap_max:
+            raise ValueError(f"start ({self.start}) must lie from floor ({self.floor}) to ceiling ({self.cap_max})")
+
+    @property
+    def cap_max(self) -> int:
+        return self.ceiling or self.start
 
 
 class EdgeSettings(Section, kw_only=True, frozen=True):
-    url: str | None = None
+    """How a proxy reaches the edge, the part of the API that keeps budgets, shared caps and the list of nodes."""
+
+    # The API's address. Without it a proxy uses the API that shares its data folder, if one does.
+    url: HttpUrl | None = None
+    # The environment variable that holds this node's key.
+    key_env: str = "FLEETMETER_NODE_KEY"
+    # Where other proxies reach this one. Without it: its port, at the address that it listens on or calls from.
+    advertise_url: HttpUrl | None = None
+    # The edge lets go of a hold that no proxy has renewed for this long.
+    hold_lease_s: Annotated[float, Meta(ge=2, le=86_400)] = 30

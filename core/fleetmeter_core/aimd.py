@@ -1,0 +1,77 @@
+"""The rule for a remote credential's cap: additive increase, multiplicative decrease.
+
+The proxy and the stream both fold their events through these functions. Times are microseconds since 1970.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from fleetmeter_core.settings.admission import AimdSettings
+
+MICROSECOND = timedelta(microseconds=1)
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+LONG_AGO_US = 0
+
+
+class Cap(NamedTuple):
+    calls_max: int
+    clean_calls: int = 0
+    last_429_us: int = LONG_AGO_US
+    last_failure_us: int = LONG_AGO_US
+    cut_by_429_us: int = LONG_AGO_US
+    cut_by_5xx_us: int = LONG_AGO_US
+
+    @property
+    def cut_us(self) -> int:
+        return max(self.cut_by_429_us, self.cut_by_5xx_us)
+
+
+def to_microseconds(time: datetime) -> int:
+    return (time - EPOCH) // MICROSECOND
+
+
+def within_bounds(cap: Cap, rule: AimdSettings) -> Cap:
+    """A cap that was stored under other settings, as these allow it."""
+    return cap._replace(calls_max=min(max(cap.calls_max, rule.floor), rule.cap_max))
+
+
+def is_pushback(status: int, *, out_of_money: bool) -> bool:
+    """Whether sending less would help. It does not when the account is empty."""
+    return not out_of_money and (status == 429 or 500 <= status <= 599)
+
+
+def after_pushback(cap: Cap, rule: AimdSettings, *, status: int, sent_us: int, ended_us: int) -> Cap:
+    """A call that was sent before the last cut of its kind belongs to that cut, so a burst cuts once."""
+    after = cap._replace(clean_calls=0, last_failure_us=max(cap.last_failure_us, ended_us))
+    if status != 429:
+        if sent_us < cap.cut_by_5xx_us:
+            return after
+        return after._replace(calls_max=max(rule.floor, cap.calls_max - rule.server_error_step), cut_by_5xx_us=ended_us)
+    after = after._replace(last_429_us=max(cap.last_429_us, ended_us))
+    if sent_us < cap.cut_by_429_us:
+        return after
+    # One 429 may be a blip. Another soon after it is real pressure.
+    repeated = ended_us - cap.last_429_us <= rule.repeat_window_s * 1e6
+    kept_percent = rule.repeat_kept_percent if repeated else rule.kept_percent
+    return after._replace(calls_max=max(rule.floor, cap.calls_max * kept_percent // 100), cut_by_429_us=ended_us)
+
+
+def after_clean_calls(cap: Cap, rule: AimdSettings, ended_us: Sequence[int]) -> Iterator[tuple[int, Cap]]:
+    """Each new state that a run of clean calls leads to, with its time. `ended_us` is sorted.
+
+    It jumps from one increase to the next, so the work does not grow with the number of calls.
+    """
+    # A call that ended before the last failure is no part of the run that follows it, however late it is reported.
+    counted = bisect_left(ended_us, cap.last_failure_us)
+    rested = bisect_left(ended_us, cap.cut_us + round(rule.recovery_wait_s * 1e6))
+    while cap.calls_max < rule.cap_max and counted < len(ended_us):
+        earning = max(counted + max(rule.clean_calls - cap.clean_calls, 1) - 1, rested)
+        if earning >= len(ended_us):
+            count = min(cap.clean_calls + len(ended_us) - counted, rule.clean_calls)
+            yield int(ended_us[-1]), cap._replace(clean_calls=count)
+            return
+        cap = cap._replace(calls_max=min(cap.calls_max + rule.recovery_step, rule.cap_max), clean_calls=0)
+        counted = earning + 1
+        yield int(ended_us[earning]), cap

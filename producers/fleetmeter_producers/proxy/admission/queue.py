@@ -1,0 +1,141 @@
+"""Limits, the gates that calls pass through them by, and the fair queue in front of the gates."""
+
+import asyncio
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fleetmeter_core.offers import Offer
+from fleetmeter_core.refusal import Refusal
+
+_arrivals = itertools.count()
+
+
+@dataclass(eq=False)
+class Limit:
+    capacity: int
+    used: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Gate:
+    """The way to one offer. A call takes `units` of the node's pool, and one of each other limit."""
+
+    offer: Offer
+    queue: "FairQueue"
+    pool: Limit
+    units: int
+    limits: tuple[Limit, ...]
+
+    def has_slot(self) -> bool:
+        for limit in self.limits:  # noqa: SIM110 - all() over a generator costs every call half a microsecond more
+            if limit.used >= limit.capacity:
+                return False
+        return True
+
+    def has_units(self) -> bool:
+        return self.pool.used + self.units <= self.pool.capacity
+
+    def try_enter(self) -> bool:
+        """Take a place now, if one is free that no waiting call is due."""
+        if not self.has_slot() or not self.has_units() or self.queue.saving_units:
+            return False
+        self.enter()
+        return True
+
+    def enter(self) -> None:
+        self.pool.used += self.units
+        for limit in self.limits:
+            limit.used += 1
+
+    def leave(self) -> None:
+        self.pool.used -= self.units
+        for limit in self.limits:
+            limit.used -= 1
+
+
+class Waiter:
+    """A call that waits at several gates at once. `turn` gives the one that it has entered, or why it must go."""
+
+    def __init__(self, tenant: str, gates: Sequence[Gate]) -> None:
+        self.tenant = tenant
+        self.arrival = next(_arrivals)
+        self.turn: asyncio.Future[Gate | Refusal] = asyncio.get_running_loop().create_future()
+        self.gates = [gate for gate in gates if gate.queue.add(self, gate)]
+        if gates and not self.gates:
+            self.turn.set_result(gates[0].queue.full_refusal())
+
+    def end(self, turn: Gate | Refusal) -> None:
+        self.withdraw()
+        self.turn.set_result(turn)
+
+    def withdraw(self) -> None:
+        for gate in self.gates:
+            gate.queue.remove(self, gate)
+        self.gates = []
+
+
+class FairQueue:
+    """The calls that wait for one node or one credential. Tenants take turns, and each one's calls keep their order."""
+
+    def __init__(self, name: str, length_max: int) -> None:
+        self.name = name
+        # True while the call whose turn it is lacks only units. Smaller calls may not pass it, or it would starve.
+        self.saving_units = False
+        self.length = 0
+        self._length_max = length_max
+        # Tenants in the order of their turns. The innermost dict is an ordered set.
+        self._lines: dict[str, dict[Gate, dict[Waiter, None]]] = {}
+
+    def add(self, waiter: Waiter, gate: Gate) -> bool:
+        if self.length >= self._length_max and not self._make_room_for(waiter.tenant):
+            return False
+        self._lines.setdefault(waiter.tenant, {}).setdefault(gate, {})[waiter] = None
+        self.length += 1
+        return True
+
+    def remove(self, waiter: Waiter, gate: Gate) -> None:
+        lines = self._lines[waiter.tenant]
+        del lines[gate][waiter]
+        if not lines[gate]:
+            del lines[gate]
+        if not lines:
+            del self._lines[waiter.tenant]
+        self.length -= 1
+        if not self.length:
+            self.saving_units = False
+
+    def dispatch(self) -> None:
+        """Let in every waiting call that now has room."""
+        while due := next(self._heads_with_a_slot(), None):
+            waiter, gate = due
+            self.saving_units = not gate.has_units()
+            if self.saving_units:
+                return
+            gate.enter()
+            self._lines[waiter.tenant] = self._lines.pop(waiter.tenant)
+            waiter.end(gate)
+        self.saving_units = False
+
+    def waiting(self) -> Iterator[tuple[Gate, int]]:
+        return ((gate, len(line)) for lines in self._lines.values() for gate, line in lines.items())
+
+    def full_refusal(self) -> Refusal:
+        message = f"The queue for {self.name} is full, with {self._length_max} calls waiting. Try again shortly."
+        return Refusal(429, "queue_full", message, retry_after_s=1)
+
+    def _heads_with_a_slot(self) -> Iterator[tuple[Waiter, Gate]]:
+        for lines in self._lines.values():
+            heads = [(next(iter(line)), gate) for gate, line in lines.items() if gate.has_slot()]
+            if heads:
+                yield min(heads, key=lambda head: head[0].arrival)
+
+    def _make_room_for(self, tenant: str) -> bool:
+        """Turn away the newest call of the tenant with the most, so that one tenant cannot shut the others out."""
+        lengths = {name: sum(map(len, lines.values())) for name, lines in self._lines.items()}
+        longest = max(lengths, key=lengths.__getitem__, default=None)
+        if longest is None or lengths[longest] <= lengths.get(tenant, 0) + 1:
+            return False
+        tails = (next(reversed(line)) for line in self._lines[longest].values())
+        max(tails, key=lambda waiter: waiter.arrival).end(self.full_refusal())
+        return True
