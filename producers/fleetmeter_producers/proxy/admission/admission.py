@@ -3,8 +3,6 @@ from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import NamedTuple
 
-from aiohttp import web
-
 from fleetmeter_core.events import Call, Throttle
 from fleetmeter_core.offers import Offer
 from fleetmeter_core.refusal import Refusal
@@ -56,7 +54,7 @@ class Ticket:
 
 class Forward:
     url: str
-    headers: dict[str, str]
+    headers: dict[bytes, bytes]
 
     def finish(self) -> None: ...
 
@@ -78,13 +76,16 @@ class Admission:
     def offer(self, offers: Sequence[Offer]) -> None:
         self._offers = offers
 
-    def identify(self, headers: Mapping[str, str]) -> Caller:
-        return Caller(headers.get("X-Fleetmeter-Tenant") or "default", headers.get("X-Fleetmeter-Job") or None)
+    def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
+        return Caller(
+            headers.get(b"x-fleetmeter-tenant", b"").decode() or "default",
+            headers.get(b"x-fleetmeter-job", b"").decode() or None,
+        )
 
-    def check_monitor(self, headers: Mapping[str, str]) -> None: ...
+    def check_monitor(self, headers: Mapping[bytes, bytes]) -> None: ...
 
-    async def serve_peer(self, request: web.BaseRequest) -> web.StreamResponse:
-        return web.Response(status=404)
+    async def serve_peer(self, headers: Mapping[bytes, bytes], body: bytes) -> bytes:
+        raise Refusal(404, "not_found", "No peers.")
 
     def peers_serve(self, model: str, format: str) -> bool:
         return False
