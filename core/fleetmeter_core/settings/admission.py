@@ -19,6 +19,8 @@ class PoolSettings(Section, kw_only=True, frozen=True):
     remote_call_units: Whole = 0
     # For each node and each credential.
     queue_length_max: Whole = 1024
+    # An upstream may set its own.
+    queue_timeout_s: Seconds = 300
 
     def __post_init__(self) -> None:
         if max(self.local_call_units, self.remote_call_units) > self.units:

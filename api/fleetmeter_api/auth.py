@@ -1,0 +1,111 @@
+"""Who may use which route.
+
+`guard` runs before every route. A route says who else may come in by what it depends on; one that says nothing is
+for admin and read-only keys if it only reads, and for admin keys alone if it writes.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
+from typing import Annotated, Any
+
+from fastapi import Depends, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.dependencies.models import Dependant
+
+from fleetmeter_core.control import control_types
+from fleetmeter_core.control.admission import Role
+from fleetmeter_core.keys import check_may_listen, refuse_web_pages
+from fleetmeter_core.policy import Holder, Policy, policy_of
+from fleetmeter_core.refusal import Refusal
+from fleetmeter_warehouse.ledger import Ledger
+
+# Until the first key exists, whoever is on this machine may do everything.
+OPERATOR = Holder("admin")
+
+_policy_of = lru_cache(maxsize=1)(policy_of)
+
+
+async def public() -> None:
+    """For a route that shows no data, and so needs no key."""
+
+
+async def _viewer(request: Request) -> Holder:
+    holder: Holder = request.state.holder
+    return holder
+
+
+async def _sender(request: Request) -> Holder:
+    return await _viewer(request)
+
+
+# Tenants' keys may use a route that takes a Viewer. It must show only `viewer.tenant`, unless that is None.
+Viewer = Annotated[Holder, Depends(_viewer)]
+# Nodes' keys may use a route that takes a Sender. It must call `check_may_send`.
+Sender = Annotated[Holder, Depends(_sender)]
+
+_ROLES_LET_IN: dict[Callable[..., Any], set[Role]] = {_viewer: {"tenant", "read-only"}, _sender: {"node"}}
+
+
+async def guard(request: Request) -> None:
+    declared = set(_dependencies(request.scope["route"].dependant))
+    if public in declared:
+        return
+    policy = await run_in_threadpool(current_policy, request.app.state.ledger)
+    try:
+        holder = holder_of(request, policy)
+    except Refusal as refusal:
+        challenge = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else None
+        raise HTTPException(refusal.status, refusal.message, challenge) from None
+    roles: set[Role] = {"admin", "read-only"} if request.method in ("GET", "HEAD") else {"admin"}
+    if holder.role not in roles.union(*(_ROLES_LET_IN.get(call, ()) for call in declared)):
+        raise HTTPException(403, f"A {holder.role} key may not use this route.")
+    request.state.holder = holder
+
+
+def holder_of(request: Request, policy: Policy) -> Holder:
+    headers = dict(request.scope["headers"])
+    if policy.keyed:
+        return policy.holder(headers)
+    refuse_web_pages(headers, allow_own_pages=True)
+    return OPERATOR
+
+
+def confine(viewer: Holder, tenant: str | None) -> str | None:
+    """The tenant to filter by, given the one that the request asked for. None means all."""
+    if viewer.tenant is not None and tenant not in (None, viewer.tenant):
+        raise HTTPException(403, f"This key sees only tenant {viewer.tenant}.")
+    return viewer.tenant or tenant
+
+
+def check_may_send(sender: Holder, body: bytes) -> None:
+    if sender.role != "admin" and _control_event_pattern().search(body):
+        raise HTTPException(403, "Only an admin key may send control events. Nothing in this request was kept.")
+
+
+def check_listening(host: str, ledger: Ledger) -> None:
+    check_may_listen(host, keyed=current_policy(ledger).keyed)
+
+
+def current_policy(ledger: Ledger) -> Policy:
+    return _policy_of(ledger.snapshot())
+
+
+def _dependencies(dependant: Dependant) -> Iterator[Any]:
+    for dependency in dependant.dependencies:
+        yield dependency.call
+        yield from _dependencies(dependency)
+
+
+@cache
+def _control_event_pattern() -> re.Pattern[bytes]:
+    """Every way that JSON can spell a control event's type.
+
+    It looks at the bytes and parses nothing, so it cannot disagree with the stream's parser about repeated fields,
+    several objects on a line or where a line ends.
+    """
+
+    def spellings(word: str) -> str:
+        return "".join(rf"(?:{re.escape(letter)}|\\u(?i:{ord(letter):04x}))" for letter in word)
+
+    return re.compile(rf'"{spellings("type")}"\s*:\s*"(?:{"|".join(map(spellings, control_types()))})"'.encode())

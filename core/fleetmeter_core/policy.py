@@ -1,0 +1,79 @@
+"""The keys, budgets and data rules in force: all that a proxy must know to judge a caller by itself."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from fleetmeter_core.control.admission import Budget, DataRule, Key, KeyRevocation, Role
+from fleetmeter_core.control.base import ControlEvent
+from fleetmeter_core.keys import Headers, digest_of, presented_secrets
+from fleetmeter_core.offers import Offer
+from fleetmeter_core.refusal import Refusal
+
+Control = TypeVar("Control", bound=ControlEvent)
+
+
+class Controls(Protocol):
+    def controls(self, kind: type[Control], /) -> Sequence[Control]:
+        """Every control event of this kind, in `set_at` order."""
+
+
+class Holder(msgspec.Struct, frozen=True):
+    """Who holds a key."""
+
+    role: Role
+    tenant: str | None = None
+
+
+class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    # It stays true when the last key is revoked: that must not open the doors.
+    keyed: bool = False
+    holders_by_digest: dict[str, Holder] = {}
+    budgets_by_tenant: dict[str, list[Budget]] = {}
+    providers_by_tenant: dict[str, tuple[str, ...]] = {}
+
+    @cached_property
+    def version(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
+
+    def holder(self, headers: Headers) -> Holder:
+        secrets = presented_secrets(headers)
+        for secret in secrets:
+            if holder := self.holders_by_digest.get(digest_of(secret)):
+                return holder
+        if secrets:
+            raise Refusal(401, "invalid_api_key", "This is not a Fleetmeter key, or it has been revoked.")
+        raise Refusal(401, "missing_api_key", "A Fleetmeter key is needed. Send it as `Authorization: Bearer KEY`.")
+
+    def budgets_for(self, tenant: str, job: str | None) -> list[Budget]:
+        return [budget for budget in self.budgets_by_tenant.get(tenant, ()) if budget.job in (None, job)]
+
+    def allows(self, tenant: str, offer: Offer) -> bool:
+        providers = self.providers_by_tenant.get(tenant)
+        return providers is None or offer.is_local or offer.provider in providers
+
+    def data_refusal(self, tenant: str, offer: Offer) -> Refusal:
+        allowed = ", ".join(("local models", *self.providers_by_tenant[tenant]))
+        message = (
+            f"Tenant {tenant} may not send data to {offer.provider}, which serves {offer.model}. Allowed: {allowed}."
+        )
+        return Refusal(403, "data_rule", message)
+
+
+def policy_of(source: Controls) -> Policy:
+    keys = source.controls(Key)
+    revoked = {revocation.key_id for revocation in source.controls(KeyRevocation)}
+    budgets: dict[str, list[Budget]] = {}
+    for budget in {(budget.tenant, budget.job, budget.per): budget for budget in source.controls(Budget)}.values():
+        if budget.limit is not None:
+            budgets.setdefault(budget.tenant, []).append(budget)
+    rules = {rule.tenant: rule.providers for rule in source.controls(DataRule)}
+    return Policy(
+        keyed=bool(keys),
+        holders_by_digest={key.digest: Holder(key.role, key.tenant) for key in keys if key.id not in revoked},
+        budgets_by_tenant=budgets,
+        providers_by_tenant={tenant: providers for tenant, providers in rules.items() if providers is not None},
+    )
