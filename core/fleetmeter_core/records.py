@@ -30,6 +30,8 @@ class Chunk:
     mark: int | None = None
     # Why records between `start` and the first of these are gone for good, if some are. It is kept in `rejects`.
     gap: str | None = None
+    # Reading stopped at a size limit, so more is probably waiting.
+    cut_short: bool = False
 
 
 class Log(Protocol):

@@ -12,7 +12,7 @@ from fleetmeter_core.events import Name
 from fleetmeter_core.settings.admission import AimdSettings, EdgeSettings, PoolSettings
 from fleetmeter_core.settings.api import ApiSettings
 from fleetmeter_core.settings.kafka import KafkaSettings
-from fleetmeter_core.settings.proxy import ProxySettings, Upstream
+from fleetmeter_core.settings.proxy import ProxySettings, Upstream, check_upstreams
 from fleetmeter_core.settings.section import Section
 
 
@@ -45,6 +45,9 @@ class Settings(Section, kw_only=True, frozen=True):
     kafka: KafkaSettings = KafkaSettings()
     ledger: LedgerSettings = LedgerSettings()
     billing: BillingSettings = msgspec.field(default_factory=BillingSettings)
+
+    def __post_init__(self) -> None:
+        check_upstreams(self.upstream)
 
     @property
     def data_dir(self) -> Path:

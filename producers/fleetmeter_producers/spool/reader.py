@@ -29,6 +29,7 @@ class Read:
     records: list[bytes] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     gap: str | None = None
+    cut_short: bool = False
 
     def add(self, key: str, record: bytes, size: int) -> None:
         self.keys.append(key)
@@ -61,13 +62,20 @@ class Lane:
             except FileNotFoundError:
                 # Another reader has just released it, so the caller's position is stale.
                 return None
-            if bytes_max <= 0 or read.end // SEGMENT_SPAN == number:
+            read.cut_short = bytes_max <= 0
+            if read.cut_short or read.end // SEGMENT_SPAN == number:
                 break
         return read if read.end != position else None
 
     def read_chunk(self, position: int, bytes_max: int) -> Chunk | None:
         read = self.read(position, bytes_max)
-        return read and Chunk(self.name, position, read.end, read.records, read.offsets, gap=read.gap)
+        return (
+            None
+            if read is None
+            else Chunk(
+                self.name, position, read.end, read.records, read.offsets, gap=read.gap, cut_short=read.cut_short
+            )
+        )
 
     def release(self, position: int) -> None:
         """Delete the segments that end before `position`. The last one stays, to carry the numbering on."""

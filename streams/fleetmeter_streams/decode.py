@@ -1,0 +1,169 @@
+"""Records to columns. A line that cannot be used is set aside, and its neighbours go on."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from io import BytesIO
+from operator import attrgetter, or_
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from fleetmeter_core.control import control_types
+from fleetmeter_core.control.base import ControlEvent
+from fleetmeter_core.events import Call, Event, Throttle, Timing
+from fleetmeter_core.times import EPOCH
+from fleetmeter_streams.rejects import known_fields, why_undecodable
+from fleetmeter_warehouse.kinds import throttle
+from fleetmeter_warehouse.kinds.call import CALL_COLUMNS, TIMING_COLUMNS
+from fleetmeter_warehouse.schema import TIME
+
+# The column that holds each row's place among all the lines of the batch.
+LINE = "line"
+# Past this many in one record, unreadable lines are only counted: a record of rubbish must not fill the memory.
+REJECTS_PER_RECORD_MAX = 10_000
+
+# Events become columns while they are still in the processor's cache, which is twice as fast as all at the end.
+_LINES_PER_PASS = 2_000
+_NO_TIMING = Timing(id="")
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+_decode = msgspec.json.Decoder[Any](reduce(or_, (Call, Timing, Throttle, *control_types().values()))).decode
+
+
+class Unusable(NamedTuple):
+    line: int
+    reason: str
+    fields: str | None
+
+
+@dataclass
+class Batch:
+    calls: pa.Table
+    throttles: pa.Table
+    controls: list[tuple[int, ControlEvent]]
+    unusable: list[Unusable]
+    # The batch's line at which each record starts.
+    record_starts: list[int]
+
+    def place(self, line: int) -> tuple[int, int]:
+        """A line's record, counted from 0, and its number in that record, counted from 1."""
+        record = bisect_right(self.record_starts, line) - 1
+        return record, line - self.record_starts[record] + 1
+
+
+def decode(records: Sequence[bytes]) -> Batch:
+    reader = _Reader()
+    calls = pa.concat_tables(reader.passes(records)).combine_chunks()
+    throttles = _table(reader.throttle_lines, (reader.throttles, throttle.KIND.schema))
+    return Batch(calls, throttles, reader.controls, reader.unusable, reader.record_starts)
+
+
+@dataclass
+class _Reader:
+    throttles: list[Throttle] = field(default_factory=list)
+    throttle_lines: list[int] = field(default_factory=list)
+    controls: list[tuple[int, ControlEvent]] = field(default_factory=list)
+    unusable: list[Unusable] = field(default_factory=list)
+    record_starts: list[int] = field(default_factory=list)
+
+    def passes(self, records: Sequence[bytes]) -> Iterator[pa.Table]:
+        """The calls, each beside its timing, a few at a time. This loop is most of the worker's Python time."""
+        calls: list[Call] = []
+        timings: list[Timing] = []
+        lines: list[int] = []
+        start = pass_start = 0
+        for record in records:
+            self.record_starts.append(start)
+            try:
+                events = list(map(_decode, BytesIO(record)))
+            except _UNDECODABLE:
+                events = self._decode_each(record, start)
+            if len(events) == 2 and type(events[0]) is Call and _follows(events[1], events[0]):
+                calls.append(events[0])
+                timings.append(events[1])
+                lines.append(start)
+            else:
+                self._sort_out(events, start, calls, timings, lines)
+            start += len(events)
+            if start - pass_start >= _LINES_PER_PASS:
+                yield _table(lines, (calls, CALL_COLUMNS), (timings, TIMING_COLUMNS))
+                calls, timings, lines, pass_start = [], [], [], start
+        yield _table(lines, (calls, CALL_COLUMNS), (timings, TIMING_COLUMNS))
+
+    def _decode_each(self, record: bytes, start: int) -> list[Event | None]:
+        events: list[Event | None] = []
+        failures = 0
+        for text in BytesIO(record.removeprefix(b"\xef\xbb\xbf")):
+            try:
+                events.append(None if text.isspace() else _decode(text))
+            except _UNDECODABLE as error:
+                failures += 1
+                if failures <= REJECTS_PER_RECORD_MAX:
+                    self.unusable.append(Unusable(start + len(events), why_undecodable(error), known_fields(text)))
+                events.append(None)
+        if failures > REJECTS_PER_RECORD_MAX:
+            reason = f"{failures - REJECTS_PER_RECORD_MAX} more lines up to this one could not be read"
+            self.unusable.append(Unusable(start + len(events) - 1, reason, None))
+        return events
+
+    def _sort_out(
+        self, events: list[Any], start: int, calls: list[Call], timings: list[Timing], lines: list[int]
+    ) -> None:
+        first_call = len(calls)
+        strays: list[tuple[int, Timing]] = []
+        previous = None
+        for line, event in enumerate(events, start):
+            if type(event) is Call:
+                calls.append(event)
+                timings.append(_NO_TIMING)
+                lines.append(line)
+            elif type(event) is Timing:
+                if type(previous) is Call and previous.id == event.id:
+                    timings[-1] = event
+                else:
+                    strays.append((line, event))
+            elif type(event) is Throttle:
+                self.throttles.append(event)
+                self.throttle_lines.append(line)
+            elif event is not None:
+                self.controls.append((line, event))
+            previous = event
+        if strays:
+            self._join_strays(strays, calls, timings, first_call)
+
+    def _join_strays(
+        self, strays: list[tuple[int, Timing]], calls: list[Call], timings: list[Timing], first_call: int
+    ) -> None:
+        """Give each timing that is not right after its call to the record's first call of that id that lacks one."""
+        rows_by_id: dict[str, list[int]] = {}
+        for row in reversed(range(first_call, len(calls))):
+            rows_by_id.setdefault(calls[row].id, []).append(row)
+        for line, timing in strays:
+            rows = rows_by_id.get(timing.id, [])
+            while len(rows) > 1 and timings[rows[-1]] is not _NO_TIMING:
+                rows.pop()
+            if rows and timings[rows[-1]] is _NO_TIMING:
+                timings[rows[-1]] = timing
+            elif not rows or timings[rows[-1]] != timing:
+                reason = "its call already has another timing" if rows else "no usable call in its record has its id"
+                self.unusable.append(Unusable(line, f"a stray timing: {reason}", known_fields(timing)))
+
+
+def _follows(event: Any, call: Call) -> bool:
+    return type(event) is Timing and event.id == call.id
+
+
+def _table(lines: list[int], *sides: tuple[Sequence[Event], Sequence[pa.Field]]) -> pa.Table:
+    columns = {column.name: _column(events, column) for events, columns in sides for column in columns}
+    return pa.table({**columns, LINE: pa.array(lines, pa.int64())})
+
+
+def _column(events: Sequence[Event], column: pa.Field) -> pa.Array:
+    values = list(map(attrgetter(column.name), events))
+    if column.type != TIME:
+        return pa.array(values, column.type, from_pandas=False)
+    # Arrow takes a duration five times as fast as a time with a zone.
+    return pa.array([time and time - EPOCH for time in values], pa.duration("us"), from_pandas=False).view(TIME)

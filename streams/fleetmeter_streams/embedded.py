@@ -1,0 +1,57 @@
+"""The runner that needs no broker: it reads the spool's lanes straight into the batch step."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from fleetmeter_core.records import Chunk, Log
+from fleetmeter_streams.step import BATCH_BYTES_MAX, StalePosition, Step
+
+# One commit a second keeps a call within 3 s of a query, and the files few.
+ROUND_S = 1.0
+
+log = logging.getLogger(__name__)
+
+Logs = Callable[[], Sequence[Log]]
+
+
+def run_embedded(step: Step, logs: Logs, stop: threading.Event) -> None:
+    """Read the logs until `stop` is set, and then what they still hold."""
+    while not stop.is_set():
+        started = time.monotonic()
+        more = _read_batch(step, logs())
+        if not (step.tend() or more):
+            stop.wait(started + ROUND_S - time.monotonic())
+    # One batch, so that stopping is quick: a longer backlog is safe in the spool until the next start.
+    _read_batch(step, logs())
+    step.publish()
+
+
+def drain(step: Step, logs: Logs) -> None:
+    """Store all that the logs hold now."""
+    while _read_batch(step, logs()):
+        step.tend()
+    step.publish()
+
+
+def _read_batch(step: Step, logs: Sequence[Log]) -> bool:
+    """Commit one batch, and say whether more is waiting."""
+    snapshot = step.ledger.snapshot()
+    share = BATCH_BYTES_MAX // max(len(logs), 1)
+    read: list[tuple[Log, Chunk]] = []
+    for source in logs:
+        if chunk := source.read_chunk(snapshot.position(source.name) or 0, share):
+            read.append((source, chunk))
+    if not read:
+        return False
+    try:
+        step.apply([chunk for _, chunk in read])
+    except StalePosition:
+        return True
+    committed = step.ledger.snapshot()
+    for source, chunk in read:
+        if chunk.gap:
+            log.error("Records were lost: %s", chunk.gap)
+        source.release(committed.position(source.name) or 0)
+    return any(chunk.cut_short for _, chunk in read)

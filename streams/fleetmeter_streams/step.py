@@ -1,0 +1,123 @@
+"""The batch step, which the Faust worker, the embedded runner and the commands all call.
+
+1. Decode and check the records.
+2. Deduplicate and price them against the newest snapshot, and write their files. A crash here leaves only files that
+   no commit names, which upkeep deletes; the records are read again.
+3. Commit the files together with the positions. A crash after this finds the records behind the position.
+4. Replace fleetmeter.duckdb. A crash before this leaves it one commit behind until the next `tend` or command.
+"""
+
+import time
+from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import accumulate, chain
+
+from fleetmeter_core.records import Chunk
+from fleetmeter_core.settings import Settings
+from fleetmeter_streams.checks import check
+from fleetmeter_streams.decode import decode
+from fleetmeter_streams.pending import Locate, PendingBatch, Result
+from fleetmeter_streams.rejects import Reject
+from fleetmeter_warehouse.catalog import Catalog
+from fleetmeter_warehouse.ledger import Conflict, Ledger, Snapshot
+from fleetmeter_warehouse.upkeep import Upkeep
+
+__all__ = ["BATCH_BYTES_MAX", "GAP_REASON", "Reject", "Result", "StalePosition", "Step"]
+
+BATCH_BYTES_MAX = 48 * 2**20
+GAP_REASON = "records were lost"
+
+# While batches come this full there is a backlog, and all that can wait does.
+_BACKLOG_BYTES = BATCH_BYTES_MAX // 8
+_BACKLOG_MEMORY_S = 2
+_CATALOG_INTERVAL_IN_BACKLOG_S = 5
+
+
+class StalePosition(Exception):
+    """The ledger is not where a chunk starts: another worker has read that log since. Nothing was committed."""
+
+
+class Step:
+    def __init__(self, settings: Settings) -> None:
+        self.ledger = Ledger(settings)
+        self._aimd = settings.aimd
+        self._catalog = Catalog(self.ledger)
+        self._upkeep = Upkeep(self.ledger)
+        self._backlog_until = self._published_at = 0.0
+
+    def apply(self, chunks: Sequence[Chunk]) -> Result:
+        """Commit chunks with their positions. Those of one log must follow each other."""
+        record_starts = list(accumulate((len(chunk.records) for chunk in chunks), initial=0))
+
+        def locate(record: int, line: int) -> str:
+            index = bisect_right(record_starts, record) - 1
+            return f"{chunks[index].log} at {chunks[index].offsets[record - record_starts[index]]}, line {line}"
+
+        gaps = [Reject(f"{GAP_REASON}: {chunk.gap}", f"{chunk.log} at {chunk.start}") for chunk in chunks if chunk.gap]
+        records = list(chain.from_iterable(chunk.records for chunk in chunks))
+        return self._commit(self._pending(records, locate, gaps), chunks, sum(map(len, records)))
+
+    def store(
+        self, records: Sequence[bytes], origin: str | Locate, *, rejects: Sequence[Reject] = (), dry_run: bool = False
+    ) -> Result:
+        """Commit records that come from no log, beside any `rejects` that their sender found itself.
+
+        After a run of large batches, call `settle`.
+        """
+        locate = origin if callable(origin) else lambda record, line: f"{origin}, line {line}"
+        pending = self._pending(records, locate, rejects)
+        return pending.sift(self.ledger.snapshot()) if dry_run else self._commit(pending, (), sum(map(len, records)))
+
+    def tend(self) -> bool:
+        """Do a piece of the upkeep that is due, and say whether there was any."""
+        worked = self._upkeep.work(urgent_only=time.monotonic() < self._backlog_until)
+        self._publish_if_due()
+        return worked
+
+    def publish(self) -> None:
+        """Bring fleetmeter.duckdb up to date now, even in a backlog."""
+        self._catalog.publish()
+        self._published_at = time.monotonic()
+
+    def settle(self) -> None:
+        """Do all that a backlog put off."""
+        self._backlog_until = 0
+        while self.tend():
+            pass
+
+    def _pending(self, records: Sequence[bytes], locate: Locate, rejects: Sequence[Reject]) -> PendingBatch:
+        batch, now = decode(records), datetime.now(UTC)
+        check(batch, now)
+        return PendingBatch(batch, locate, rejects, self._aimd, now)
+
+    def _commit(self, pending: PendingBatch, chunks: Sequence[Chunk], size: int) -> Result:
+        while True:
+            snapshot = self.ledger.snapshot()
+            positions = _positions_after(snapshot, chunks)
+            change, result = pending.prepare(snapshot)
+            change.positions = positions
+            change.marks = {chunk.log: chunk.mark for chunk in chunks if chunk.mark is not None}
+            with suppress(Conflict):
+                if change.added or change.removed or change.positions:
+                    self.ledger.commit(snapshot, change)
+                break
+        self._backlog_until = time.monotonic() + _BACKLOG_MEMORY_S if size >= _BACKLOG_BYTES else 0
+        self._publish_if_due()
+        return result
+
+    def _publish_if_due(self) -> None:
+        now = time.monotonic()
+        if now >= self._backlog_until or now >= self._published_at + _CATALOG_INTERVAL_IN_BACKLOG_S:
+            self.publish()
+
+
+def _positions_after(snapshot: Snapshot, chunks: Sequence[Chunk]) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for chunk in chunks:
+        expected = positions.get(chunk.log, snapshot.position(chunk.log))
+        if expected not in (None, chunk.start):
+            raise StalePosition(f"{chunk.log} was read from {chunk.start}, but the ledger is at {expected}")
+        positions[chunk.log] = chunk.end
+    return positions

@@ -1,0 +1,155 @@
+"""The views, in memory or in fleetmeter.duckdb.
+
+A view is a file in `views/`. Its first line is its comment, and a line `-- name: text` is a column's. A column without
+one takes the comment of the ledger column of that name, in the first kind that the view reads.
+"""
+
+import contextlib
+import re
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from importlib.resources import files as package_files
+from pathlib import Path
+
+import duckdb
+
+from fleetmeter_warehouse.kinds import all_kinds
+from fleetmeter_warehouse.ledger import Ledger, Snapshot
+from fleetmeter_warehouse.sql import literal, open_duckdb, render
+
+CATALOG_NAME = "fleetmeter.duckdb"
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    template: str
+    comment: str
+    column_comments: dict[str, str]
+
+
+@cache
+def views() -> dict[str, View]:
+    sources = (path for path in (package_files(__package__) / "views").iterdir() if path.name.endswith(".sql"))
+    parsed = (_parse_view(path.name.removesuffix(".sql"), path.read_text("utf-8")) for path in sources)
+    return {view.name: view for view in sorted(parsed, key=lambda view: view.name)}
+
+
+def view_sql(name: str, snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None) -> str:
+    """A view as a subquery, over only the files that may hold rows of the range."""
+    query = render(
+        views()[name].template,
+        snapshot,
+        since,
+        until,
+        billing_zone=literal(snapshot.billing.timezone),
+        version=str(snapshot.version),
+        committed_at=literal(snapshot.committed_at.isoformat()),
+        stamp=literal(_stamp(snapshot)),
+    )
+    return f"({query}\n)"
+
+
+def connect(snapshot: Snapshot) -> duckdb.DuckDBPyConnection:
+    """An in-memory database with the views. It sees this snapshot for as long as it is open."""
+    connection = open_duckdb(snapshot.store.storage)
+    _create_views(connection, snapshot)
+    return connection
+
+
+class Catalog:
+    """DATA/fleetmeter.duckdb. DuckDB lets no reader in beside a writer, so the file is replaced, never changed."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.path = ledger.data_dir / CATALOG_NAME
+        self._ledger = ledger
+        self._connection: duckdb.DuckDBPyConnection | None = None
+        self._known: tuple[tuple[int, int], str] | None = None
+
+    def publish(self) -> None:
+        """Bring the file up to the newest snapshot, if it is behind or was written for a folder that has moved."""
+        # A slower writer may replace the file with an older one. It then sees that here, and writes again.
+        for _ in range(3):
+            snapshot = self._ledger.snapshot()
+            if self._stored_stamp() == _stamp(snapshot):
+                return
+            self._write(snapshot)
+
+    def _write(self, snapshot: Snapshot) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.path.with_name(f".{CATALOG_NAME}.{uuid.uuid4().hex}")
+        try:
+            # The old storage version lets DuckDB 1.x open the file.
+            with self._attached(draft, "STORAGE_VERSION 'v1.0.0'") as connection:
+                _create_views(connection, snapshot)
+            self._known = _identity(draft), _stamp(snapshot)
+            draft.replace(self.path)
+        except duckdb.IOException as error:
+            raise OSError(f"Cannot write {self.path}: {error}") from error
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _stored_stamp(self) -> str | None:
+        try:
+            identity = _identity(self.path)
+            if self._known is None or self._known[0] != identity:
+                with self._attached(self.path, "READ_ONLY") as connection:
+                    self._known = identity, connection.sql("SELECT stamp FROM snapshot").fetchall()[0][0]
+        except (FileNotFoundError, duckdb.Error):
+            return None
+        return self._known[1]
+
+    @contextlib.contextmanager
+    def _attached(self, path: Path, options: str) -> Iterator[duckdb.DuckDBPyConnection]:
+        if self._connection is None:
+            self._connection = open_duckdb(self._ledger.storage)
+        self._connection.execute(f"ATTACH {literal(str(path))} AS file (TYPE duckdb, {options})")
+        try:
+            with self._connection.cursor() as cursor:
+                yield cursor.execute("USE file")
+        finally:
+            self._connection.execute("DETACH file")
+
+
+def _create_views(connection: duckdb.DuckDBPyConnection, snapshot: Snapshot) -> None:
+    connection.begin()
+    for view in views().values():
+        connection.execute(f"CREATE VIEW {view.name} AS {view_sql(view.name, snapshot)}")
+        if view.name not in _comment_statements:
+            _comment_statements[view.name] = _comments(view, connection.table(view.name).columns)
+        connection.execute(_comment_statements[view.name])
+    connection.commit()
+
+
+_comment_statements: dict[str, str] = {}
+
+
+def _comments(view: View, columns: list[str]) -> str:
+    statements = [f"COMMENT ON VIEW {view.name} IS {literal(view.comment)}"]
+    statements += [
+        f'COMMENT ON COLUMN {view.name}."{name}" IS {literal(view.column_comments[name])}' for name in columns
+    ]
+    return ";".join(statements)
+
+
+def _parse_view(name: str, source: str) -> View:
+    comments = {}
+    for kind in reversed([kind for kind in re.findall(r"\{(\w+)\}", source) if kind in all_kinds()]):
+        comments |= {
+            field.name: field.metadata[b"comment"].decode() for field in all_kinds()[kind].schema if field.metadata
+        }
+    comments |= dict(re.findall(r"^-- (\w+): (.+)$", source, re.MULTILINE))
+    return View(name, source, source.partition("\n")[0].removeprefix("-- "), comments)
+
+
+def _stamp(snapshot: Snapshot) -> str:
+    """All that the views depend on."""
+    return f"{snapshot.store.storage.url} {snapshot.table_id} {snapshot.version} {snapshot.billing.timezone}"
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns

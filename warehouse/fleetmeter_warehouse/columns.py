@@ -1,0 +1,57 @@
+"""Arithmetic over whole Arrow columns."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+MINUTE_US = 60_000_000
+DAY_US = 24 * 60 * MINUTE_US
+
+
+def integers(values: pa.ChunkedArray | pa.Array, *, null: int = 0) -> Integers:
+    """A column of counts, or of times in microseconds."""
+    values = values.cast(pa.int64())
+    return np.asarray(values.fill_null(null) if values.null_count else values)
+
+
+def flags(values: pa.ChunkedArray | pa.Array) -> Flags:
+    return np.asarray(values.fill_null(False))
+
+
+def differ(left: pa.ChunkedArray | pa.Array, right: pa.ChunkedArray | pa.Array) -> Flags:
+    """Null is the same as null, and differs from any value."""
+    return flags(pc.not_equal(left, right)) | (flags(left.is_null()) != flags(right.is_null()))
+
+
+def duration_microseconds(calls: pa.Table) -> Integers:
+    """From each call's send to its end, or 0 where it was never sent."""
+    return integers(pc.subtract(calls["ended_at"], calls["sent_at"]))
+
+
+def codes(values: pa.ChunkedArray | Integers) -> Integers:
+    """Number the distinct values from 0, in the order of their first appearance."""
+    encoded = pc.dictionary_encode(values, null_encoding="encode")
+    return integers((encoded if isinstance(encoded, pa.Array) else encoded.combine_chunks()).indices)
+
+
+class Groups(NamedTuple):
+    # Each row's group, numbered in the order of first appearance, and each group's first row.
+    of_row: Integers
+    first_rows: Integers
+
+
+def group_rows(*keys: pa.ChunkedArray | Integers) -> Groups:
+    """Group the rows that are equal in every key."""
+    combined = codes(keys[0])
+    for key in keys[1:]:
+        key_codes = codes(key)
+        if (distinct := int(key_codes.max(initial=0)) + 1) > 1:
+            combined = codes(combined * distinct + key_codes)
+    # Codes rise by one at each first appearance.
+    return Groups(combined, np.flatnonzero(np.diff(np.maximum.accumulate(combined), prepend=-1)))

@@ -1,0 +1,129 @@
+from collections import defaultdict
+from datetime import UTC, datetime
+from functools import cached_property, reduce
+from operator import or_
+from typing import Any, TypeVar
+
+import msgspec
+import pyarrow as pa
+from deltalake import DeltaTable
+
+from fleetmeter_core.control import control_types
+from fleetmeter_core.control.base import ControlEvent
+from fleetmeter_core.control.prices import Price
+from fleetmeter_core.pricing import PriceBook
+from fleetmeter_core.settings import BillingSettings
+from fleetmeter_core.times import to_microseconds
+from fleetmeter_warehouse.kinds import summary_kinds
+from fleetmeter_warehouse.ledger.files import DataFile, FileStore, day_bounds_us
+
+Control = TypeVar("Control", bound=ControlEvent)
+
+# Delta's checkpoints may round a file's time statistics down to the millisecond.
+_STATISTICS_SLACK_US = 999
+
+
+class Controls:
+    """All control events in a set of files. Snapshots with the same control files share one."""
+
+    def __init__(self, store: FileStore, files: frozenset[DataFile]) -> None:
+        self.files = files
+        decode = msgspec.json.Decoder[Any](reduce(or_, control_types().values())).decode
+        events = [decode(body) for file in files for body in store.read(file, ["body"])["body"].to_pylist()]
+        self.by_type: dict[type, list[Any]] = defaultdict(list)
+        for event in sorted(events, key=lambda event: (event.set_at, event.id)):
+            self.by_type[type(event)].append(event)
+        self.price_book = PriceBook(self.by_type[Price])
+
+
+class Snapshot:
+    """The ledger as one commit left it. It never changes, and its files stay readable for a day."""
+
+    def __init__(
+        self, delta: DeltaTable, store: FileStore, billing: BillingSettings, previous: "Snapshot | None"
+    ) -> None:
+        self.delta = delta
+        self.store = store
+        self.billing = billing
+        self.version = delta.version()
+        self.table_id = delta.metadata().id
+        self._positions: dict[str, int | None] = {}
+        self._controls: Controls | None = previous._controls if previous else None
+        self._controls_checked = False
+
+    @cached_property
+    def committed_at(self) -> datetime:
+        return datetime.fromtimestamp(next(iter(self.delta.history(1)))["timestamp"] / 1000, UTC)
+
+    def position(self, log: str) -> int | None:
+        """Where reading a log goes on, or None if the ledger holds nothing from it."""
+        if log not in self._positions:
+            self._positions[log] = self.delta.transaction_version(log)
+        return self._positions[log]
+
+    def mark(self, log: str) -> int | None:
+        """The checksum of the last record that was read from a log."""
+        return self.position(mark_name(log))
+
+    def files(self, kind: str, since: datetime | None = None, until: datetime | None = None) -> list[DataFile]:
+        """The files that may hold rows from `since` up to `until`, oldest first."""
+        files = self._files_by_kind.get(kind, [])
+        if since is not None:
+            since_us = to_microseconds(since)
+            files = [file for file in files if file.last_us >= since_us]
+        if until is not None:
+            until_us = to_microseconds(until)
+            files = [file for file in files if file.first_us < until_us]
+        return files
+
+    def summary(self, calls: DataFile, kind: str) -> DataFile | None:
+        """The file of this kind that sums up a file of calls, if it has one."""
+        return self._files_by_name.get((kind, calls.name))
+
+    def with_summaries(self, file: DataFile) -> list[DataFile]:
+        return [file, *filter(None, (self.summary(file, kind.name) for kind in summary_kinds()))]
+
+    def holds(self, file: DataFile) -> bool:
+        return (file.kind, file.name) in self._files_by_name
+
+    def controls(self, control_type: type[Control]) -> list[Control]:
+        """The events of one type, oldest `set_at` first. It is the same list until the control files change."""
+        return self._all_controls().by_type[control_type]
+
+    @property
+    def price_book(self) -> PriceBook:
+        return self._all_controls().price_book
+
+    def _all_controls(self) -> Controls:
+        if self._controls is None or not self._controls_checked:
+            files = frozenset(self.files("control"))
+            if self._controls is None or self._controls.files != files:
+                self._controls = Controls(self.store, files)
+            self._controls_checked = True
+        return self._controls
+
+    @cached_property
+    def _files_by_name(self) -> dict[tuple[str, str], DataFile]:
+        return {(file.kind, file.name): file for files in self._files_by_kind.values() for file in files}
+
+    @cached_property
+    def _files_by_kind(self) -> dict[str, list[DataFile]]:
+        actions = pa.table(self.delta.get_add_actions(flatten=True))
+        by_kind: dict[str, list[DataFile]] = defaultdict(list)
+        if not len(actions):
+            return by_kind
+        described = ("partition.kind", "partition.day", "path", "num_records", "size_bytes", "modification_time")
+        columns = [actions[name] for name in described]
+        columns += [actions[name].cast(pa.int64()) for name in ("min.ended_at", "max.ended_at")]
+        for kind, day, path, rows, size, written_at_ms, first_us, last_us in zip(
+            *(values.to_pylist() for values in columns), strict=True
+        ):
+            bounds = day_bounds_us(day) if first_us is None else (first_us, last_us + _STATISTICS_SLACK_US)
+            by_kind[kind].append(DataFile(kind, day, path.rpartition("/")[2], rows, size, written_at_ms, *bounds))
+        for files in by_kind.values():
+            files.sort(key=lambda file: (file.first_us, file.written_at_ms, file.name))
+        return by_kind
+
+
+def mark_name(log: str) -> str:
+    return f"{log}#mark"

@@ -1,0 +1,58 @@
+"""How a kind of row is described, and the Arrow columns of the event types."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec.inspect
+import pyarrow as pa
+
+from fleetmeter_core.control.base import MONEY_PLACES
+from fleetmeter_core.events import Event
+
+TIME = pa.timestamp("us", "UTC")
+MONEY = pa.decimal128(38, MONEY_PLACES)
+
+_ARROW_TYPES: dict[type, pa.DataType] = {
+    msgspec.inspect.BoolType: pa.bool_(),
+    msgspec.inspect.DateTimeType: TIME,
+    msgspec.inspect.FloatType: pa.float64(),
+    msgspec.inspect.IntType: pa.int64(),
+    msgspec.inspect.LiteralType: pa.string(),
+    msgspec.inspect.StrType: pa.string(),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """One kind of row. All kinds share one Delta table, so a column's name has one type among them."""
+
+    name: str
+    schema: pa.Schema
+    # The column that decides a row's day. Without one, all rows share a single partition.
+    time_column: str | None = None
+    # Makes this kind a summary: each file of calls gets a file of the same name with the rows that this returns for
+    # them, in a fixed order. The two are added and removed in one commit, so they can never disagree.
+    summarize: Callable[[pa.Table], pa.Table] | None = None
+    # A summary that is only worth making for packed files. Its readers take the other files' calls as they are.
+    packed_only: bool = False
+    rows_per_group: int = 65_536
+    # Columns with few distinct values, which Parquet stores as a dictionary. None tries that for every column.
+    dictionary_columns: tuple[str, ...] | None = None
+
+
+def column(name: str, arrow_type: pa.DataType, comment: str) -> pa.Field:
+    return pa.field(name, arrow_type, metadata={"comment": comment})
+
+
+def event_columns(event: type[Event]) -> list[pa.Field]:
+    struct = msgspec.inspect.type_info(event)
+    assert isinstance(struct, msgspec.inspect.StructType)
+    columns = []
+    for field in struct.fields:
+        described = field.type
+        assert isinstance(described, msgspec.inspect.Metadata) and described.extra_json_schema
+        value = described.type
+        if isinstance(value, msgspec.inspect.UnionType):
+            value = value.types[0]
+        columns.append(column(field.name, _ARROW_TYPES[type(value)], described.extra_json_schema["description"]))
+    return columns

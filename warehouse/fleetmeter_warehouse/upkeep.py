@@ -1,0 +1,119 @@
+"""Keeping the ledger's files few. Readers are not disturbed, because a replaced file stays for a day."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import date
+
+import pyarrow as pa
+
+from fleetmeter_warehouse.kinds import all_kinds, call
+from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot
+from fleetmeter_warehouse.schema import Kind
+
+# Packing holds this many rows in memory, twice.
+PACKED_ROWS_MAX = 400_000
+# A day's loose files are packed when they are this many, hold this many rows, or have stopped coming for this long.
+LOOSE_FILES_MAX = 32
+LOOSE_ROWS_MAX = 20_000
+QUIET_MS = 10 * 60_000
+# Even a backlog gives way to packing once the ledger has this many loose files.
+URGENT_LOOSE_FILES = 256
+REMOVAL_INTERVAL_S = 3_600
+
+_FILES_PER_PACK_MAX = 1_000
+_PACKS_PER_COMMIT_MAX = 64
+
+
+class Upkeep:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._idle_at: tuple[Snapshot, float] | None = None
+
+    def work(self, *, urgent_only: bool = False) -> bool:
+        """Commit a few seconds of packing at most, and say whether any was due."""
+        snapshot = self._ledger.snapshot()
+        if self._idle_at and self._idle_at[0] is snapshot and time.monotonic() < self._idle_at[1]:
+            return False
+        if urgent_only and sum(not file.packed for file in snapshot.files("call")) < URGENT_LOOSE_FILES:
+            return False
+        if packs := _next_packs(snapshot, now_ms=time.time_ns() // 10**6):
+            self._pack(snapshot, packs)
+            return True
+        self._idle_at = snapshot, time.monotonic() + 60
+        self._remove_old_files_if_due()
+        return False
+
+    def _pack(self, snapshot: Snapshot, packs: list[list[DataFile]]) -> None:
+        change = Change(changes_rows=False)
+        for files in packs:
+            kind = all_kinds()[files[0].kind]
+            change.added += snapshot.store.write(kind, _merged(snapshot, kind, files), packed=True)
+            for file in files:
+                change.removed += snapshot.with_summaries(file) if kind is call.KIND else [file]
+        # Other commits do no harm as long as they leave these files alone.
+        while all(map((newest := self._ledger.snapshot()).holds, change.removed)):
+            try:
+                self._ledger.commit(newest, change)
+                return
+            except Conflict:
+                continue
+
+    def _remove_old_files_if_due(self) -> None:
+        # The time is kept on disk, so that neither a restart nor a short command lists all files again or never does.
+        note = self._ledger.data_dir / ".swept"
+        if note.exists() and 0 <= time.time() - note.stat().st_mtime < REMOVAL_INTERVAL_S:
+            return
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
+        self._ledger.remove_old_files()
+
+
+def _merged(snapshot: Snapshot, kind: Kind, files: list[DataFile]) -> pa.Table:
+    rows = pa.concat_tables([snapshot.store.read(file) for file in files])
+    return rows.sort_by(kind.time_column) if kind.time_column else rows
+
+
+def _next_packs(snapshot: Snapshot, *, now_ms: int) -> list[list[DataFile]]:
+    packs: list[list[DataFile]] = []
+    rows = 0
+    for kind in all_kinds().values():
+        if kind.summarize is None:
+            by_day: dict[date, list[DataFile]] = defaultdict(list)
+            for file in snapshot.files(kind.name):
+                by_day[file.day].append(file)
+            for pack in (pack for files in by_day.values() for pack in packs_due(files, now_ms=now_ms)):
+                packs.append(pack)
+                rows += sum(file.rows for file in pack)
+                if rows >= PACKED_ROWS_MAX // 2 or len(packs) >= _PACKS_PER_COMMIT_MAX:
+                    return packs
+    return packs
+
+
+def packs_due(files: list[DataFile], *, now_ms: int) -> Iterator[list[DataFile]]:
+    """Which of one day's files to merge, given oldest first.
+
+    A packed file joins a merge only if that at least doubles it, so each row is rewritten a handful of times. Once the
+    day has gone quiet, all its small files merge.
+    """
+    loose = [file for file in files if not file.packed]
+    small = [file for file in files if file.packed and file.rows < PACKED_ROWS_MAX // 2]
+    quiet = now_ms - max(file.written_at_ms for file in files) >= QUIET_MS
+    if not (quiet or len(loose) >= LOOSE_FILES_MAX or sum(file.rows for file in loose) >= LOOSE_ROWS_MAX):
+        return
+    pack: list[DataFile] = []
+    rows = 0
+    for file in (*loose, *sorted(small, key=lambda file: file.rows)):
+        if file.packed and file.rows > rows and not quiet:
+            break
+        if pack and (rows + file.rows > PACKED_ROWS_MAX or len(pack) >= _FILES_PER_PACK_MAX):
+            yield from _if_worthwhile(pack)
+            pack, rows = [], 0
+        pack.append(file)
+        rows += file.rows
+    yield from _if_worthwhile(pack)
+
+
+def _if_worthwhile(pack: list[DataFile]) -> Iterator[list[DataFile]]:
+    if len(pack) > 1 or (pack and not pack[0].packed):
+        yield pack

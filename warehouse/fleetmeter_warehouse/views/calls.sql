@@ -1,0 +1,7 @@
+-- One row for each call, with its timing and its cost.
+-- seconds: From sent_at to ended_at, exactly. Waiting is not in it. Null if the call has no sent_at
+SELECT
+    * EXCLUDE (cost),
+    CAST(epoch_us(ended_at) - epoch_us(sent_at) AS DECIMAL(18, 0)) * 0.000001 AS seconds,
+    cost
+FROM {call}

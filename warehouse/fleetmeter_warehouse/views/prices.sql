@@ -1,0 +1,45 @@
+-- One row for each dated price that stands. One that was corrected is left out.
+-- provider: The model's provider
+-- model: The model
+-- tenant: The tenant that the price is for. Null means all
+-- node: The node that the price is for. Null means all
+-- valid_from: It applies to calls that end at this time or later
+-- valid_until: When the next price in the same scope takes over, if one does
+-- per_second: The charge for each second from send to end
+-- per_million_input: The charge for a million prompt tokens
+-- per_million_cached: The charge for a million cached tokens. Null means the input rate
+-- per_million_cache_write: The charge for a million cache-write tokens. Null means the input rate
+-- per_million_output: The charge for a million reply tokens
+-- tiers: Other rates for long prompts, as JSON
+-- capabilities: What the model can do
+-- context_window: The model's context, in tokens
+WITH standing AS (
+    SELECT
+        body ->> 'provider' AS provider,
+        body ->> 'model' AS model,
+        body ->> 'tenant' AS tenant,
+        body ->> 'node' AS node,
+        CAST(body ->> 'valid_from' AS TIMESTAMPTZ) AS valid_from,
+        body,
+        set_at
+    FROM {control}
+    WHERE type = 'price'
+    QUALIFY row_number() OVER (PARTITION BY provider, model, tenant, node, valid_from ORDER BY set_at DESC, id DESC) = 1
+)
+SELECT
+    provider,
+    model,
+    tenant,
+    node,
+    valid_from,
+    lead(valid_from) OVER (PARTITION BY provider, model, tenant, node ORDER BY valid_from) AS valid_until,
+    CAST(body ->> 'per_second' AS DECIMAL(24, 12)) AS per_second,
+    CAST(body ->> 'per_million_input' AS DECIMAL(24, 12)) AS per_million_input,
+    CAST(body ->> 'per_million_cached' AS DECIMAL(24, 12)) AS per_million_cached,
+    CAST(body ->> 'per_million_cache_write' AS DECIMAL(24, 12)) AS per_million_cache_write,
+    CAST(body ->> 'per_million_output' AS DECIMAL(24, 12)) AS per_million_output,
+    body ->> 'tiers' AS tiers,
+    CAST(body -> 'capabilities' AS VARCHAR[]) AS capabilities,
+    CAST(body ->> 'context_window' AS BIGINT) AS context_window,
+    set_at
+FROM standing

@@ -1,0 +1,2 @@
+-- One row for each line that was set aside.
+SELECT * FROM {reject}

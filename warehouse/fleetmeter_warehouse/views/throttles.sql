@@ -1,0 +1,2 @@
+-- One row for each 429 or 5xx from a server.
+SELECT * FROM {throttle}
