@@ -5,13 +5,10 @@ The proxy and the stream both fold their events through these functions. Times a
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from fleetmeter_core.settings.admission import AimdSettings
 
-MICROSECOND = timedelta(microseconds=1)
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 LONG_AGO_US = 0
 
 
@@ -26,10 +23,6 @@ class Cap(NamedTuple):
     @property
     def cut_us(self) -> int:
         return max(self.cut_by_429_us, self.cut_by_5xx_us)
-
-
-def to_microseconds(time: datetime) -> int:
-    return (time - EPOCH) // MICROSECOND
 
 
 def within_bounds(cap: Cap, rule: AimdSettings) -> Cap:
@@ -75,3 +68,8 @@ def after_clean_calls(cap: Cap, rule: AimdSettings, ended_us: Sequence[int]) -> 
         cap = cap._replace(calls_max=min(cap.calls_max + rule.recovery_step, rule.cap_max), clean_calls=0)
         counted = earning + 1
         yield int(ended_us[earning]), cap
+
+
+def no_later_than(cap: Cap, now_us: int) -> Cap:
+    """A cut that a fast clock dated in the future would swallow every failure until then."""
+    return Cap(cap.calls_max, cap.clean_calls, *(min(time_us, now_us) for time_us in cap[2:]))

@@ -1,11 +1,14 @@
 """A remote credential's limit in this proxy: its own AIMD cap, its share of the fleet's, and any retry-after."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from fleetmeter_core import aimd
+from fleetmeter_core.edge import Share
 from fleetmeter_core.events import Call, Throttle
 from fleetmeter_core.settings.admission import AimdSettings
+from fleetmeter_core.times import to_microseconds
 from fleetmeter_producers.proxy.admission.queue import Limit
 
 
@@ -13,13 +16,15 @@ class Credential:
     def __init__(self, rule: AimdSettings, on_room: Callable[[], None]) -> None:
         self.cap = aimd.Cap(rule.start)
         self.limit = Limit(rule.start)
+        # None until an edge has spoken. Until then this proxy takes the credential for its own.
+        self.share: Share | None = None
         self._rule = rule
         self._on_room = on_room
         self._pause: asyncio.TimerHandle | None = None
 
     def observe(self, call: Call, throttle: Throttle | None) -> None:
         if throttle is not None and aimd.is_pushback(throttle.status, out_of_money=throttle.out_of_money):
-            sent_us, ended_us = map(aimd.to_microseconds, (throttle.sent_at or throttle.ended_at, throttle.ended_at))
+            sent_us, ended_us = map(to_microseconds, (throttle.sent_at or throttle.ended_at, throttle.ended_at))
             self.cap = aimd.after_pushback(
                 self.cap, self._rule, status=throttle.status, sent_us=sent_us, ended_us=ended_us
             )
@@ -27,8 +32,24 @@ class Credential:
                 self._pause_for(min(throttle.retry_after_ms / 1000, self._rule.retry_after_max_s))
             self._set_capacity()
         elif call.outcome == "ok" and self.cap.calls_max < self._rule.cap_max:
-            for _, cap in aimd.after_clean_calls(self.cap, self._rule, [aimd.to_microseconds(call.ended_at)]):
+            for _, cap in aimd.after_clean_calls(self.cap, self._rule, [to_microseconds(call.ended_at)]):
                 self.cap = cap
+            self._set_capacity()
+
+    def steer(self, share: Share) -> None:
+        """Take up a share of the fleet's cap, and the stream's view of that cap if it is news."""
+        if share.changed_us is not None and (self.share is None or share.changed_us != self.share.changed_us):
+            if self.cap.cut_us > share.changed_us:
+                self.cap = self.cap._replace(calls_max=min(self.cap.calls_max, share.cap.calls_max))
+            else:
+                self.cap = aimd.no_later_than(share.cap, time.time_ns() // 1000)
+        self.share = share
+        self._set_capacity()
+
+    def go_alone(self) -> None:
+        """With the edge out of reach, an equal part of the last known cap keeps every proxy working."""
+        if self.share is not None:
+            self.share = self.share._replace(calls_max=max(self.share.cap.calls_max // self.share.proxies, 1))
             self._set_capacity()
 
     def _pause_for(self, seconds: float) -> None:
@@ -44,4 +65,11 @@ class Credential:
         self._on_room()
 
     def _set_capacity(self) -> None:
-        self.limit.capacity = 0 if self._pause else self.cap.calls_max
+        if self._pause:
+            self.limit.capacity = 0
+        elif self.share is None or self.share.proxies == 1:
+            self.limit.capacity = self.cap.calls_max
+        else:
+            # A cut that the stream has yet to see shrinks the share as it will shrink the whole.
+            scaled = self.share.calls_max * self.cap.calls_max // self.share.cap.calls_max
+            self.limit.capacity = min(self.share.calls_max, max(scaled, 1))
