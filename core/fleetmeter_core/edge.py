@@ -35,7 +35,6 @@ class Extent(Message, kw_only=True):
 
     input_tokens: Tokens | None
     output_tokens: Tokens | None
-    prompts: Count = 1
     replies: Count = 1
 
 

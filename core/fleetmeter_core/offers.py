@@ -1,21 +1,19 @@
 import msgspec
 
-from fleetmeter_core.events import Name, Tokens
-
 
 class Offer(msgspec.Struct, kw_only=True, frozen=True, cache_hash=True, omit_defaults=True):
     """One model on one upstream. Offers travel to the edge and to other proxies, so they hold no address or secret."""
 
-    upstream: Name
-    node: Name
-    provider: Name
-    model: Name
+    upstream: str
+    node: str
+    provider: str
+    model: str
     # The request formats that the upstream takes, by whatever names the proxy gives them.
     formats: frozenset[str]
     # The label of a remote upstream's key. None means that the upstream is local.
-    credential: Name | None = None
+    credential: str | None = None
     # Other names that mean this model, such as "llama3" for "llama3:latest".
-    aliases: tuple[Name, ...] = ()
+    aliases: tuple[str, ...] = ()
     # As configured: a call takes this part of the node's pool.
     slots: int | None = None
     # How many calls the server itself runs at once, over all its models and for this one.
@@ -23,8 +21,8 @@ class Offer(msgspec.Struct, kw_only=True, frozen=True, cache_hash=True, omit_def
     model_slots: int | None = None
     queue_timeout_s: float
     call_timeout_s: float
-    context_window: Tokens | None = None
-    capabilities: tuple[Name, ...] = ()
+    context_window: int | None = None
+    capabilities: tuple[str, ...] = ()
 
     @property
     def is_local(self) -> bool:

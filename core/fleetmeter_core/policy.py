@@ -1,7 +1,8 @@
-"""The keys, budgets and data rules in force: all that a proxy must know to judge a caller by itself."""
+"""The keys, budgets, data rules and model records in force: all that a proxy needs to judge a caller by itself."""
 
 import hashlib
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Protocol, TypeVar
 
@@ -9,6 +10,7 @@ import msgspec
 
 from fleetmeter_core.control.admission import Budget, DataRule, Key, KeyRevocation, Role
 from fleetmeter_core.control.base import ControlEvent
+from fleetmeter_core.control.prices import Price
 from fleetmeter_core.keys import Headers, digest_of, presented_secrets
 from fleetmeter_core.offers import Offer
 from fleetmeter_core.refusal import Refusal
@@ -28,12 +30,20 @@ class Holder(msgspec.Struct, frozen=True):
     tenant: str | None = None
 
 
+class Description(msgspec.Struct, frozen=True):
+    """What an admin has recorded about a model."""
+
+    capabilities: tuple[str, ...] = ()
+    context_window: int | None = None
+
+
 class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     # It stays true when the last key is revoked: that must not open the doors.
     keyed: bool = False
     holders_by_digest: dict[str, Holder] = {}
     budgets_by_tenant: dict[str, list[Budget]] = {}
     providers_by_tenant: dict[str, tuple[str, ...]] = {}
+    descriptions_by_provider: dict[str, dict[str, Description]] = {}
 
     @cached_property
     def version(self) -> str:
@@ -54,6 +64,11 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def allows(self, tenant: str, offer: Offer) -> bool:
         providers = self.providers_by_tenant.get(tenant)
         return providers is None or offer.is_local or offer.provider in providers
+
+    def describe(self, offer: Offer) -> Description:
+        """An admin's record of a model goes before what its server says."""
+        recorded = self.descriptions_by_provider.get(offer.provider, {}).get(offer.model, Description())
+        return Description(recorded.capabilities or offer.capabilities, recorded.context_window or offer.context_window)
 
     def data_refusal(self, tenant: str, offer: Offer) -> Refusal:
         allowed = ", ".join(("local models", *self.providers_by_tenant[tenant]))
@@ -76,4 +91,15 @@ def policy_of(source: Controls) -> Policy:
         holders_by_digest={key.digest: Holder(key.role, key.tenant) for key in keys if key.id not in revoked},
         budgets_by_tenant=budgets,
         providers_by_tenant={tenant: providers for tenant, providers in rules.items() if providers is not None},
+        descriptions_by_provider=_descriptions(source.controls(Price)),
     )
+
+
+def _descriptions(prices: Sequence[Price]) -> dict[str, dict[str, Description]]:
+    now = datetime.now(UTC)
+    found: dict[str, dict[str, Description]] = {}
+    # The record for all nodes, and then the newest, has the last word.
+    for price in sorted(prices, key=lambda price: (price.node is None, price.valid_from)):
+        if price.tenant is None and price.valid_from <= now and (price.capabilities or price.context_window):
+            found.setdefault(price.provider, {})[price.model] = Description(price.capabilities, price.context_window)
+    return found

@@ -2,7 +2,8 @@
 
 from fleetmeter_core.offers import Offer
 from fleetmeter_core.refusal import Refusal
-from fleetmeter_producers.proxy.admission.admission import Admission, Ask, Caller, FleetModel, Forward, Ticket
+from fleetmeter_producers.proxy.admission.admission import Admission, FleetModel, Forward, Ticket
+from fleetmeter_producers.proxy.admission.callers import Ask, Caller
 from fleetmeter_producers.proxy.admission.pools import Load
 
 __all__ = ["Admission", "Ask", "Caller", "FleetModel", "Forward", "Load", "Offer", "Refusal", "Ticket"]

@@ -1,26 +1,32 @@
 import asyncio
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple
 
+from fleetmeter_core.addresses import is_loopback
+from fleetmeter_core.edge import SYNC_INTERVAL_S, Hold
+from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events import Call, Throttle
+from fleetmeter_core.keys import Headers, check_may_listen
 from fleetmeter_core.offers import Offer
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
+from fleetmeter_producers.proxy.admission.callers import Ask, Caller, caller_of, check_monitor
+from fleetmeter_producers.proxy.admission.client import JsonClient
+from fleetmeter_producers.proxy.admission.extent import extent_of
+from fleetmeter_producers.proxy.admission.holds import Holds
+from fleetmeter_producers.proxy.admission.link import EdgeLink
+from fleetmeter_producers.proxy.admission.peers import RESERVATION_HEADER, Avoided, Peers, Placements, Reserved, Route
+from fleetmeter_producers.proxy.admission.placing import Search, unreachable
 from fleetmeter_producers.proxy.admission.pools import Load, Pools, Slot
+from fleetmeter_producers.proxy.admission.queue import Gate
+from fleetmeter_producers.proxy.admission.reporting import Reporter
+from fleetmeter_producers.proxy.admission.reservations import Reservations
 
-
-class Caller(NamedTuple):
-    tenant: str
-    job: str | None = None
-
-
-class Ask(NamedTuple):
-    model: str
-    format: str
-    offers: Sequence[Offer]
-    body: bytes
-    arrived: float
+# How long a proxy that cannot start without keys waits for the edge that has them.
+FIRST_CONTACT_S = 10
+FORMATS_WITHOUT_OUTPUT = ("embeddings", "rerank")
 
 
 class FleetModel(NamedTuple):
@@ -32,90 +38,257 @@ class FleetModel(NamedTuple):
     context_window: int | None
 
 
-class Ticket:
-    def __init__(self, pools: Pools, slot: Slot, queued_s: float) -> None:
-        self._pools, self._slot, self._open = pools, slot, True
-        self.offer = slot.gate.offer
-        self.queued_s = queued_s
+class Admission:
+    """Decides whether each call may go, and where. Whatever turns a request away raises Refusal."""
 
-    def concurrency(self) -> float:
-        return self._slot.concurrency()
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._client = JsonClient()
+        self.link = EdgeLink(settings, self._client)
+        self.pools = Pools(settings, on_contention=self.link.news.set)
+        self.holds = Holds(self.link, settings.pool.queue_length_max)
+        self.peers = Peers(self._client)
+        self.avoided = Avoided()
+        self._placements = Placements()
+        self._reservations = Reservations(self.pools, self._usable_for_peer)
+        self._reporter = Reporter(self.link, self.pools, self.holds, self.peers, self._placements, self._reservations)
+        self._reporting: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Learn the policy, and refuse to listen beyond loopback unless it has keys."""
+        host = self._settings.proxy.host
+        give_up_at = monotonic() + FIRST_CONTACT_S
+        await self._reporter.report()
+        while self.link.named and not (is_loopback(host) or self.link.policy.keyed) and monotonic() < give_up_at:
+            await asyncio.sleep(SYNC_INTERVAL_S)
+            await self._reporter.report()
+        try:
+            if self.link.named and not self.link.knows_policy and not is_loopback(host):
+                raise FleetmeterError(f"Cannot get the keys from {self.link.named.url}: {self._reporter.trouble}.")
+            check_may_listen(host, keyed=self.link.policy.keyed)
+        except FleetmeterError:
+            await self._client.close()
+            raise
+        self._reporting = asyncio.create_task(self._reporter.run())
+
+    def listening_on(self, port: int) -> None:
+        host = self._settings.proxy.host or "0.0.0.0"
+        own_url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._reporter.url = (self._settings.edge.advertise_url or own_url).rstrip("/")
+        self.link.news.set()
+
+    async def close(self) -> None:
+        if self._reporting is not None:
+            self._reporting.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._reporting
+            if self.link.in_touch:
+                await self._reporter.report(leaving=True)
+        await self.peers.close()
+        await self._client.close()
+
+    def offer(self, offers: Sequence[Offer]) -> None:
+        """Say what this proxy's own upstreams serve now."""
+        self.pools.serve(offers)
+        self.link.news.set()
+
+    def identify(self, headers: Headers) -> Caller:
+        if RESERVATION_HEADER in headers:
+            return self._reservations.caller(headers[RESERVATION_HEADER].decode(errors="replace"))
+        self._check_policy_known()
+        return caller_of(headers, self.link.policy)
+
+    def check_monitor(self, headers: Headers) -> None:
+        self._check_policy_known()
+        check_monitor(headers, self.link.policy)
+
+    def check_data_rule(self, caller: Caller, offer: Offer) -> None:
+        if not self.link.policy.allows(caller.tenant, offer):
+            raise self.link.policy.data_refusal(caller.tenant, offer)
+
+    async def serve_peer(self, headers: Headers, body: bytes) -> bytes:
+        return await self._reservations.serve(headers, body)
+
+    def peers_serve(self, model: str, format: str) -> bool:
+        return bool(self.peers.routes(model, format))
+
+    def models(self, caller: Caller) -> list[FleetModel]:
+        """The models that the caller may use. What a model can do is what it can do on every node that says."""
+        by_model: dict[str, list[Offer]] = {}
+        for offer in (*self.pools.offers, *self.peers.offers):
+            if self.link.policy.allows(caller.tenant, offer):
+                by_model.setdefault(offer.model, []).append(offer)
+        return [self._fleet_model(offers) for offers in by_model.values()]
+
+    def loads(self) -> list[Load]:
+        return self.pools.loads()
+
+    async def admit(self, caller: Caller, ask: Ask) -> "Ticket | Forward":
+        policy = self.link.policy
+        is_plain = not (
+            caller.reservation
+            or caller.tenant in policy.budgets_by_tenant
+            or caller.tenant in policy.providers_by_tenant
+            or self.avoided
+            or (caller.job and (len(ask.offers) > 1 or self.peers.offers))
+        )
+        if is_plain and (gate := self.pools.try_enter(ask.offers)):
+            return Ticket(self, caller, ask, gate, None)
+        if caller.reservation and (reservation := self._reservations.claim(caller.reservation)):
+            if reservation.hold:
+                self.holds.open[reservation.hold.id] = reservation.hold
+            self._placements.note(caller, ask.model, reservation.gate.offer.node)
+            ticket = Ticket(self, caller, ask, reservation.gate, reservation.hold)
+            ticket.queued_s = monotonic() - reservation.arrived
+            return ticket
+        return await self._place(caller, ask)
+
+    def can_go_elsewhere(self, caller: Caller, ask: Ask) -> bool:
+        offers = self._allowed(caller.tenant, ask.offers)
+        return any(not self.avoided.has(offer.upstream) for offer in offers) or bool(self._routes(caller, ask))
+
+    async def _place(self, caller: Caller, ask: Ask) -> "Ticket | Forward":
+        offers, possible = self._candidates(caller, ask)
+        arrived = ask.arrived - caller.waited_s
+        deadline = arrived + possible[0].queue_timeout_s
+        hold = None
+        covered: set[Offer] | None = None
+        if self.link.policy.budgets_for(caller.tenant, caller.job):
+            extent = extent_of(ask.body, generates=ask.format not in FORMATS_WITHOUT_OUTPUT)
+            hold, unpriced = await self.holds.take(caller, extent, possible, arrived=arrived, deadline=deadline)
+            covered = set(possible) - unpriced
+            offers = [offer for offer in offers if offer in covered]
+
+        def routes() -> list[Route]:
+            return self._routes(caller, ask, covered)
+
+        search = Search(self.pools, self.peers, caller, ask.model, offers, routes, hold, arrived, deadline)
+        try:
+            found = await search.run(self._placements.node_of(caller, ask.model))
+        except BaseException:
+            if hold:
+                self.holds.settle(hold.id, None)
+            raise
+        self._placements.note(caller, ask.model, found.node if isinstance(found, Reserved) else found.offer.node)
+        if isinstance(found, Reserved):
+            return Forward(self, caller, ask, found, hold)
+        return Ticket(self, caller, ask, found, hold)
+
+    def _candidates(self, caller: Caller, ask: Ask) -> tuple[list[Offer], list[Offer]]:
+        """This proxy's offers that the call may use, and those together with its peers'."""
+        served = [*ask.offers, *(o for route in self.peers.routes(ask.model, ask.format) for o in route.offers)]
+        if not served:
+            raise Refusal(404, "model_not_found", f"No node serves the model {ask.model!r} in this format.")
+        if not self._allowed(caller.tenant, served):
+            raise self.link.policy.data_refusal(caller.tenant, served[0])
+        allowed = self._allowed(caller.tenant, ask.offers)
+        elsewhere = [offer for route in self._routes(caller, ask) for offer in route.offers]
+        offers = [offer for offer in allowed if not self.avoided.has(offer.upstream)]
+        if not offers and not elsewhere:
+            # A server that was down a moment ago is a better bet than none.
+            offers = allowed
+        if not offers and not elsewhere:
+            raise unreachable(ask.model)
+        return offers, offers + elsewhere
+
+    def _routes(self, caller: Caller, ask: Ask, covered: set[Offer] | None = None) -> list[Route]:
+        routes = self.peers.routes(ask.model, ask.format)
+        # A peer's cloud account is no overflow for a model that is served here or on the fleet's own hardware.
+        local_only = bool(ask.offers) or any(offer.is_local for route in routes for offer in route.offers)
+        found = []
+        for route in routes:
+            offers = [
+                offer
+                for offer in self._allowed(caller.tenant, route.offers)
+                if (offer.is_local or not local_only) and (covered is None or offer in covered)
+            ]
+            if offers and not self.peers.is_avoided(usable := Route(route.peer, offers)):
+                found.append(usable)
+        return found
+
+    def _allowed(self, tenant: str, offers: Sequence[Offer]) -> list[Offer]:
+        return [offer for offer in offers if self.link.policy.allows(tenant, offer)]
+
+    def _usable_for_peer(self, tenant: str, asked: Sequence[Offer]) -> list[Offer]:
+        names = {(offer.upstream, offer.model) for offer in asked}
+        own = [offer for offer in self.pools.offers if (offer.upstream, offer.model) in names]
+        return [offer for offer in self._allowed(tenant, own) if not self.avoided.has(offer.upstream)]
+
+    def _fleet_model(self, offers: Sequence[Offer]) -> FleetModel:
+        described = [self.link.policy.describe(offer) for offer in offers]
+        stated = [description.capabilities for description in described if description.capabilities] or [()]
+        return FleetModel(
+            model=offers[0].model,
+            provider=offers[0].provider,
+            nodes=tuple(sorted({offer.node for offer in offers})),
+            formats=frozenset().union(*(offer.formats for offer in offers)),
+            capabilities=tuple(name for name in stated[0] if all(name in others for others in stated)),
+            context_window=min(filter(None, (description.context_window for description in described)), default=None),
+        )
+
+    def _check_policy_known(self) -> None:
+        if not self.link.knows_policy:
+            message = "This proxy has not yet reached the edge, so it knows no keys or budgets. Its log says why."
+            raise Refusal(503, "edge_unavailable", message, retry_after_s=1)
+
+
+class Ticket(Slot):
+    """Leave to send a call to `offer`. It must be finished, whatever becomes of the call."""
+
+    __slots__ = ("_admission", "_ask", "_caller", "_hold", "_open", "offer", "queued_s")
+
+    def __init__(self, admission: Admission, caller: Caller, ask: Ask, gate: Gate, hold: Hold | None) -> None:
+        super().__init__(admission.pools, gate)
+        self._admission, self._caller, self._ask, self._hold = admission, caller, ask, hold
+        self._open = True
+        self.offer = gate.offer
+        self.queued_s = self.since - ask.arrived + caller.waited_s
 
     def finish(self, call: Call | None = None, throttle: Throttle | None = None) -> None:
-        if self._open:
-            self._open = False
-            if call and self.offer.credential:
-                self._pools.credential(self.offer.credential).observe(call, throttle)
-            self._slot.release()
+        """Give the slot back, and count the events that were spooled for the call. Only the first finish counts."""
+        if not self._open:
+            return
+        self._open = False
+        if call is not None and self.offer.credential is not None:
+            self._admission.pools.credential(self.offer.credential).observe(call, throttle)
+        if self._hold is not None:
+            self._admission.holds.settle(self._hold.id, call)
+        self.release()
 
     def reroute(self) -> bool:
-        return False
+        """The server could not be reached. If another could serve the call, finish, so that it can be admitted anew."""
+        # Avoided for longer than the attempt took, so that two servers that hang cannot pass a call back and forth.
+        self._admission.avoided.add(self.offer.upstream, 4 * (monotonic() - self.since))
+        if not self._admission.can_go_elsewhere(self._caller, self._ask):
+            return False
+        self.finish()
+        return True
 
 
 class Forward:
-    url: str
-    headers: dict[bytes, bytes]
+    """A slot on a peer. The peer records the call and settles its hold."""
 
-    def finish(self) -> None: ...
+    def __init__(self, admission: Admission, caller: Caller, ask: Ask, reserved: Reserved, hold: Hold | None) -> None:
+        self._admission, self._caller, self._ask, self._reserved, self._hold = admission, caller, ask, reserved, hold
+        self._open = True
+        self.url = reserved.peer.url
+        self.headers = {RESERVATION_HEADER: reserved.id.encode()}
+
+    def finish(self) -> None:
+        if not self._open:
+            return
+        self._open = False
+        # Not settled from here: that could free the money before the peer has reported the cost.
+        if self._hold is not None:
+            self._admission.holds.open.pop(self._hold.id, None)
+        # In case the call never got there.
+        self._admission.peers.release(self._reserved.peer, self._reserved.id)
 
     def reroute(self) -> bool:
-        return False
-
-
-class Admission:
-    def __init__(self, settings: Settings) -> None:
-        self._pools = Pools(settings)
-        self._offers: Sequence[Offer] = ()
-
-    async def start(self) -> None: ...
-
-    def listening_on(self, port: int) -> None: ...
-
-    async def close(self) -> None: ...
-
-    def offer(self, offers: Sequence[Offer]) -> None:
-        self._offers = offers
-
-    def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
-        return Caller(
-            headers.get(b"x-fleetmeter-tenant", b"").decode() or "default",
-            headers.get(b"x-fleetmeter-job", b"").decode() or None,
-        )
-
-    def check_monitor(self, headers: Mapping[bytes, bytes]) -> None: ...
-
-    async def serve_peer(self, headers: Mapping[bytes, bytes], body: bytes) -> bytes:
-        raise Refusal(404, "not_found", "No peers.")
-
-    def peers_serve(self, model: str, format: str) -> bool:
-        return False
-
-    def check_data_rule(self, caller: Caller, offer: Offer) -> None: ...
-
-    def models(self, caller: Caller) -> list[FleetModel]:
-        return [
-            FleetModel(o.model, o.provider, (o.node,), o.formats, o.capabilities, o.context_window)
-            for o in self._offers
-        ]
-
-    def loads(self) -> list[Load]:
-        waiting = self._pools.waiting()
-        return [Load(o.node, o.provider, o.model, self._pools.running.get(o, 0), waiting[o]) for o in self._offers]
-
-    async def admit(self, caller: Caller, ask: Ask) -> Ticket | Forward:
-        if not ask.offers:
-            raise Refusal(404, "model_not_found", f"No node serves the model {ask.model!r}.")
-        gate = self._pools.try_enter(ask.offers)
-        if gate is None:
-            waiter = self._pools.join(caller.tenant, ask.offers)
-            try:
-                turn = await asyncio.wait_for(asyncio.shield(waiter.turn), ask.offers[0].queue_timeout_s)
-            except BaseException as error:
-                self._pools.abandon(waiter)
-                if isinstance(error, TimeoutError):
-                    raise Refusal(503, "queue_timeout", "No slot came free.", outcome="queue_timeout") from None
-                raise
-            if isinstance(turn, Refusal):
-                raise turn
-            gate = turn
-        return Ticket(self._pools, Slot(self._pools, gate), monotonic() - ask.arrived)
+        self._admission.peers.avoided.add(self._reserved.peer.id)
+        if self._hold is not None:
+            self._admission.holds.settle(self._hold.id, None)
+        if not self._admission.can_go_elsewhere(self._caller, self._ask):
+            return False
+        self.finish()
+        return True

@@ -22,6 +22,15 @@ class Credential:
         self._on_room = on_room
         self._pause: asyncio.TimerHandle | None = None
 
+    @property
+    def is_shared(self) -> bool:
+        return self.share is not None and self.share.proxies > 1
+
+    @property
+    def claim(self) -> int:
+        """The most that this proxy may have in flight, pauses aside."""
+        return self.share.calls_max if self.share and self.is_shared else self.cap.calls_max
+
     def observe(self, call: Call, throttle: Throttle | None) -> None:
         if throttle is not None and aimd.is_pushback(throttle.status, out_of_money=throttle.out_of_money):
             sent_us, ended_us = map(to_microseconds, (throttle.sent_at or throttle.ended_at, throttle.ended_at))
@@ -67,7 +76,7 @@ class Credential:
     def _set_capacity(self) -> None:
         if self._pause:
             self.limit.capacity = 0
-        elif self.share is None or self.share.proxies == 1:
+        elif self.share is None or not self.is_shared:
             self.limit.capacity = self.cap.calls_max
         else:
             # A cut that the stream has yet to see shrinks the share as it will shrink the whole.

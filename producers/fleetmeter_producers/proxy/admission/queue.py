@@ -57,19 +57,36 @@ class Gate:
 class Waiter:
     """A call that waits at several gates at once. `turn` gives the one that it has entered, or why it must go."""
 
-    def __init__(self, tenant: str, gates: Sequence[Gate]) -> None:
+    def __init__(self, tenant: str, gates: Sequence[Gate], *, for_peer: bool) -> None:
         self.tenant = tenant
+        self.for_peer = for_peer
+        self._taken = False
         self.arrival = next(_arrivals)
         self.turn: asyncio.Future[Gate | Refusal] = asyncio.get_running_loop().create_future()
         self.gates = [gate for gate in gates if gate.queue.add(self, gate)]
         if gates and not self.gates:
             self.turn.set_result(gates[0].queue.full_refusal())
 
+    def take(self) -> Gate | None:
+        """The gate that the call has entered, if it has. Leaving it is then the caller's task."""
+        if not self.turn.done():
+            return None
+        turn = self.turn.result()
+        if isinstance(turn, Refusal):
+            raise turn
+        self._taken = True
+        return turn
+
     def end(self, turn: Gate | Refusal) -> None:
-        self.withdraw()
+        self._withdraw()
         self.turn.set_result(turn)
 
-    def withdraw(self) -> None:
+    def abandon(self) -> None:
+        self._withdraw()
+        if not self._taken and self.turn.done() and isinstance(gate := self.turn.result(), Gate):
+            gate.leave()
+
+    def _withdraw(self) -> None:
         for gate in self.gates:
             gate.queue.remove(self, gate)
         self.gates = []
@@ -117,8 +134,8 @@ class FairQueue:
             waiter.end(gate)
         self.saving_units = False
 
-    def waiting(self) -> Iterator[tuple[Gate, int]]:
-        return ((gate, len(line)) for lines in self._lines.values() for gate, line in lines.items())
+    def waiting(self) -> Iterator[tuple[Waiter, Gate]]:
+        return ((waiter, gate) for lines in self._lines.values() for gate, line in lines.items() for waiter in line)
 
     def full_refusal(self) -> Refusal:
         message = f"The queue for {self.name} is full, with {self._length_max} calls waiting. Try again shortly."

@@ -1,0 +1,65 @@
+"""DATA/edge: the last known policy, and the way to an edge that shares this data folder."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.policy import Policy
+
+Content = TypeVar("Content")
+
+
+class Access(msgspec.Struct, frozen=True):
+    url: str
+    token: str
+
+
+class PrivateFile(Generic[Content]):
+    """A JSON file that only its owner may read. It is replaced whole, so a reader never sees half of it."""
+
+    def __init__(self, path: Path, decode: Callable[[bytes], Content]) -> None:
+        self.path = path
+        self._decode = decode
+        self._known: tuple[tuple[int, int], Content] | None = None
+
+    def read(self) -> Content | None:
+        """None if there is no such file. Reading an unchanged one costs a stat."""
+        try:
+            status = self.path.stat()
+            identity = status.st_ino, status.st_mtime_ns
+            if self._known is None or self._known[0] != identity:
+                self._known = identity, self._decode(self.path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise FleetmeterError(f"Cannot read {self.path}: {error}. `fleetmeter api` writes it anew.") from error
+        return self._known[1]
+
+    def write(self, content: Content) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor, name = tempfile.mkstemp(dir=self.path.parent, prefix=".")
+        try:
+            with os.fdopen(descriptor, "wb") as draft:
+                draft.write(msgspec.json.encode(content))
+                draft.flush()
+                os.fsync(descriptor)
+            Path(name).replace(self.path)
+        finally:
+            Path(name).unlink(missing_ok=True)
+
+
+def edge_folder(data_dir: Path) -> Path:
+    return data_dir / "edge"
+
+
+def policy_file(data_dir: Path) -> PrivateFile[Policy]:
+    return PrivateFile(edge_folder(data_dir) / "policy.json", msgspec.json.Decoder(Policy).decode)
+
+
+def access_file(data_dir: Path) -> PrivateFile[Access]:
+    return PrivateFile(edge_folder(data_dir) / "access.json", msgspec.json.Decoder(Access).decode)

@@ -1,0 +1,67 @@
+"""The way to the edge, and the last policy that came from it."""
+
+import asyncio
+import logging
+import os
+from typing import TypeVar
+
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.policy import Policy
+from fleetmeter_core.settings import Settings
+from fleetmeter_producers.edge_files import Access, access_file, policy_file
+from fleetmeter_producers.proxy.admission.client import JsonClient, NoAnswer
+
+Reply = TypeVar("Reply")
+
+log = logging.getLogger(__name__)
+
+
+class EdgeLink:
+    def __init__(self, settings: Settings, client: JsonClient) -> None:
+        self._client = client
+        self._policy_file = policy_file(settings.data_dir)
+        self._access_file = access_file(settings.data_dir)
+        edge = settings.edge
+        self.named = Access(edge.url.rstrip("/"), os.environ.get(edge.key_env, "").strip()) if edge.url else None
+        self._access = self.named
+        stored = self._policy_file.read()
+        self.policy = stored or Policy()
+        # A proxy that was told of an edge and has never heard from it cannot know who has a key or a budget.
+        self.knows_policy = stored is not None or self.named is None
+        # Whether the last report was answered.
+        self.in_touch = False
+        # Set when the edge should hear from this proxy before the next report is due.
+        self.news = asyncio.Event()
+
+    def find(self) -> bool:
+        """Whether there is an edge to talk to. One in this data folder may come and go."""
+        self._access = self.named or self._access_file.read()
+        return self._access is not None
+
+    async def post(self, path: str, message: object, reply: type[Reply], *, timeout_s: float) -> Reply:
+        if self._access is None:
+            raise NoAnswer("none is running; start `fleetmeter api`, or set [edge] url")
+        return await self._client.post(self._access.url + path, self._access.token, message, reply, timeout_s=timeout_s)
+
+    async def adopt(self, policy: Policy) -> None:
+        self._use(policy)
+        # An edge that shares the data folder keeps the file itself.
+        if self.named is not None:
+            try:
+                await asyncio.to_thread(self._policy_file.write, policy)
+            except OSError as error:
+                log.error("Cannot keep the policy in %s: %s", self._policy_file.path, error.strerror)
+
+    def reread_policy(self) -> None:
+        """With no edge running, commands on this data folder still reach the proxy through the file."""
+        if self.named is None and (stored := self._policy_file.read()) is not None:
+            self._use(stored)
+
+    def _use(self, policy: Policy) -> None:
+        if self.policy.keyed and not policy.keyed:
+            raise FleetmeterError(
+                "the ledger has no keys, though it had before, so it must be another one. The last keys stay in force. "
+                f"To go without, delete {self._policy_file.path} and restart the proxy"
+            )
+        self.policy = policy
+        self.knows_policy = True

@@ -1,0 +1,186 @@
+"""The other proxies of the fleet, and the slots that this one asks of them."""
+
+import asyncio
+import contextlib
+import hashlib
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from time import monotonic
+from typing import NamedTuple
+
+import msgspec
+
+from fleetmeter_core.edge import Hold, Message, Peer, Seconds
+from fleetmeter_core.events import Name
+from fleetmeter_core.offers import Offer
+from fleetmeter_producers.proxy.admission.callers import Caller
+from fleetmeter_producers.proxy.admission.client import JsonClient, NoAnswer
+
+SLOT_PATH = "/fleet/slot"
+RESERVATION_HEADER = b"x-fleetmeter-reservation"
+
+ANSWER_TIMEOUT_S = 1
+AVOID_S = 5
+JOBS_KEPT_MAX = 16_384
+
+
+class Reserve(Message, tag="reserve", kw_only=True):
+    """Asks for a slot at any of these offers, in the peer's own fair queue. The id is the secret that claims it."""
+
+    id: Name
+    tenant: Name
+    job: Name | None
+    offers: list[Offer]
+    hold: Hold | None
+    waited_s: Seconds
+    wait_s: Seconds
+
+
+class Release(Message, tag="release", kw_only=True):
+    id: Name
+
+
+class Route(NamedTuple):
+    """A peer, and those of its offers that could serve a call."""
+
+    peer: Peer
+    offers: Sequence[Offer]
+
+
+class Reserved(NamedTuple):
+    peer: Peer
+    id: str
+    node: str
+
+
+class Avoided(dict[str, float]):
+    """Servers or peers that could not be reached just now, and until when to go elsewhere."""
+
+    def add(self, name: str, seconds: float = AVOID_S) -> None:
+        self[name] = monotonic() + max(seconds, AVOID_S)
+
+    def has(self, name: str) -> bool:
+        if name in self and self[name] <= monotonic():
+            del self[name]
+        return name in self
+
+
+class Placements:
+    """The node that each job last ran on, where its prompt may still be cached."""
+
+    def __init__(self) -> None:
+        self.unreported: dict[str, str] = {}
+        self._nodes: dict[str, str] = {}
+
+    def node_of(self, caller: Caller, model: str) -> str | None:
+        return self._nodes.get(_job_key(caller, model)) if caller.job else None
+
+    def note(self, caller: Caller, model: str, node: str) -> None:
+        if caller.job:
+            key = _job_key(caller, model)
+            if self._nodes.get(key) != node and len(self.unreported) < JOBS_KEPT_MAX:
+                self.unreported[key] = node
+            self.learn({key: node})
+
+    def learn(self, nodes: dict[str, str]) -> None:
+        for key, node in nodes.items():
+            self._nodes.pop(key, None)
+            self._nodes[key] = node
+        while len(self._nodes) > JOBS_KEPT_MAX:
+            del self._nodes[next(iter(self._nodes))]
+
+
+class Peers:
+    def __init__(self, client: JsonClient) -> None:
+        self.version = ""
+        self.offers: list[Offer] = []
+        # By node, as of the last report.
+        self.free_slots: dict[str, int] = {}
+        self.avoided = Avoided()
+        self._client = client
+        self._routes: dict[tuple[str, str], list[Route]] = {}
+        self._tokens: dict[str, str] = {}
+        self._asked: Counter[str] = Counter()
+        self._releases: set[asyncio.Task[None]] = set()
+
+    def update(self, version: str, peers: Sequence[Peer]) -> None:
+        found: dict[tuple[str, str], dict[str, list[Offer]]] = {}
+        for peer in peers:
+            for offer in peer.offers:
+                for key in ((name, format) for name in (offer.model, *offer.aliases) for format in offer.formats):
+                    found.setdefault(key, {}).setdefault(peer.id, []).append(offer)
+        by_id = {peer.id: peer for peer in peers}
+        self._routes = {key: [Route(by_id[id], offers) for id, offers in of.items()] for key, of in found.items()}
+        self._tokens = {peer.id: peer.token for peer in peers}
+        self.offers = [offer for peer in peers for offer in peer.offers]
+        self.version = version
+
+    def routes(self, model: str, format: str) -> Sequence[Route]:
+        return self._routes.get((model, format), ())
+
+    def spare(self, route: Route) -> int:
+        """The slots that a peer had free, less those that this proxy is asking it for."""
+        nodes = {offer.node for offer in route.offers}
+        return sum(self.free_slots.get(node, 0) for node in nodes) - self._asked[route.peer.id]
+
+    def reserve(
+        self, route: Route, caller: Caller, hold: Hold | None, *, arrived: float, wait_s: float
+    ) -> "asyncio.Task[Reserved | None]":
+        """Ask a peer for a slot. Pass the task to `give_back` unless its slot is used."""
+        request = Reserve(
+            id=secrets.token_hex(16),
+            tenant=caller.tenant,
+            job=caller.job,
+            offers=list(route.offers),
+            hold=hold,
+            waited_s=monotonic() - arrived,
+            wait_s=max(wait_s, 0),
+        )
+        self._asked[route.peer.id] += 1
+        task = asyncio.create_task(self._reserve(route.peer, request))
+        task.add_done_callback(lambda _: self._asked.subtract([route.peer.id]))
+        return task
+
+    def give_back(self, task: "asyncio.Task[Reserved | None]") -> None:
+        if not task.cancel() and not task.cancelled() and (reserved := task.result()):
+            self.release(reserved.peer, reserved.id)
+
+    def release(self, peer: Peer, reservation: str) -> None:
+        task = asyncio.create_task(self._release(peer, reservation))
+        self._releases.add(task)
+        task.add_done_callback(self._releases.discard)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._releases)
+
+    async def _reserve(self, peer: Peer, request: Reserve) -> Reserved | None:
+        try:
+            node = await self._post(peer, request, request.wait_s + ANSWER_TIMEOUT_S)
+        except asyncio.CancelledError:
+            # The peer may have granted it, with the reply still on its way.
+            self.release(peer, request.id)
+            raise
+        except NoAnswer as failure:
+            if failure.status is None:
+                self.avoided.add(peer.id)
+            elif failure.status == 503:
+                self.avoided.add(f"{peer.id} {request.offers[0].model}")
+            return None
+        return Reserved(peer, request.id, node) if node else None
+
+    async def _release(self, peer: Peer, reservation: str) -> None:
+        # If this fails, the peer lets the reservation lapse.
+        with contextlib.suppress(NoAnswer):
+            await self._post(peer, Release(id=reservation), ANSWER_TIMEOUT_S)
+
+    async def _post(self, peer: Peer, message: Message, timeout_s: float) -> str:
+        token = self._tokens.get(peer.id, peer.token)
+        return await self._client.post(peer.url + SLOT_PATH, token, message, str, timeout_s=timeout_s)
+
+    def is_avoided(self, route: Route) -> bool:
+        return self.avoided.has(route.peer.id) or self.avoided.has(f"{route.peer.id} {route.offers[0].model}")
+
+
+def _job_key(caller: Caller, model: str) -> str:
+    return hashlib.blake2b(msgspec.json.encode((caller.tenant, caller.job, model)), digest_size=8).hexdigest()
