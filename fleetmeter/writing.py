@@ -1,0 +1,81 @@
+"""How commands write: straight to the ledger, so that events can be queried at once, with or without a worker."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
+
+from fleetmeter_core.control.base import ControlEvent
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events import encode_lines
+from fleetmeter_core.records import CONTROL_KEY, Record
+from fleetmeter_core.settings import Settings
+from fleetmeter_core.settings.kafka import KafkaSettings
+from fleetmeter_streams.pending import Locate
+from fleetmeter_streams.step import Reject, Result, Step
+
+_COMMAND_ORIGIN = "command"
+
+log = logging.getLogger(__name__)
+
+
+class Writer:
+    """With Kafka it also publishes what it stores, so that the topic holds every event. Workers count each once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._kafka = settings.kafka if settings.kafka.servers else None
+        if self._kafka:
+            # Kafka's client is slow to import, and most commands run without it.
+            from fleetmeter_core.kafka import check_reachable
+
+            check_reachable(self._kafka)
+        self.step = Step(settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if failure is None:
+            self.step.settle()
+
+    def store(self, records: Sequence[Record], origin: str | Locate, *, rejects: Sequence[Reject] = ()) -> Result:
+        """Commit the records, beside any `rejects` that the caller found itself."""
+        result = self.step.store([record.lines for record in records], origin, rejects=rejects)
+        if self._kafka and result.stored:
+            try:
+                asyncio.run(_publish(self._kafka, _without_rejects(records, result.rejects)))
+            except FleetmeterError as error:
+                log.warning("%s The events are in the ledger, but not in the topic.", error)
+                self._kafka = None
+        return result
+
+    def store_events(self, events: Sequence[ControlEvent]) -> Result:
+        """Store all of the events, or none and raise FleetmeterError."""
+        record = Record(CONTROL_KEY, encode_lines(events))
+        trial = self.step.store([record.lines], _COMMAND_ORIGIN, dry_run=True)
+        result = trial if trial.rejects else self.store([record], _COMMAND_ORIGIN)
+        if result.rejects:
+            raise FleetmeterError(f"The ledger cannot take this: {result.rejects[0].reason}.")
+        return result
+
+
+async def _publish(settings: KafkaSettings, records: Iterable[Record]) -> None:
+    from fleetmeter_core.kafka import Topic
+    from fleetmeter_producers.shipper import publish
+
+    with Topic(settings) as topic:
+        await publish(topic, records)
+
+
+def _without_rejects(records: Sequence[Record], rejects: Sequence[Reject]) -> Iterator[Record]:
+    """A worker would set a rejected line aside a second time."""
+    rejected_lines = defaultdict(set)
+    for reject in rejects:
+        rejected_lines[reject.record].add(reject.line)
+    for index, record in enumerate(records):
+        if index in rejected_lines:
+            lines = enumerate(record.lines.split(b"\n"), start=1)
+            yield Record(record.key, b"\n".join(line for number, line in lines if number not in rejected_lines[index]))
+        else:
+            yield record

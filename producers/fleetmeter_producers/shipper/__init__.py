@@ -1,0 +1,6 @@
+"""The way from the spool to Kafka."""
+
+from fleetmeter_producers.shipper.lanes import ship, shipping
+from fleetmeter_producers.shipper.publish import publish
+
+__all__ = ["publish", "ship", "shipping"]

@@ -1,0 +1,121 @@
+"""Keeps the spool's lanes flowing to Kafka."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.kafka import Outage, Topic, security_options
+from fleetmeter_core.records import Record
+from fleetmeter_core.settings import Settings
+from fleetmeter_producers.shipper.publish import publish
+from fleetmeter_producers.spool import Lane, lanes
+
+POLL_INTERVAL_S = 0.25
+RETRY_INTERVAL_S = 1
+DRAIN_TIMEOUT_S = 10
+# Small enough that encoding it does not hold up a proxy's streams.
+READ_BYTES_MAX = 2**20
+
+log = logging.getLogger(__name__)
+
+
+async def ship(settings: Settings, stop: asyncio.Event, *, drain_timeout_s: float | None = DRAIN_TIMEOUT_S) -> None:
+    """Ship every lane that no other process ships until `stop` is set, then what is left. Outages only delay it."""
+    with Topic(settings.kafka) as topic, contextlib.closing(_Claims(settings.spool_dir)) as claims:
+        async with asyncio.TaskGroup() as tasks:
+            flow = tasks.create_task(_flow(topic, claims, stop))
+            await stop.wait()
+            await asyncio.wait([flow], timeout=drain_timeout_s)
+            flow.cancel()
+        if waiting_bytes := claims.bytes_waiting():
+            log.warning("%d bytes of events stay in %s until the next start.", waiting_bytes, settings.spool_dir)
+
+
+@contextlib.contextmanager
+def shipping(settings: Settings, *, drain_timeout_s: float | None = DRAIN_TIMEOUT_S) -> Iterator[None]:
+    """Run `ship` in a thread for the length of the block, if there is a Kafka to ship to."""
+    if not settings.kafka.servers:
+        yield
+        return
+    # A missing password or certificate is an error of the caller's, not of the thread.
+    security_options(settings.kafka)
+    stop = asyncio.Event()
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        shipper = ship(settings, stop, drain_timeout_s=drain_timeout_s)
+        thread = threading.Thread(target=loop.run_until_complete, args=(shipper,), name="shipper")
+        thread.start()
+        try:
+            yield
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+            thread.join()
+
+
+class _Claims:
+    """The lanes that this process ships. A lock keeps other shippers off each until the process ends."""
+
+    def __init__(self, spool: Path) -> None:
+        self._spool = spool
+        self._locks: dict[Lane, int] = {}
+
+    def renew(self) -> list[Lane]:
+        for lane in self._locks.keys() - (present := set(lanes(self._spool))):
+            os.close(self._locks.pop(lane))
+        for lane in present - self._locks.keys():
+            lock = os.open(lane.path / "shipper.lock", os.O_WRONLY | os.O_CREAT, 0o644)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(lock)
+            else:
+                self._locks[lane] = lock
+        return list(self._locks)
+
+    def bytes_waiting(self) -> int:
+        return sum(lane.bytes_after(0) for lane in self._locks)
+
+    def close(self) -> None:
+        while self._locks:
+            os.close(self._locks.popitem()[1])
+
+
+async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event) -> None:
+    outage = Outage("shipper")
+    while True:
+        # What was written before the stop is in the spool by the time that a later round reads it.
+        last_round = stop.is_set()
+        pause_s = RETRY_INTERVAL_S
+        with outage.watching((FleetmeterError, OSError)):
+            claimed = claims.renew()
+            await topic.partition_count()
+            more = any([await _ship_some(topic, lane) for lane in claimed])
+            outage.ended()
+            if more:
+                continue
+            pause_s = POLL_INTERVAL_S
+        if last_round:
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(pause_s):
+                await stop.wait()
+
+
+async def _ship_some(topic: Topic, lane: Lane) -> bool:
+    """Ship one read, and say whether more may be waiting."""
+    position = lane.shipped
+    read = lane.read(position, READ_BYTES_MAX)
+    if read is None:
+        return False
+    await publish(topic, map(Record, read.keys, read.records))
+    # A crash here sends these records again.
+    lane.mark_shipped(read.end)
+    # A lane that was never shipped has lost its first segments to the embedded worker, which stored them.
+    if read.gap and position:
+        log.error("Events may be lost: %s.", read.gap)
+    return read.end - position >= READ_BYTES_MAX

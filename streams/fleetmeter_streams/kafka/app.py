@@ -1,0 +1,127 @@
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+
+import faust
+import mode
+from aiokafka.errors import KafkaError
+
+from fleetmeter_core.kafka import KafkaUnavailable, Topic
+from fleetmeter_core.settings.kafka import KafkaSettings
+from fleetmeter_streams.kafka.faust_driver import App
+from fleetmeter_streams.kafka.fetched import Fetched
+from fleetmeter_streams.kafka.intake import Intake
+from fleetmeter_streams.step import Step
+
+TICK_S = 0.25
+AUDIT_INTERVAL_S = 5
+# A worker that is told to stop first catches up for this long. A longer backlog is safe in Kafka.
+CATCH_UP_TIMEOUT_S = 5
+LEAVE_TIMEOUT_S = 5
+
+# Together these bound the compressed records that wait for the agent.
+_PARTITION_FETCH_BYTES_MAX = 4 * 2**20
+_QUEUED_FETCHES_MAX = 8
+# Re-pricing a long history holds up fetching, and must not cost the worker its place in the group.
+_FETCH_PAUSE_MAX_S = 86_400
+
+
+def run_on_kafka(
+    step: Step, settings: KafkaSettings, stop: threading.Event, *, drain: bool = False, accept_loss: bool = False
+) -> None:
+    """Read the topic into the ledger until `stop` is set or, with `drain`, until all that it held is stored."""
+    # They log each failed attempt with a traceback. The worker names the cause once.
+    for library in ("faust", "mode"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+
+    async def run() -> None:
+        with Topic(settings) as topic:
+            intake = Intake(step, topic, settings, accept_loss=accept_loss)
+            if accept_loss:
+                await intake.audit(range(await topic.partition_count()))
+            group = settings.group or f"{settings.topic}.{step.ledger.snapshot().table_id[:8]}"
+            ends = {partition: span.stop for partition, span in enumerate(await topic.spans())}
+            await _Worker(_build_app(group, settings, intake), stop).run(ends if drain else None)
+
+    try:
+        asyncio.run(run())
+    except KafkaError as error:
+        raise KafkaUnavailable(f"Cannot read topic {settings.topic} from Kafka: {error}") from error
+
+
+def _build_app(group: str, settings: KafkaSettings, intake: Intake) -> App:
+    app = App(
+        group,
+        settings,
+        intake,
+        agent_supervisor=mode.CrashingSupervisor,
+        broker_client_id="fleetmeter",
+        broker_session_timeout=settings.session_timeout_s,
+        broker_heartbeat_interval=settings.session_timeout_s / 5,
+        broker_request_timeout=settings.session_timeout_s + 30,
+        broker_rebalance_timeout=settings.session_timeout_s + 10,
+        broker_max_poll_interval=_FETCH_PAUSE_MAX_S,
+        consumer_max_fetch_size=_PARTITION_FETCH_BYTES_MAX,
+        # Workers notice a new partition this soon.
+        consumer_metadata_max_age_ms=30_000,
+        stream_buffer_maxsize=_QUEUED_FETCHES_MAX,
+        stream_recovery_delay=0,
+        stream_wait_empty=False,
+        table_standby_replicas=0,
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+    )
+
+    @app.agent(app.fetches())
+    async def meter(fetches: faust.StreamT[Fetched]) -> None:
+        async for fetched in fetches:
+            await intake.add(fetched)
+
+    return app
+
+
+class _Worker:
+    """Runs the app, and beside it all that goes by the clock."""
+
+    def __init__(self, app: App, stop: threading.Event) -> None:
+        self._app = app
+        self._intake = app.intake
+        self._stop = stop
+        self._audit_due_at_s = time.monotonic() + AUDIT_INTERVAL_S
+
+    async def run(self, ends: dict[int, int] | None) -> None:
+        starting = asyncio.create_task(self._app.start())
+        try:
+            while not (self._stop.is_set() or (ends is not None and await self._intake.has_stored(ends))):
+                await self._tick()
+                if starting.done():
+                    starting.result()
+            await self._catch_up()
+            await self._intake.finish()
+            await self._audit()
+        finally:
+            # Leaving the group hands the partitions on at once, not after the session has timed out.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._app.stop(), LEAVE_TIMEOUT_S)
+
+    async def _tick(self) -> None:
+        await asyncio.sleep(TICK_S)
+        await self._app.raise_if_broken()
+        await self._intake.commit_if_due()
+        if time.monotonic() >= self._audit_due_at_s:
+            await self._audit()
+
+    async def _audit(self) -> None:
+        if positions := await self._intake.audit(self._app.assigned() or ()):
+            await self._app.tell_kafka(positions)
+        self._audit_due_at_s = time.monotonic() + AUDIT_INTERVAL_S
+
+    async def _catch_up(self) -> None:
+        deadline_s = time.monotonic() + CATCH_UP_TIMEOUT_S
+        ends = await self._intake.ends() or {}
+        if (assigned := self._app.assigned()) is not None:
+            ends = {partition: end for partition, end in ends.items() if partition in assigned}
+        while not await self._intake.has_stored(ends) and time.monotonic() < deadline_s:
+            await self._tick()

@@ -1,0 +1,224 @@
+"""Every use of Faust's and aiokafka's internals, which is why both are pinned.
+
+Faust spends about 50 µs on a message and aiokafka 2 more, so an agent here gets one event for each fetch of a
+partition, still compressed. And reading starts from the ledger's positions, not from Kafka's committed offsets.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import faust
+from aiokafka import TopicPartition, errors
+from aiokafka.consumer.fetcher import FetchResult
+from faust.tables import TableManager
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP, ConsumerMessage
+from mode.threads import WorkerThread
+
+from fleetmeter_core.kafka import security_options
+from fleetmeter_core.settings.kafka import KafkaSettings
+from fleetmeter_streams.kafka.fetched import Fetched
+from fleetmeter_streams.kafka.intake import RETRY_INTERVAL_S, Intake
+
+_FETCH_BYTES_MAX = 16 * 2**20
+_FETCH_WAIT_MS = 500
+_PREFETCH_PATIENCE_S = 5
+
+
+class App(faust.App):
+    """An app that only consumes, and whose events are `Fetched`."""
+
+    class BootStrategy(faust.App.BootStrategy):
+        enable_kafka_producer = False
+        enable_web = False
+
+    def __init__(self, group: str, kafka: KafkaSettings, intake: Intake, **options: Any) -> None:
+        self.intake = intake
+        self._topic_name = kafka.topic
+        super().__init__(
+            group,
+            broker=[f"kafka://{server}" for server in kafka.server_list],
+            broker_credentials=_credentials(kafka),
+            # A position out of range must raise, not skip.
+            consumer_auto_offset_reset="none",
+            TableManager=_NoTables,
+            **options,
+        )
+
+    def fetches(self) -> faust.TopicT:
+        # Without acknowledgements: the ledger knows what was stored.
+        return self.topic(self._topic_name, schema=_Undecoded(), acks=False)
+
+    def assigned(self) -> set[int] | None:
+        """This worker's partitions, or None while the group is sharing them out."""
+        if self.rebalancing or self._assignment is None:
+            return None
+        return {assigned.partition for assigned in self._assignment}
+
+    async def raise_if_broken(self) -> None:
+        """Faust stays alive and idle after a crash, and after an error that no retry will mend."""
+        if self.crash_reason:
+            raise self.crash_reason
+        consumer = self._thread()._consumer
+        if consumer is not None and consumer._coordinator is not None and consumer._coordinator._pending_exception:
+            raise consumer._coordinator._pending_exception
+
+    async def tell_kafka(self, positions: Mapping[int, int]) -> None:
+        """Commit offsets, if Kafka will take them. Only other people's lag tools read them."""
+        offsets = {TopicPartition(self._topic_name, partition): position for partition, position in positions.items()}
+        thread = self._thread()
+        await thread.call_thread(thread.try_commit, offsets)
+
+    async def on_first_start(self) -> None:
+        """Faust would make folders for its tables here, and there are none."""
+
+    def _new_transport(self) -> driver.Transport:
+        return _Transport(self.conf.broker_consumer, self)
+
+    def _thread(self) -> Any:
+        return self.consumer._thread  # type: ignore[attr-defined]
+
+
+class _NoTables(TableManager):
+    async def on_start(self) -> None:
+        # As the base class, without the second that it gives tables to register.
+        await self._update_channels()
+        await self.recovery.start()
+
+
+class _Undecoded(faust.Schema):
+    def loads_key(self, app: Any, message: Any, **options: Any) -> Any:
+        return None
+
+    def loads_value(self, app: Any, message: Any, **options: Any) -> Any:
+        return message.value
+
+
+class _WholeFetches(dict[TopicPartition, Any]):
+    """Takes the place of aiokafka's buffer of fetches, and makes each yield one `Fetched` instead of its records."""
+
+    def __setitem__(self, partition: TopicPartition, result: Any) -> None:
+        if isinstance(result, FetchResult):
+            result._partition_records._records_iterator = self._whole(partition, result._partition_records)
+        super().__setitem__(partition, result)
+
+    @staticmethod
+    def _whole(partition: TopicPartition, fetch: Any) -> Iterator[Fetched]:
+        batches = deque(iter(fetch._records.next_batch, None))
+        start, fetch.next_fetch_offset = fetch.next_fetch_offset, batches[-1].next_offset
+        yield Fetched(partition.partition, start, batches)
+
+
+class _Abandonable(WorkerThread):
+    """A consumer's thread that does not keep the process alive while it tries to say goodbye to a dead broker."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.daemon = True
+
+    def stop(self) -> None:
+        """The base class blocks the event loop here until the thread has ended."""
+
+
+class _ConsumerThread(driver.AIOKafkaConsumerThread):
+    Worker = _Abandonable
+
+    async def on_start(self) -> None:
+        await super().on_start()
+        fetcher = self._ensure_consumer()._fetcher
+        fetcher._records = _WholeFetches()
+        fetcher._fetch_max_bytes = _FETCH_BYTES_MAX
+        fetcher._fetch_max_wait_ms = _FETCH_WAIT_MS
+        # During a commit it would soon give up on the busy partitions, and sit in a long poll of the idle ones.
+        fetcher._prefetch_backoff = _PREFETCH_PATIENCE_S
+
+    async def on_thread_stop(self) -> None:
+        # aiokafka lets the cancellation of its own fetch escape if the broker is down.
+        with contextlib.suppress(asyncio.CancelledError, errors.KafkaError):
+            await super().on_thread_stop()
+
+    async def try_commit(self, offsets: Mapping[TopicPartition, int]) -> None:
+        with contextlib.suppress(errors.KafkaError, TimeoutError):
+            await asyncio.wait_for(self._ensure_consumer().commit(offsets), RETRY_INTERVAL_S)
+
+    def on_crash(self, msg: str, *fmt: Any, **kwargs: Any) -> None:
+        """Faust would print a traceback here. `raise_if_broken` reports the reason."""
+
+
+class _Consumer(driver.Consumer):
+    app: App
+
+    def _new_consumer_thread(self) -> _ConsumerThread:
+        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+
+    async def seek_to_committed(self) -> Mapping[TP, int]:
+        # Faust allows this little time, and the ledger may be busy, so the next fetch does the seeking.
+        self.app.intake.rewind_wanted = True
+        return {}
+
+    async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Any:
+        intake = self.app.intake
+        try:
+            if intake.rewind_wanted:
+                intake.rewind_wanted = False
+                if not await self._rewind():
+                    intake.rewind_wanted = True
+                    await self.sleep(RETRY_INTERVAL_S)
+                    return {}
+            return await super()._getmany(active_partitions, timeout)
+        except (errors.OffsetOutOfRangeError, errors.NoOffsetForPartitionError, errors.IllegalStateError):
+            # The rewind tells a loss from a stale position or a rebalance.
+            intake.rewind_wanted = True
+            return {}
+
+    async def _rewind(self) -> bool:
+        assignment = self.assignment()
+        positions = await self.app.intake.audit({assigned.partition for assigned in assignment})
+        if positions is not None:
+            await self.seek_wait({assigned: positions[assigned.partition] for assigned in assignment})
+        return positions is not None
+
+    def _to_message(self, tp: TP, record: Fetched) -> ConsumerMessage:
+        # Faust would drop a message that lies before the last one, and so undo a rewind.
+        self._read_offset.pop(tp, None)
+        generation = self.app.consumer_generation_id
+        return ConsumerMessage(
+            tp.topic,
+            tp.partition,
+            record.start,
+            0,
+            0,
+            None,
+            None,
+            record,
+            None,
+            0,
+            0,
+            tp,
+            generation_id=generation,  # type: ignore[arg-type]
+        )
+
+    def on_buffer_full(self, tp: TP) -> None:
+        """The agent's queue already holds fetching back. Pausing a partition on top costs a second each time."""
+
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """Faust's own watch for slow agents looks at acknowledgements. /healthz looks at the ledger."""
+
+
+class _Transport(driver.Transport):
+    Consumer = _Consumer
+
+
+def _credentials(kafka: KafkaSettings) -> Any:
+    options = security_options(kafka)
+    if kafka.username is not None:
+        return faust.SASLCredentials(
+            username=kafka.username,
+            password=options["sasl_plain_password"],
+            mechanism=kafka.sasl_mechanism,
+            ssl_context=options["ssl_context"],
+        )
+    return faust.SSLCredentials(options["ssl_context"]) if kafka.uses_tls else None

@@ -1,0 +1,69 @@
+"""Kafka's record batches, from the wire to the step's chunks."""
+
+import zlib
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleetmeter_core.kafka import KafkaUnavailable
+from fleetmeter_core.records import Chunk
+
+# The mark of a position that follows no record, such as a transaction's end or an accepted loss.
+NO_MARK = 0
+# A tiny record costs the step about as much memory as one of this size.
+_RECORD_BYTES_MIN = 320
+
+
+@dataclass
+class Fetched:
+    """What one fetch from offset `start` brought of one partition, still compressed."""
+
+    partition: int
+    start: int
+    # A batch keeps what it decompressed, so each is let go as it is used.
+    batches: deque[Any]
+
+
+@dataclass
+class Pending:
+    """The records of one partition that wait for the next commit."""
+
+    start: int
+    end: int
+    records: list[bytes] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    mark: int = NO_MARK
+    # Offsets between `start` and `end` that Kafka no longer has, which only compaction causes.
+    missing_count: int = 0
+
+    def take(self, batch: Any) -> int:
+        """Add the batch's records from `end` on, and return their size."""
+        if not batch.validate_crc():
+            raise KafkaUnavailable(f"Kafka sent a damaged batch at offset {batch.base_offset}.")
+        if batch.next_offset <= self.end:
+            return 0
+        self.missing_count += max(batch.base_offset - self.end, 0)
+        offsets = range(max(batch.base_offset, self.end), batch.next_offset)
+        self.end, self.mark = batch.next_offset, NO_MARK
+        if batch.is_control_batch:
+            return 0
+        records = list(batch)
+        if len(records) == len(offsets) and records[0].offset == offsets.start:
+            self.offsets += offsets
+        else:
+            records = [record for record in records if record.offset in offsets]
+            self.offsets += [record.offset for record in records]
+            self.missing_count += len(offsets) - len(records)
+        values = [record.value or b"" for record in records]
+        self.records += values
+        if records and records[-1].offset == self.end - 1:
+            self.mark = mark_of(records[-1])
+        return max(sum(map(len, values)), len(values) * _RECORD_BYTES_MIN)
+
+    def chunk(self, log: str, gap: str | None) -> Chunk:
+        return Chunk(log, self.start, self.end, self.records, self.offsets, mark=self.mark, gap=gap)
+
+
+def mark_of(record: Any) -> int:
+    """Tells a record from the one at the same offset of a recreated topic, even one with the same contents."""
+    return zlib.crc32(record.value or b"", record.timestamp % 2**32) + 1
