@@ -1,0 +1,218 @@
+"""One metered call, from its arrival to its events."""
+
+import secrets
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from time import monotonic
+
+from fleetmeter_core.events import LOCAL_PROVIDER, Call, Event, Outcome, Throttle, Timing, encode_lines
+from fleetmeter_core.offers import Offer
+from fleetmeter_core.records import Record
+from fleetmeter_core.refusal import Refusal
+from fleetmeter_producers.proxy.admission import Caller, Ticket
+from fleetmeter_producers.proxy.http import Headers
+from fleetmeter_producers.proxy.metrics import Metrics
+from fleetmeter_producers.proxy.prompts import Attempt, Fingerprints
+from fleetmeter_producers.proxy.recorder import Recorder
+from fleetmeter_producers.proxy.upstreams import UNNAMED_MODEL, Server
+from fleetmeter_producers.wire.errors import is_out_of_money, retry_after_s
+from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens
+from fleetmeter_producers.wire.formats import Format
+from fleetmeter_producers.wire.meter import Framing, Meter
+from fleetmeter_producers.wire.reading import Reading
+from fleetmeter_producers.wire.request import ModelRequest
+
+
+@dataclass(frozen=True)
+class Books:
+    """What all calls share."""
+
+    node: str
+    recorder: Recorder
+    metrics: Metrics
+    fingerprints: Fingerprints
+
+
+def disk_full() -> Refusal:
+    return Refusal(503, "spool_full", "The proxy's disk is full, and it serves no call that it cannot record.")
+
+
+class MeteredCall:
+    def __init__(self, books: Books, caller: Caller, format: Format, headers: Headers) -> None:
+        self.id = secrets.token_hex(12)
+        self.arrived_at = monotonic()
+        self._books, self._caller, self._format = books, caller, format
+        retries = headers.get(b"x-stainless-retry-count", b"")
+        self._retries = int(retries) if retries.isdigit() and len(retries) <= 6 else None
+        self._attempt = Attempt(self.id)
+        self._fingerprint: str | None = None
+        self._retry_of: str | None = None
+        self._request: ModelRequest | None = None
+        self._offer: Offer | None = None
+        self._server: Server | None = None
+        self._ticket: Ticket | None = None
+        self._sent_at: float | None = None
+        self._repeated_share: float | None = None
+        self._status: int | None = None
+        self._meter: Meter | None = None
+        self._throttle: Throttle | None = None
+        self._reply_headers: Headers = {}
+        self._held_up = self._ended = False
+
+    def read(self, request: ModelRequest) -> None:
+        self._request = request
+        if request.prompt:
+            fingerprints = self._books.fingerprints
+            self._fingerprint = fingerprints.of(self._caller.tenant, request.model, request.prompt)
+            self._retry_of = fingerprints.link(
+                self._fingerprint, self._attempt, declared_retry=bool(self._retries), now=self.arrived_at
+            )
+
+    def aim(self, offer: Offer, server: Server, ticket: Ticket | None = None) -> None:
+        """Say where the call would go or, with a ticket, where it is going."""
+        self._offer, self._server, self._ticket, self._sent_at = offer, server, ticket, None
+
+    def note(self) -> bool:
+        """Put the call in the journal. Return whether it is on disk."""
+        return self._books.recorder.open(self.id, self._interrupted(counted=False), self._interrupted)
+
+    def hand_over(self) -> None:
+        """Another proxy records this call."""
+        self._ended = True
+        self._books.recorder.withdraw(self.id)
+
+    def take_back(self) -> None:
+        """The server or proxy could not be reached after all."""
+        self._ended, self._sent_at = False, None
+
+    def on_send(self) -> None:
+        assert self._server and self._offer and self._request
+        if self._sent_at is None and self._format.generates and not self._server.reports_cache_hits:
+            self._repeated_share = self._server.prompts.repeated_share(self._offer.model, self._request.prompt)
+        self._sent_at = monotonic()
+        if not self.note():
+            self._sent_at = None
+            raise disk_full()
+
+    def on_head(self, status: int, headers: Headers, framing: Framing) -> bool:
+        assert self._request
+        self._status, self._reply_headers = status, headers
+        headers[b"x-fleetmeter-call-id"] = self.id.encode()
+        if status >= 300:
+            return False
+        self._meter = Meter(self._format.parser(), framing, hide_usage=self._request.added_usage)
+        return self._meter.hides_usage
+
+    def on_body(self, data: bytes, ended: bool, now: float) -> bytes:
+        meter = self._meter
+        if meter is None:
+            self._note_throttle(data)
+            self.end("error")
+            return data
+        data = meter.feed(data, now)
+        if ended:
+            data += meter.finish(now)
+        # An SDK returns at the format's last event, so the record is written before that goes out.
+        if ended or meter.reading.closed:
+            self.end("ok" if meter.reading.complete else "error")
+        return data
+
+    def on_held_up(self) -> None:
+        self._held_up = True
+
+    def end(self, outcome: Outcome, status: int | None = None) -> None:
+        """Record the call. Only the first ending counts."""
+        if self._ended:
+            return
+        self._ended = True
+        now = monotonic()
+        if self._meter and self._meter.reading.failed:
+            outcome = "error"
+        if outcome != "ok":
+            self._attempt.failed_at = now
+        call = None
+        try:
+            call = self._call(outcome, now)
+            call.status = self._status or status
+            timing = self._timing(call, now)
+            events: list[Event] = [call, timing, self._throttle] if self._throttle else [call, timing]
+            self._books.recorder.record(self.id, Record(call.credential or call.node, encode_lines(events)))
+        finally:
+            if self._ticket:
+                self._ticket.finish(call, self._throttle)
+        self._books.metrics.observe(call, timing, listed=self._server is not None and call.model in self._server.models)
+
+    def _interrupted(self, *, counted: bool = True) -> Record:
+        call = self._call("interrupted", monotonic(), counted=counted)
+        if self._request and self._status:
+            self._request.forget_text()
+        return Record(call.credential or call.node, encode_lines([call]))
+
+    def _call(self, outcome: Outcome, now: float, *, counted: bool = True) -> Call:
+        request = self._request
+        call = Call(
+            id=self.id,
+            node=self._books.node,
+            provider=LOCAL_PROVIDER,
+            model=(request and request.model) or UNNAMED_MODEL,
+            tenant=self._caller.tenant,
+            job=self._caller.job,
+            outcome=outcome,
+            status=self._status,
+            streamed=self._meter.streamed if self._meter else request.streamed if request else None,
+            ended_at=datetime.now(UTC),
+            operation=self._format.operation,
+            fingerprint=self._fingerprint,
+            attempt=self._retries,
+            retry_of=self._retry_of,
+        )
+        if self._offer and self._server:
+            self._server.describe(call, self._offer, self._meter.reading.model if self._meter else None)
+        if request and self._sent_at is not None:
+            call.sent_at = call.ended_at - timedelta(seconds=now - self._sent_at - self._server_queued_s(now))
+            # A server that answers with an error has done no work to count.
+            if counted and (self._meter or not self._status):
+                fill_tokens(call, request, self._meter.reading if self._meter else Reading())
+        return call
+
+    def _timing(self, call: Call, now: float) -> Timing:
+        timing = Timing(id=self.id)
+        if self._sent_at is None or self._ticket is None:
+            if call.outcome in ("cancelled", "interrupted", "queue_timeout"):
+                timing.queued_ms = round((now - self.arrived_at) * 1000, 3)
+            return timing
+        server_queued_s = self._server_queued_s(now)
+        timing.queued_ms = round((self._ticket.queued_s + server_queued_s) * 1000, 3)
+        timing.server_queued_ms = round(server_queued_s * 1000, 3) or None
+        timing.concurrency = self._ticket.concurrency()
+        if self._meter and self._server:
+            if call.cached_tokens is not None and self._server.findings.kind != "ollama":
+                self._server.reports_cache_hits, self._repeated_share = True, None
+            observed = Observed(self._sent_at + server_queued_s, self._repeated_share, self._held_up)
+            fill_speeds(timing, call, self._meter, observed)
+        return timing
+
+    def _server_queued_s(self, now: float) -> float:
+        """The wait that the server reports, which cannot have gone on past its first output."""
+        meter = self._meter
+        if not (meter and meter.reading.timings and meter.reading.timings.queued_ms and self._sent_at):
+            return 0
+        return min(meter.reading.timings.queued_ms / 1000, (meter.first_output_at or now) - self._sent_at)
+
+    def _note_throttle(self, body: bytes) -> None:
+        offer, status = self._offer, self._status
+        assert offer and status and self._sent_at
+        if status == 429 or status >= 500:
+            ended_at = datetime.now(UTC)
+            wait_s = retry_after_s(self._reply_headers, ended_at)
+            self._throttle = Throttle(
+                id=self.id,
+                node=offer.node,
+                provider=offer.provider,
+                credential=offer.credential,
+                status=status,
+                sent_at=ended_at - timedelta(seconds=monotonic() - self._sent_at),
+                ended_at=ended_at,
+                retry_after_ms=None if wait_s is None else wait_s * 1000,
+                out_of_money=status == 429 and is_out_of_money(body),
+            )

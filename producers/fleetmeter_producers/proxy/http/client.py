@@ -1,0 +1,203 @@
+"""The side that calls servers, over connections that are kept for the next call."""
+
+import asyncio
+import os
+import socket
+import ssl
+from time import monotonic
+from typing import Protocol, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from fleetmeter_producers.proxy.http import Headers, add_header
+
+IDLE_MAX_S = 30
+FETCH_BYTES_MAX = 16 * 2**20
+
+
+class Receiver(Protocol):
+    def on_head(self, status: int, headers: Headers) -> None: ...
+
+    def on_data(self, data: bytes, ended: bool) -> None:
+        """All of the body that one read brought. It follows the head at once, even if that is nothing."""
+
+    def on_failure(self, error: Exception) -> None:
+        """The reply will not end. The connection is closed."""
+
+
+class ServerConnection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, idle: dict["ServerConnection", float]) -> None:
+        self.reused = False
+        self._idle = idle
+        self._parser = httptools.HttpResponseParser(self)
+        self._receiver: Receiver | None = None
+        self._headers: Headers = {}
+        self._parts: list[bytes] = []
+        self._status = 0
+        self._head_is_new = self._ended = self._keep_alive = False
+
+    def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
+        self._receiver, self._headers = receiver, {}
+        self._status, self._ended = 0, False
+        self.transport.writelines((head, body))
+
+    def abandon(self, receiver: Receiver) -> None:
+        """Hang up, unless the receiver's reply has ended."""
+        if self._receiver is receiver:
+            self._receiver = None
+            self.transport.abort()
+
+    def hold(self, receiver: Receiver, held: bool) -> None:
+        if self._receiver is receiver and not self.transport.is_closing():
+            (self.transport.pause_reading if held else self.transport.resume_reading)()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._idle.pop(self, None)
+        del self._parser
+        receiver, self._receiver = self._receiver, None
+        if receiver is None:
+            return
+        framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
+        if self._status and not framed and exc is None:
+            receiver.on_data(b"", True)
+        else:
+            receiver.on_failure(ConnectionError("it closed the connection"))
+
+    def data_received(self, data: bytes) -> None:
+        receiver = self._receiver
+        if receiver is None:
+            self.transport.abort()
+            return
+        try:
+            self._parse(data)
+            if self._head_is_new:
+                self._head_is_new = False
+                receiver.on_head(self._status, self._headers)
+            if self._status:
+                data = b"".join(self._parts)
+                self._parts.clear()
+                if self._ended:
+                    self._release()
+                receiver.on_data(data, self._ended)
+        except Exception as error:
+            self.abandon(receiver)
+            receiver.on_failure(error)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._status:
+            add_header(self._headers, name, value)
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if status < 200:
+            self._headers.clear()
+        elif not self._status:
+            self._status, self._head_is_new = status, True
+
+    def on_body(self, part: bytes) -> None:
+        self._parts.append(part)
+
+    def on_message_complete(self) -> None:
+        self._ended = self._status > 0
+        self._keep_alive = self._parser.should_keep_alive()
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._keep_alive = False
+            if not self._ended:
+                raise ConnectionError("its answer is not HTTP") from None
+
+    def _release(self) -> None:
+        self._receiver = None
+        # A server that answered before it had the whole request would read the rest as another.
+        if self._keep_alive and not self.transport.get_write_buffer_size():
+            self.reused = True
+            self._idle[self] = monotonic()
+        else:
+            self.transport.abort()
+
+
+class Origin:
+    """One scheme, host and port."""
+
+    def __init__(self, url: str, *, connect_timeout_s: float, ca_file: str | None = None) -> None:
+        parts = urlsplit(url)
+        self._tls = ssl.create_default_context(cafile=ca_file) if parts.scheme == "https" else None
+        self._host, self._port = parts.hostname or "", parts.port or (443 if self._tls else 80)
+        self._authority = parts.netloc.encode()
+        self._connect_timeout_s = connect_timeout_s
+        self._idle: dict[ServerConnection, float] = {}
+
+    def head(self, method: bytes, target: bytes, headers: bytes, length: int | None = None) -> bytes:
+        if length is not None:
+            headers += b"content-length: %d\r\n" % length
+        return b"%b %b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % (method, target, self._authority, headers)
+
+    async def connect(self, *, fresh: bool = False) -> ServerConnection:
+        """Raise OSError if the server cannot be reached."""
+        while self._idle and not fresh:
+            connection, _ = self._idle.popitem()
+            if not connection.transport.is_closing():
+                return connection
+        async with asyncio.timeout(self._connect_timeout_s):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: ServerConnection(self._idle), self._host, self._port, ssl=self._tls
+            )
+        return connection
+
+    async def get(self, target: bytes, headers: bytes) -> tuple[int, bytes]:
+        connection, fetch = await self.connect(fresh=True), _Fetch()
+        connection.send(self.head(b"GET", target, headers + b"connection: close\r\n"), b"", fetch)
+        try:
+            return await fetch.reply
+        finally:
+            connection.transport.abort()
+
+    def close_idle(self, idle_s: float = IDLE_MAX_S) -> None:
+        before = monotonic() - idle_s
+        for connection in [each for each, since in self._idle.items() if since <= before]:
+            connection.transport.abort()
+
+
+class _Fetch:
+    def __init__(self) -> None:
+        self.reply: asyncio.Future[tuple[int, bytes]] = asyncio.get_running_loop().create_future()
+        self._status = 0
+        self._body = bytearray()
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self._status = status
+
+    def on_data(self, data: bytes, ended: bool) -> None:
+        self._body += data
+        if len(self._body) > FETCH_BYTES_MAX:
+            raise ConnectionError("its answer is too long")
+        if ended and not self.reply.done():
+            self.reply.set_result((self._status, bytes(self._body)))
+
+    def on_failure(self, error: Exception) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(error)
+
+
+def reason(error: OSError) -> str:
+    """Why a connection failed, without the address, which a tenant need not learn."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "its TLS certificate is not trusted"
+    if isinstance(error, ssl.SSLError):
+        return "TLS failed"
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    if isinstance(error, socket.gaierror):
+        return "its host name is not known"
+    if error.errno:
+        return os.strerror(error.errno).lower()
+    return str(error) if type(error) is ConnectionError else "the connection failed"

@@ -1,0 +1,274 @@
+"""The side that clients call. A client that hangs up cancels its request's task."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine
+from http.client import responses
+from time import monotonic
+from typing import Any, cast
+
+import httptools
+
+from fleetmeter_core.refusal import Refusal
+from fleetmeter_producers.proxy.http import HEAD_BYTES_MAX, Headers, add_header, header_lines
+
+# Longer than the SDKs and load balancers keep an idle connection, so that it is they who close it.
+IDLE_MAX_S = 120
+# Beyond this much unsent, the reply's source is paused.
+UNSENT_BYTES_MAX = 64 * 2**10
+
+_STATUS_LINES = {
+    status: b"HTTP/1.1 %d %b\r\n" % (status, responses.get(status, "Unknown").encode()) for status in range(1000)
+}
+
+
+class Request:
+    """A request, and the means to answer it."""
+
+    __slots__ = (
+        "_chunked",
+        "_head",
+        "body",
+        "connection",
+        "fault",
+        "headers",
+        "keep_alive",
+        "method",
+        "state",
+        "target",
+    )
+
+    def __init__(self, connection: "ClientConnection") -> None:
+        self.connection = connection
+        self.method = self.target = self.body = self._head = b""
+        self.headers: Headers = {}
+        self.keep_alive = self._chunked = False
+        # Why the request could not be read whole, if it could not.
+        self.fault: Refusal | None = None
+        self.state = "unanswered"
+
+    @property
+    def path(self) -> str:
+        return self.target.partition(b"?")[0].decode("latin-1")
+
+    def respond(self, status: int, body: bytes, headers: bytes = b"content-type: application/json\r\n") -> None:
+        self.begin(status, headers, len(body))
+        self.write(b"" if self.method == b"HEAD" else body, last=True)
+
+    def begin(self, status: int, headers: bytes, length: int | None) -> None:
+        """Set the reply's head, which goes out with the next write."""
+        self._chunked = length is None and self.connection.takes_chunks
+        if length is not None:
+            headers += b"content-length: %d\r\n" % length
+        elif self._chunked:
+            headers += b"transfer-encoding: chunked\r\n"
+        closing = b"" if self.keep_alive else b"connection: close\r\n"
+        self._head = b"%b%b%b\r\n" % (_STATUS_LINES[status], headers, closing)
+        self.state = "begun"
+
+    def write(self, data: bytes, *, last: bool = False) -> None:
+        if self._chunked:
+            data = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+            if last:
+                data += b"0\r\n\r\n"
+        if self._head:
+            data, self._head = self._head + data, b""
+        if last:
+            self.state = "answered"
+        transport = self.connection.transport
+        if data and not transport.is_closing():
+            transport.write(data)
+
+
+Handler = Callable[[Request], Coroutine[Any, Any, None]]
+
+
+class _Stop(Exception):
+    """Ends parsing from inside a callback."""
+
+
+class ClientConnection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, server: "HttpServer") -> None:
+        self.task: asyncio.Task[None] | None = None
+        self.active_at = monotonic()
+        self.takes_chunks = True
+        # Told True when the client falls behind, and False when it has caught up.
+        self.on_backlog: Callable[[bool], None] | None = None
+        self._server = server
+        self._parser = httptools.HttpRequestParser(self)
+        self._requests: deque[Request] = deque()
+        self._deaf = self._backlogged = False
+        self._expect_request()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(UNSENT_BYTES_MAX)
+        self._server.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._requests.clear()
+        self._expect_request()
+        # The parser and the request refer back to this object, and would keep it until the next collection.
+        del self._parser, self._request
+        self._server.connections.discard(self)
+        if self.task:
+            # A task that is cancelled before its first step never runs, and its call would leave no row.
+            self.task.get_loop().call_soon(self.task.cancel)
+
+    def pause_writing(self) -> None:
+        self._backlogged = True
+        if self.on_backlog:
+            self.on_backlog(True)
+
+    def resume_writing(self) -> None:
+        self._backlogged = False
+        if self.on_backlog:
+            self.on_backlog(False)
+        self._start_next()
+
+    def data_received(self, data: bytes) -> None:
+        if self._deaf:
+            return
+        self.active_at = monotonic()
+        request = self._request
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._refuse(Refusal(400, "invalid_request", "The request is not valid HTTP/1.1."))
+        else:
+            # httptools gathers a header that has not ended without telling.
+            if request is self._request and not request.method:
+                self._unfinished_head_bytes += len(data)
+                if self._unfinished_head_bytes > HEAD_BYTES_MAX:
+                    self._refuse(_head_too_large())
+
+    def on_url(self, part: bytes) -> None:
+        self._request.target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_bytes += len(name) + len(value)
+        if self._head_bytes > HEAD_BYTES_MAX:
+            self._stop(_head_too_large())
+        # What follows a chunked body is a trailer.
+        if not self._request.method:
+            add_header(self._request.headers, name, value)
+
+    def on_headers_complete(self) -> None:
+        request = self._request
+        request.method = self._parser.get_method()
+        self.takes_chunks = self._parser.get_http_version() == "1.1"
+        self._check_size(int(request.headers.get(b"content-length", 0)))
+        if b"expect" in request.headers and not self.task:
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, part: bytes) -> None:
+        self._body += part
+        self._check_size(len(self._body))
+
+    def on_message_complete(self) -> None:
+        if not self._parser.should_upgrade():
+            self._request.body = bytes(self._body)
+            self._request.keep_alive = self.takes_chunks and self._parser.should_keep_alive()
+            self._submit()
+
+    def _expect_request(self) -> None:
+        self._request = Request(self)
+        self._body = bytearray()
+        self._head_bytes = self._unfinished_head_bytes = 0
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 with each request, and httptools then skips the body. Read it again without."""
+        request = self._request
+        if request.headers.pop(b"upgrade", None) is None:
+            self._refuse(Refusal(400, "invalid_request", "This proxy opens no tunnels."))
+            return
+        self._parser = httptools.HttpRequestParser(self)
+        self._expect_request()
+        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.target, header_lines(request.headers.items()))
+        self.data_received(head + rest)
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._server.body_bytes_max):
+            self._stop(Refusal(413, "request_too_large", f"The request is larger than {limit} bytes."))
+
+    def _stop(self, fault: Refusal) -> None:
+        self._refuse(fault)
+        raise _Stop
+
+    def _refuse(self, fault: Refusal) -> None:
+        if not self._deaf:
+            self._deaf = True
+            self._request.fault = fault
+            self._submit()
+
+    def _submit(self) -> None:
+        self._requests.append(self._request)
+        self._expect_request()
+        self._start_next()
+        if self._requests:
+            self.transport.pause_reading()
+
+    def _start_next(self) -> None:
+        if self._requests and not self.task and not self._backlogged and not self.transport.is_closing():
+            self.task = asyncio.create_task(self._answer(self._requests.popleft()))
+            self._server.tasks.add(self.task)
+            if not self._requests:
+                self.transport.resume_reading()
+
+    async def _answer(self, request: Request) -> None:
+        try:
+            await self._server.handler(request)
+        finally:
+            assert self.task
+            self._server.tasks.discard(self.task)
+            self.task = self.on_backlog = None
+            self.active_at = monotonic()
+            if request.fault and not self.transport.is_closing():
+                # Closing on a client that is still sending would reset the connection and lose the answer.
+                self.transport.write_eof()
+            elif request.keep_alive and request.state == "answered" and not self._server.closing:
+                self._start_next()
+            else:
+                self.transport.close()
+
+
+class HttpServer:
+    def __init__(self, handler: Handler, body_bytes_max: int) -> None:
+        self.handler = handler
+        self.body_bytes_max = body_bytes_max
+        self.connections: set[ClientConnection] = set()
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.closing = False
+        self._listener: asyncio.Server | None = None
+
+    async def listen(self, host: str, port: int) -> int:
+        loop = asyncio.get_running_loop()
+        self._listener = await loop.create_server(lambda: ClientConnection(self), host, port, backlog=4096)
+        return int(self._listener.sockets[0].getsockname()[1])
+
+    def close_idle(self, idle_s: float = IDLE_MAX_S) -> None:
+        before = monotonic() - idle_s
+        for connection in [each for each in self.connections if not each.task and each.active_at <= before]:
+            connection.transport.abort()
+
+    async def close(self, grace_s: float) -> None:
+        """Take no more requests, and cancel those that are still running after `grace_s`."""
+        self.closing = True
+        if self._listener:
+            self._listener.close()
+        for connection in [each for each in self.connections if not each.task]:
+            connection.transport.close()
+        if self.tasks:
+            await asyncio.wait(self.tasks, timeout=grace_s)
+        for task in self.tasks:
+            task.cancel()
+        await asyncio.gather(*self.tasks, return_exceptions=True)
+        self.close_idle(0)
+
+
+def _head_too_large() -> Refusal:
+    return Refusal(431, "request_too_large", f"The request's headers are larger than {HEAD_BYTES_MAX} bytes.")

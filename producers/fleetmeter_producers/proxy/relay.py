@@ -1,0 +1,233 @@
+"""Carries one request to a server and its reply back, as it comes."""
+
+import asyncio
+import zlib
+from dataclasses import dataclass
+from time import monotonic
+from typing import Protocol
+
+from fleetmeter_core.refusal import Refusal
+from fleetmeter_producers.proxy.http import HOP_BY_HOP, Headers, header_lines
+from fleetmeter_producers.proxy.http.client import Origin, ServerConnection, reason
+from fleetmeter_producers.proxy.http.server import Request
+from fleetmeter_producers.wire.errors import error_event
+from fleetmeter_producers.wire.formats import Dialect
+from fleetmeter_producers.wire.meter import DOCUMENT_BYTES_MAX, Framing, framing_of
+
+ERROR_BYTES_MAX = 2**20
+# A kept connection that closes this soon after a send had been closed before it, as llama.cpp does after a stream.
+STALE_CONNECTION_S = 1
+# A shorter key is a placeholder, such as "ollama", which an error may well hold as a word.
+SECRET_LENGTH_MIN = 8
+
+_CLIENTS_OWN = HOP_BY_HOP | frozenset(
+    b"host expect accept-encoding origin referer cookie authorization x-api-key api-key x-goog-api-key "
+    b"openai-organization openai-project".split()
+)
+# A redirect would send the client round the proxy, and llama.cpp lets any web page read its replies.
+_SERVERS_OWN = HOP_BY_HOP | frozenset(
+    b"set-cookie location alt-svc access-control-allow-origin access-control-allow-credentials".split()
+)
+_EVENT_ENDS = {"sse": (b"\n\n", b"\r\n\r\n"), "ndjson": (b"\n",), "whole": ()}
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    # What to call it in an error.
+    name: str
+    origin: Origin
+    # The headers that let the proxy in, and the secret in them.
+    headers: bytes
+    secret: bytes | None
+    stall_timeout_s: float
+    call_timeout_s: float
+
+
+class Tap(Protocol):
+    """What meters a call as it passes."""
+
+    def on_send(self) -> None: ...
+
+    def on_head(self, status: int, headers: Headers, framing: Framing) -> bool:
+        """Return whether the client may get other bytes than the server sent."""
+
+    def on_body(self, data: bytes, ended: bool, now: float) -> bytes:
+        """Return what the client gets."""
+
+    def on_held_up(self) -> None: ...
+
+
+class Unreachable(Refusal):
+    """Nothing was sent."""
+
+    def __init__(self, name: str, error: OSError) -> None:
+        super().__init__(502, "upstream_unreachable", f"Cannot reach {name}: {reason(error)}.", outcome="error")
+
+
+class _Stale(Exception):
+    pass
+
+
+class Relay:
+    def __init__(self, request: Request, destination: Destination, dialect: Dialect, tap: Tap | None = None) -> None:
+        self._request, self._to, self._dialect, self._tap = request, destination, dialect, tap
+        self._status = 0
+        self._framing: Framing = "whole"
+        self._reply_headers = self._last_written = b""
+        self._error_body = bytearray()
+        self._inflater: zlib._Decompress | None = None
+        self._passes_encoded = self._held = False
+
+    async def run(self, target: bytes, body: bytes, *, streamed: bool = False) -> None:
+        """Return once the client has been given the whole reply. Otherwise raise a Refusal."""
+        # A compressor could hold tokens back, so a stream is asked for plain.
+        encoding = b"gzip" if not streamed and self._accepts(b"gzip") else b"identity"
+        headers = header_lines(
+            [
+                header
+                for header in self._request.headers.items()
+                if header[0] not in _CLIENTS_OWN and not header[0].startswith(b"x-fleetmeter-")
+            ]
+        )
+        headers += b"accept-encoding: %b\r\n%b" % (encoding, self._to.headers)
+        self._unsent = (self._to.origin.head(b"POST", target, headers, len(body)), body)
+        del body
+        try:
+            await self._exchange(fresh=False)
+        except _Stale:
+            await self._exchange(fresh=True)
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self._status = status
+        # A long stream need not keep a long prompt in memory.
+        self._unsent, self._request.body = (b"", b""), b""
+        encoding = headers.get(b"content-encoding", b"identity").lower()
+        if status < 300:
+            self._framing = framing_of(headers.get(b"content-type", b""))
+        edited = self._tap.on_head(status, headers, self._framing) if self._tap else False
+        if encoding in (b"gzip", b"deflate"):
+            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            self._passes_encoded = status < 300 and not edited and self._accepts(encoding)
+            if not self._passes_encoded:
+                edited = True
+                del headers[b"content-encoding"]
+        else:
+            self._passes_encoded = encoding != b"identity"
+        self._reply_headers = self._redact(
+            header_lines([each for each in headers.items() if each[0] not in _SERVERS_OWN])
+        )
+        if status < 300:
+            length = None if edited else headers.get(b"content-length")
+            self._request.begin(status, self._reply_headers, None if length is None else int(length))
+
+    def on_data(self, data: bytes, ended: bool) -> None:
+        self._heard_at = now = monotonic()
+        shown = self._inflate(data) if self._inflater else data
+        if self._status >= 300:
+            self._gather_error(shown, ended, now)
+            return
+        if self._tap:
+            shown = self._tap.on_body(shown, ended, now)
+        if self._passes_encoded:
+            shown = data
+        elif shown and self._framing != "whole":
+            if self._to.secret and b'"error"' in shown:
+                shown = self._redact(shown)
+            self._last_written = shown
+        self._request.write(shown, last=ended)
+        if ended:
+            self._finish()
+
+    def on_failure(self, error: Exception) -> None:
+        if not isinstance(error, OSError):
+            self._finish(error)
+        elif self._connection.reused and not self._status and monotonic() - self._sent_at < STALE_CONNECTION_S:
+            self._finish(_Stale())
+        else:
+            message = f"The reply of {self._to.name} broke off: {reason(error)}."
+            self._finish(Refusal(502, "upstream_failed", message, outcome="error"))
+
+    def break_off(self, refusal: Refusal) -> None:
+        """Tell the client of a stream why it ends, if it stands between two events."""
+        ends = _EVENT_ENDS[self._framing]
+        between_events = ends and (not self._last_written or self._last_written.endswith(ends))
+        if self._request.state == "begun" and between_events and not self._passes_encoded:
+            self._request.write(error_event(self._dialect, refusal.status, refusal.code, refusal.message))
+
+    async def _exchange(self, *, fresh: bool) -> None:
+        try:
+            self._connection: ServerConnection = await self._to.origin.connect(fresh=fresh)
+        except OSError as error:
+            raise Unreachable(self._to.name, error) from None
+        loop = asyncio.get_running_loop()
+        self._done: asyncio.Future[None] = loop.create_future()
+        self._sent_at = self._heard_at = monotonic()
+        self._timer = loop.call_later(min(self._to.stall_timeout_s, self._to.call_timeout_s), self._check_time)
+        self._request.connection.on_backlog = self._hold
+        try:
+            if self._tap:
+                self._tap.on_send()
+            if self._connection.transport.is_closing():
+                self.on_failure(ConnectionError("it closed the connection"))
+            else:
+                self._connection.send(*self._unsent, self)
+            await self._done
+        except Refusal as refusal:
+            self.break_off(refusal)
+            raise
+        finally:
+            self._timer.cancel()
+            self._connection.abandon(self)
+
+    def _finish(self, error: Exception | None = None) -> None:
+        self._connection.abandon(self)
+        if self._done.done():
+            return
+        if error:
+            self._done.set_exception(error)
+        else:
+            self._done.set_result(None)
+
+    def _check_time(self) -> None:
+        to, now = self._to, monotonic()
+        stall_left_s, call_left_s = self._heard_at + to.stall_timeout_s - now, self._sent_at + to.call_timeout_s - now
+        if min(stall_left_s, call_left_s) > 0:
+            self._timer = asyncio.get_running_loop().call_later(min(stall_left_s, call_left_s), self._check_time)
+        elif self._held:
+            self._request.connection.transport.abort()
+        else:
+            what = f"was silent for {to.stall_timeout_s:g}" if call_left_s > 0 else f"took over {to.call_timeout_s:g}"
+            self._finish(Refusal(504, "upstream_timeout", f"Gave up on {to.name}, which {what} s.", outcome="error"))
+
+    def _hold(self, held: bool) -> None:
+        self._held, self._heard_at = held, monotonic()
+        self._connection.hold(self, held)
+        if self._tap:
+            self._tap.on_held_up()
+
+    def _gather_error(self, data: bytes, ended: bool, now: float) -> None:
+        """An error is read whole, since it may quote the key."""
+        self._error_body += data
+        if ended or len(self._error_body) > ERROR_BYTES_MAX:
+            body = self._redact(bytes(self._error_body))[:ERROR_BYTES_MAX]
+            if self._tap:
+                self._tap.on_body(body, True, now)
+            self._request.respond(self._status, body, self._reply_headers)
+            self._finish()
+
+    def _inflate(self, data: bytes) -> bytes:
+        assert self._inflater
+        try:
+            plain = self._inflater.decompress(data, DOCUMENT_BYTES_MAX)
+        except zlib.error:
+            raise ConnectionError("its compression is corrupt") from None
+        if self._inflater.unconsumed_tail:
+            raise ConnectionError("its answer is too long")
+        return plain
+
+    def _accepts(self, encoding: bytes) -> bool:
+        return encoding in self._request.headers.get(b"accept-encoding", b"")
+
+    def _redact(self, data: bytes) -> bytes:
+        secret = self._to.secret
+        return data.replace(secret, b"*" * len(secret)) if secret and len(secret) >= SECRET_LENGTH_MIN else data

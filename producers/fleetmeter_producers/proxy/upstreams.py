@@ -1,0 +1,238 @@
+"""This proxy's model servers: how to reach each, and what each offers."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, get_args
+from urllib.parse import urlsplit
+
+import msgspec
+
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events import Call
+from fleetmeter_core.offers import Offer
+from fleetmeter_core.settings import Settings
+from fleetmeter_core.settings.proxy import FormatName, Upstream
+from fleetmeter_producers.proxy.discovery import Findings, discover
+from fleetmeter_producers.proxy.http.client import Origin, reason
+from fleetmeter_producers.proxy.prompts import RecentPrompts
+from fleetmeter_producers.proxy.relay import Destination
+
+DISCOVERY_TIMEOUT_S = 5
+ASK_AGAIN_S = {"down": 2, "local": 30, "remote": 600}
+UNNAMED_MODEL = "unknown"
+
+log = logging.getLogger(__name__)
+
+_ALL_FORMATS = frozenset(get_args(FormatName))
+_FORMATS = {
+    "llama.cpp": _ALL_FORMATS - {"ollama"},
+    "ollama": _ALL_FORMATS - {"rerank"},
+    "api.anthropic.com": frozenset({"messages", "chat"}),
+    "api.openai.com": _ALL_FORMATS - {"messages", "ollama", "rerank"},
+}
+
+
+class Server:
+    def __init__(self, upstream: Upstream, settings: Settings, on_change: Callable[[], None]) -> None:
+        self.upstream = upstream
+        self.findings = Findings()
+        self.models: dict[str, Offer] = {}
+        self.prompts = RecentPrompts()
+        self.reports_cache_hits = False
+        # None until it has been asked.
+        self.up: bool | None = None
+        key = _key(upstream)
+        self.destination = _destination(upstream, key)
+        label = f"{upstream.name}-{hashlib.sha256(key).hexdigest()[:8]}" if key else upstream.name
+        self._template = Offer(
+            upstream=upstream.name,
+            node=upstream.node or settings.node,
+            provider=upstream.provider_name,
+            model=UNNAMED_MODEL,
+            formats=_ALL_FORMATS,
+            credential=None if upstream.is_local else upstream.credential or label,
+            slots=upstream.slots,
+            queue_timeout_s=upstream.queue_timeout_s or settings.pool.queue_timeout_s,
+            call_timeout_s=upstream.call_timeout_s,
+        )
+        path = urlsplit(upstream.url).path.rstrip("/")
+        # A path with a version in it, such as /v1beta/openai, stands for /v1.
+        self._v1 = (path if re.search(r"/v\d", path) else f"{path}/v1").encode()
+        self._pool_slots = settings.pool.units // settings.pool.local_call_units if upstream.is_local else None
+        self._on_change = on_change
+        self._asking: asyncio.Task[None] | None = None
+        self._rested_at = self._due_at = 0.0
+        self._list_offers()
+
+    def target(self, target: bytes) -> bytes:
+        return self._v1 + target[3:] if target.startswith(b"/v1/") else self._v1.removesuffix(b"/v1") + target
+
+    def offer(self, model: str) -> Offer:
+        upstream, findings = self.upstream, self.findings
+        return msgspec.structs.replace(
+            self._template,
+            model=model,
+            formats=frozenset(
+                upstream.formats or _FORMATS.get(findings.kind) or _FORMATS.get(upstream.host, _ALL_FORMATS)
+            ),
+            aliases=findings.aliases(model),
+            server_slots=findings.slots,
+            model_slots=1 if findings.kind == "ollama" and not upstream.slots else None,
+            context_window=findings.context_window(model),
+        )
+
+    def describe(self, call: Call, offer: Offer, model_in_reply: object) -> None:
+        """Fill in what a call has from its server."""
+        call.node, call.provider, call.credential = offer.node, offer.provider, offer.credential
+        call.locality = "local" if offer.is_local else "remote"
+        call.model = offer.model
+        # A server may answer to a name that it does not list, which must not escape the listed model's price.
+        if offer.model not in self.models and isinstance(model_in_reply, str):
+            call.model = self._listed_names.get(model_in_reply.lower(), offer.model)
+        limits = (offer.slots or self._pool_slots, offer.server_slots, offer.model_slots)
+        call.slots = min(filter(None, limits), default=None)
+        call.hardware = self.upstream.hardware
+        call.quantization = self.upstream.quantization or self.findings.quantization(call.model)
+
+    def ask(self) -> asyncio.Task[None] | None:
+        """Begin to ask the server what it serves, unless it was asked a moment ago."""
+        if self._asking is None and monotonic() >= self._rested_at:
+            self._asking = asyncio.create_task(self._discover())
+        return self._asking
+
+    def tend(self) -> None:
+        self.destination.origin.close_idle()
+        if monotonic() >= self._due_at:
+            self.ask()
+
+    def close(self) -> None:
+        self.destination.origin.close_idle(0)
+        if self._asking:
+            self._asking.cancel()
+
+    async def _discover(self) -> None:
+        began, upstream = monotonic(), self.upstream
+        try:
+            async with asyncio.timeout(DISCOVERY_TIMEOUT_S):
+                self.findings = await discover(upstream, self._get)
+        except OSError as error:
+            if self.up is not False:
+                log.warning("Cannot reach the upstream at %s: %s. Trying on.", upstream.url, reason(error))
+            self.up = False
+        else:
+            if self.up is False:
+                log.info("The upstream at %s is up.", upstream.url)
+            self.up = True
+            self._list_offers()
+            self._on_change()
+        finally:
+            now = monotonic()
+            self._asking = None
+            # Calls wait for the answer, so a server that is slow to give it is asked seldom.
+            self._rested_at = now + 10 * (now - began)
+            self._due_at = now + ASK_AGAIN_S["down" if not self.up else "local" if upstream.is_local else "remote"]
+
+    async def _get(self, path: str) -> Any:
+        to = self.destination
+        version = b"anthropic-version: 2023-06-01\r\n" if _is_anthropic(self.upstream) else b""
+        query = b"?limit=1000" if version else b""
+        status, body = await to.origin.get(self.target(path.encode()) + query, to.headers + version)
+        if status in (502, 503, 504):
+            raise ConnectionError(f"it answers {status}, as a server does while it loads")
+        if status in (401, 403) and path == "/v1/models" and not self.up:
+            log.warning("The upstream at %s answers %d. Check its `api_key_env`.", self.upstream.url, status)
+        try:
+            return msgspec.json.decode(body) if status == 200 else None
+        except (ValueError, RecursionError):
+            return None
+
+    def _list_offers(self) -> None:
+        self.models = {model: self.offer(model) for model in self.upstream.models or self.findings.models}
+        self._listed_names = {
+            name.lower(): offer.model for offer in self.models.values() for name in (*offer.aliases, offer.model)
+        }
+
+
+class Upstreams:
+    def __init__(self, settings: Settings, on_offers: Callable[[Sequence[Offer]], None]) -> None:
+        self.servers = {upstream.name: Server(upstream, settings, self._index) for upstream in settings.upstream}
+        self._on_offers = on_offers
+        self._by_name: dict[tuple[str, str], list[Offer]] = {}
+        self._index()
+
+    def listing(self, model: str, format: str) -> Sequence[Offer]:
+        """The offers of the servers that list this model, in the order of the settings."""
+        return self._by_name.get((model, format), ())
+
+    def answers_to_any_name(self) -> bool:
+        """Whether the only upstream is a llama.cpp with one model, which that serves whatever is asked for."""
+        kinds = [(server.findings.kind, len(server.models)) for server in self.servers.values()]
+        return kinds == [("llama.cpp", 1)]
+
+    def fallback(self, model: str, format: str) -> Sequence[Offer]:
+        """Where a name goes that no server lists. Only a lone upstream can be meant."""
+        if len(self.servers) != 1:
+            return ()
+        (server,) = self.servers.values()
+        if self.answers_to_any_name() or (len(server.models) == 1 and not model):
+            (offer,) = server.models.values()
+        elif server.upstream.models:
+            return ()
+        else:
+            offer = server.offer(model or UNNAMED_MODEL)
+        return (offer,) if format in offer.formats else ()
+
+    async def ask(self, servers: Sequence[Server] | None = None) -> None:
+        if asking := [task for server in servers or self.servers.values() if (task := server.ask())]:
+            await asyncio.wait(asking)
+
+    def _index(self) -> None:
+        offers = [offer for server in self.servers.values() for offer in server.models.values()]
+        by_alias: dict[tuple[str, str], list[Offer]] = {}
+        by_name: dict[tuple[str, str], list[Offer]] = {}
+        for offer in offers:
+            for format in offer.formats:
+                by_name.setdefault((offer.model, format), []).append(offer)
+                for alias in offer.aliases:
+                    by_alias.setdefault((alias, format), []).append(offer)
+        self._by_name = by_alias | by_name
+        self._on_offers(offers)
+
+
+def _key(upstream: Upstream) -> bytes | None:
+    if upstream.api_key_env is None:
+        return None
+    key = os.environ.get(upstream.api_key_env, "").strip()
+    if not key:
+        # The setting is not quoted, since the key itself is sometimes put there.
+        raise FleetmeterError(
+            f"The upstream {upstream.name!r} has no key: the variable that its `api_key_env` names is not set."
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise FleetmeterError(f"The key in {upstream.api_key_env} holds a character that a header cannot.")
+    return key.encode()
+
+
+def _is_anthropic(upstream: Upstream) -> bool:
+    return (
+        upstream.host == "api.anthropic.com"
+        or upstream.provider_name == "anthropic"
+        or upstream.formats == ("messages",)
+    )
+
+
+def _destination(upstream: Upstream, key: bytes | None) -> Destination:
+    try:
+        origin = Origin(upstream.url, connect_timeout_s=upstream.connect_timeout_s, ca_file=upstream.ca_file)
+    except OSError as error:
+        raise FleetmeterError(f"Cannot read the certificates in {upstream.ca_file}: {error.strerror}.") from error
+    header = b"x-api-key: %b\r\n" if _is_anthropic(upstream) else b"authorization: Bearer %b\r\n"
+    name = f"the upstream {upstream.name!r}"
+    return Destination(
+        name, origin, header % key if key else b"", key, upstream.stall_timeout_s, upstream.call_timeout_s
+    )

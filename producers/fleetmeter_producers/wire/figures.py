@@ -1,0 +1,109 @@
+"""From a reading to a call's tokens and speeds. A figure that would mislead is None."""
+
+from dataclasses import dataclass
+
+from fleetmeter_core.events import TOKENS_MAX, Call, Timing
+from fleetmeter_producers.wire.meter import Meter
+from fleetmeter_producers.wire.reading import Reading
+from fleetmeter_producers.wire.request import ModelRequest
+
+# Over fewer tokens a rate measures overhead. The time to a first token holds more of it than a server's own timing.
+PROMPT_TOKENS_MIN = 8
+STREAM_PROMPT_TOKENS_MIN = 32
+DECODE_TOKENS_MIN = 4
+# Output that arrives faster than this was held back somewhere and came as a burst.
+STREAM_DECODE_MIN_MS = 10
+DURATION_MIN_MS = 0.1
+# An inferred cache hit is rough, so the rest of the prompt gives a speed only if the hit is a small part.
+INFERRED_HIT_SHARE_MAX = 0.25
+RATE_MAX = 1e9
+
+
+def fill_tokens(call: Call, request: ModelRequest, reading: Reading) -> None:
+    """Use the server's counts, and estimate those of work that it began and did not count."""
+    input_tokens, output_tokens = reading.input_tokens, reading.output_tokens
+    if input_tokens is None:
+        input_tokens = request.guess_input_tokens()
+        call.tokens_estimated = input_tokens is not None
+    if request.format.generates and (output_tokens is None or not reading.complete):
+        # Of an unstreamed reply that never came, nothing is known.
+        if reading.outputs or (request.streamed and not reading.complete):
+            output_tokens = max(output_tokens or 0, reading.output_tokens_guess)
+        call.tokens_estimated = call.tokens_estimated or output_tokens is not None
+    # A part that is larger than its whole would get the event rejected.
+    call.input_tokens = _within(input_tokens, TOKENS_MAX)
+    call.cached_tokens = _within(reading.cached_tokens, call.input_tokens)
+    call.cache_write_tokens = _within(reading.cache_write_tokens, (call.input_tokens or 0) - (call.cached_tokens or 0))
+    call.output_tokens = _within(output_tokens, TOKENS_MAX)
+    call.reasoning_tokens = _within(reading.reasoning_tokens, call.output_tokens)
+
+
+@dataclass(slots=True)
+class Observed:
+    """What the proxy saw of a call, beside its reply."""
+
+    # When the server began on it, by the clock that the meter was given.
+    began_at: float
+    # How much of the prompt began a recent one too, for a server that does not report its cache hits.
+    repeated_share: float | None = None
+    # A slow client held the stream up, so its pace is not the server's.
+    held_up: bool = False
+
+
+def fill_speeds(timing: Timing, call: Call, meter: Meter, observed: Observed) -> None:
+    reading = meter.reading
+    if meter.arrivals:
+        timing.first_token_ms = round(max(meter.first_output_at - observed.began_at, 0) * 1000, 3)
+    if observed.repeated_share is not None and not call.cached_tokens and reading.input_tokens is not None:
+        timing.inferred_cached_tokens = int((call.input_tokens or 0) * observed.repeated_share)
+    prompt_tokens = _processed_prompt_tokens(timing, call, reading)
+    server = reading.timings
+    if server and (server.prompt_ms or server.decode_ms):
+        timing.source, timing.prompt_ms, timing.decode_ms = "server", server.prompt_ms, server.decode_ms
+        if prompt_tokens >= PROMPT_TOKENS_MIN:
+            timing.prompt_tps = _rate(prompt_tokens, server.prompt_ms)
+        # The first token comes with the prompt, so n tokens take n - 1 steps.
+        if (tokens := server.decode_tokens or call.output_tokens or 0) >= DECODE_TOKENS_MIN:
+            timing.decode_tps = _rate(tokens - 1, server.decode_ms)
+    elif meter.arrivals:
+        timing.source = "stream"
+        if not call.tokens_estimated:
+            _fill_from_stream(timing, call, meter, prompt_tokens, observed.held_up)
+
+
+def _processed_prompt_tokens(timing: Timing, call: Call, reading: Reading) -> int:
+    """The prompt tokens that were not in the cache, or 0 if that is not known well enough."""
+    if reading.input_tokens is None or call.input_tokens is None:
+        return 0
+    inferred = timing.inferred_cached_tokens or 0
+    if inferred > call.input_tokens * INFERRED_HIT_SHARE_MAX:
+        return 0
+    return call.input_tokens - (call.cached_tokens or inferred)
+
+
+def _fill_from_stream(timing: Timing, call: Call, meter: Meter, prompt_tokens: int, held_up: bool) -> None:
+    reading = meter.reading
+    hidden = 0 if reading.showed_reasoning else call.reasoning_tokens or 0
+    shown = (call.output_tokens or 0) - hidden
+    # A tool call that is sent once it is whole, or hidden reasoning, puts decoding before the first output.
+    gradual = meter.arrivals >= DECODE_TOKENS_MIN
+    if not hidden and (gradual or shown <= reading.outputs + 1):
+        timing.prompt_ms = timing.first_token_ms
+        if prompt_tokens >= STREAM_PROMPT_TOKENS_MIN:
+            timing.prompt_tps = _rate(prompt_tokens, timing.prompt_ms)
+    decode_ms = (meter.last_output_at - meter.first_output_at) * 1000
+    if gradual and not held_up and shown >= DECODE_TOKENS_MIN and decode_ms >= STREAM_DECODE_MIN_MS:
+        timing.decode_ms = round(decode_ms, 3)
+        after_first_arrival = shown * (1 - meter.outputs_in_first_arrival / reading.outputs)
+        timing.decode_tps = _rate(after_first_arrival / reading.choices, decode_ms)
+
+
+def _rate(tokens: float, duration_ms: float | None) -> float | None:
+    if duration_ms is None or duration_ms < DURATION_MIN_MS:
+        return None
+    rate = tokens * 1000 / duration_ms
+    return round(rate, 3) if rate <= RATE_MAX else None
+
+
+def _within(part: int | None, whole: int | None) -> int | None:
+    return None if part is None or whole is None else min(part, whole)

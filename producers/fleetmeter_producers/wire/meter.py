@@ -1,0 +1,85 @@
+"""Finds the documents in a reply's bytes, wherever those are split, and notes when output arrived."""
+
+from typing import Literal
+
+from fleetmeter_producers.wire.reading import Parser
+
+Framing = Literal["sse", "ndjson", "whole"]
+
+# A longer body or line is relayed unread, and its tokens are estimated.
+DOCUMENT_BYTES_MAX = 256 * 2**20
+
+
+def framing_of(content_type: bytes) -> Framing:
+    if b"event-stream" in content_type:
+        return "sse"
+    return "ndjson" if b"ndjson" in content_type else "whole"
+
+
+class Meter:
+    def __init__(self, parser: Parser, framing: Framing, *, hide_usage: bool = False) -> None:
+        self.reading = parser.reading
+        self.streamed = framing != "whole"
+        self.hides_usage = hide_usage and framing == "sse"
+        # An arrival is one piece of bytes that held any output.
+        self.arrivals = self.outputs_in_first_arrival = 0
+        self.first_output_at = self.last_output_at = 0.0
+        self._parser = parser
+        self._sse = framing == "sse"
+        self._unread = bytearray()
+        self._hid_last_line = False
+
+    def feed(self, data: bytes, now: float) -> bytes:
+        """Return what the client gets: `data` itself or, where usage is hidden, the other whole lines so far."""
+        lines_end = data.rfind(b"\n") + 1 if self.streamed else 0
+        lines = data[:lines_end]
+        if lines and self._unread:
+            lines = bytes(self._unread) + lines
+            self._unread.clear()
+        shown = self._read_lines(lines, now) if lines else b""
+        if lines_end < len(data):
+            self._unread += data[lines_end:]
+            if len(self._unread) > DOCUMENT_BYTES_MAX:
+                shown += self._unread
+                self._unread.clear()
+        return shown if self.hides_usage else data
+
+    def finish(self, now: float) -> bytes:
+        """The reply has ended. Return what the client has yet to get."""
+        rest = bytes(self._unread)
+        self._unread.clear()
+        if not self.streamed:
+            self._read(rest)
+            self.reading.complete = True
+            return b""
+        shown = self._read_lines(rest, now)
+        return shown if self.hides_usage else b""
+
+    def _read_lines(self, lines: bytes, now: float) -> bytes:
+        outputs_before = self.reading.outputs
+        shown = []
+        for line in lines.splitlines(keepends=True):
+            if not self._sse:
+                self._read(line)
+            elif line.startswith(b"data:"):
+                self._hid_last_line = self._read(line[5:].strip())
+                if self._hid_last_line:
+                    continue
+            elif self._hid_last_line:
+                self._hid_last_line = False
+                if line.isspace():
+                    continue
+            shown.append(line)
+        if self.reading.outputs > outputs_before:
+            if not self.arrivals:
+                self.first_output_at, self.outputs_in_first_arrival = now, self.reading.outputs
+            self.arrivals += 1
+            self.last_output_at = now
+        return b"".join(shown)
+
+    def _read(self, document: bytes) -> bool:
+        try:
+            return self._parser.read(document)
+        except (ValueError, RecursionError):
+            # It is still the client's to judge, and a count that is missed is estimated.
+            return False

@@ -1,0 +1,66 @@
+"""Ollama's /api/chat, /api/generate and /api/embed."""
+
+from typing import Any
+
+import msgspec
+
+from fleetmeter_producers.wire.reading import Parser, ServerTimings, count, decoder, duration_ms
+
+_NANOSECOND_MS = 1e-6
+
+
+class _Message(msgspec.Struct, gc=False):
+    content: Any = None
+    thinking: Any = None
+    tool_calls: Any = None
+
+
+class _Line(msgspec.Struct, gc=False):
+    model: Any = None
+    message: _Message | None = None
+    response: Any = None
+    thinking: Any = None
+    error: Any = None
+    done: Any = None
+    prompt_eval_count: Any = None
+    prompt_eval_cached_count: Any = None
+    eval_count: Any = None
+    total_duration: Any = None
+    load_duration: Any = None
+    prompt_eval_duration: Any = None
+    eval_duration: Any = None
+
+
+_decode = decoder(_Line)
+
+
+class OllamaParser(Parser):
+    def read(self, document: bytes) -> bool:
+        reading, line = self.reading, _decode(document)
+        if message := line.message:
+            reading.add_output(message.content or message.tool_calls)
+            reading.add_reasoning(message.thinking)
+        else:
+            reading.add_output(line.response)
+            reading.add_reasoning(line.thinking)
+        if line.error:
+            reading.failed = True
+        if line.done or line.prompt_eval_count:
+            reading.complete = reading.closed = True
+            reading.model = line.model
+            reading.input_tokens = count(line.prompt_eval_count)
+            reading.cached_tokens = count(line.prompt_eval_cached_count)
+            reading.output_tokens = count(line.eval_count)
+            reading.timings = _timings(msgspec.structs.asdict(line))
+        return False
+
+
+def _timings(line: dict[str, Any]) -> ServerTimings:
+    total_ms, load_ms, prompt_ms, decode_ms = (
+        duration_ms(line, f"{part}_duration", _NANOSECOND_MS) for part in ("total", "load", "prompt_eval", "eval")
+    )
+    timings = ServerTimings(prompt_ms=prompt_ms, decode_ms=decode_ms)
+    if total_ms and prompt_ms:
+        # The wait for a slot is what the three parts leave of the total. A duration of zero is left out.
+        timings.queued_ms = max(total_ms - (load_ms or 0) - prompt_ms - (decode_ms or 0), 0)
+    return timings

@@ -1,0 +1,103 @@
+"""What the proxy needs to know of a request. The prompt is never decoded, and goes on as the bytes that came."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from fleetmeter_core.events import NAME_LENGTH_MAX
+from fleetmeter_producers.wire.formats import Format
+from fleetmeter_producers.wire.reading import CHARACTERS_PER_TOKEN, count
+
+# In the order in which a chat template puts them, so that a conversation that grows keeps its prefix.
+_PROMPT_FIELDS = (
+    *("tools", "system", "instructions", "previous_response_id", "context", "query"),
+    *("messages", "input", "prompt", "suffix", "documents", "texts", "images"),
+)
+_OUTPUT_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+_CONTROL_FIELDS = frozenset(("model", "stream", "stream_options", "options", "n", *_OUTPUT_LIMIT_FIELDS))
+_ATTACHMENT = re.compile(rb'"(?:data:[^,"]{0,100},)?[A-Za-z0-9+/=]{1000,}+')
+# A model sees an image as a few hundred to a few thousand tokens, whatever its size in bytes.
+ATTACHMENT_TOKENS = 1000
+
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode = msgspec.json.decode
+
+
+class BadRequest(ValueError):
+    """The body cannot be metered. The message says why."""
+
+
+@dataclass(slots=True)
+class ModelRequest:
+    format: Format
+    # Empty if the client named none, which llama.cpp allows.
+    model: str
+    streamed: bool
+    # The most tokens that the reply can hold, over all choices, if the request limits them.
+    output_tokens_max: int | None
+    # What to send on, and whether that asks for a usage event that the client did not.
+    body: bytes
+    added_usage: bool
+    prompt: bytes
+    _input_tokens_guess: int | None = None
+
+    def guess_input_tokens(self) -> int | None:
+        if self.prompt and self._input_tokens_guess is None:
+            text, attachments = _ATTACHMENT.subn(b"", self.prompt)
+            self._input_tokens_guess = -(-len(text) // CHARACTERS_PER_TOKEN) + attachments * ATTACHMENT_TOKENS
+        return self._input_tokens_guess
+
+    def forget_text(self) -> None:
+        """Free the memory of a request that has been sent."""
+        self.guess_input_tokens()
+        self.body = self.prompt = b""
+
+
+def parse_request(format: Format, body: bytes) -> ModelRequest:
+    try:
+        fields = _decode_fields(body)
+        control = {name: _decode(fields[name]) for name in _CONTROL_FIELDS.intersection(fields)}
+    except ValueError as error:
+        raise BadRequest(f"The body is not a JSON object: {error}.") from None
+    except RecursionError:
+        raise BadRequest("The body is nested too deeply.") from None
+    _check(fields, control)
+    streamed = format.generates and (format.streams_by_default if (s := control.get("stream")) is None else s)
+    options = control.get("stream_options") or {}
+    added_usage = streamed and format.usage_on_request and options.get("include_usage") is not True
+    if added_usage:
+        body = msgspec.json.encode(fields | {"stream_options": options | {"include_usage": True}})
+    prompt = b"".join([fields[name] for name in _PROMPT_FIELDS if name in fields])
+    model = control.get("model") or ""
+    return ModelRequest(format, model, streamed, _output_tokens_max(control), body, added_usage, prompt)
+
+
+def _check(fields: dict[str, msgspec.Raw], control: dict[str, Any]) -> None:
+    """Refuse whatever a server could read otherwise than the proxy does, since it would be metered wrongly."""
+    for name in fields:
+        # Ollama matches field names whatever their case.
+        if name not in _CONTROL_FIELDS and name.casefold() in _CONTROL_FIELDS:
+            raise BadRequest(f"Write the field {name!r} as {name.casefold()!r}.")
+    for name, kind, wanted in (
+        ("model", str, "text"),
+        ("stream", bool, "a boolean"),
+        ("stream_options", dict, "an object"),
+    ):
+        if not isinstance(control.get(name), kind | None):
+            raise BadRequest(f"`{name}` must be {wanted}.")
+    if len(control.get("model") or "") > NAME_LENGTH_MAX:
+        raise BadRequest(f"`model` is longer than {NAME_LENGTH_MAX} characters.")
+    if "background" in fields and bytes(fields["background"]) == b"true":
+        raise BadRequest("A background response cannot be metered, since it ends after its call. Stream it instead.")
+
+
+def _output_tokens_max(control: dict[str, Any]) -> int | None:
+    limits = [count(control[name]) for name in _OUTPUT_LIMIT_FIELDS if control.get(name) is not None]
+    if "options" in control:
+        limits.append(count(control, "options", "num_predict"))
+    # Servers differ in which limit wins, and to some 0 or -1 means none.
+    if not limits or not all(limits):
+        return None
+    return max(filter(None, limits)) * (count(control.get("n")) or 1)

@@ -1,0 +1,50 @@
+"""The timings that servers add to the OpenAI and Anthropic formats."""
+
+from typing import Any
+
+import msgspec
+
+from fleetmeter_producers.wire.reading import Reading, ServerTimings, count, duration_ms
+
+
+class Timed(msgspec.Struct, gc=False):
+    timings: Any = None  # llama.cpp
+    metrics: Any = None  # vLLM
+    stats: Any = None  # LM Studio
+
+
+def read_timings(reading: Reading, event: Timed) -> None:
+    if event.timings:
+        _read_llama_cpp(reading, event.timings)
+    elif event.metrics:
+        reading.timings = ServerTimings(
+            queued_ms=duration_ms(event.metrics, "queue_time_ms"),
+            prompt_ms=duration_ms(event.metrics, "time_to_first_token_ms"),
+            decode_ms=duration_ms(event.metrics, "generation_time_ms"),
+        )
+    elif event.stats:
+        tokens, rate = reading.output_tokens, duration_ms(event.stats, "tokens_per_second")
+        reading.timings = ServerTimings(
+            prompt_ms=duration_ms(event.stats, "time_to_first_token", 1000),
+            # From its rate, since its generation_time is not documented to leave the prompt out.
+            decode_ms=(tokens - 1) * 1000 / rate if tokens and rate and rate >= 0.01 else None,
+        )
+
+
+def _read_llama_cpp(reading: Reading, timings: Any) -> None:
+    cached, processed = count(timings, "cache_n"), count(timings, "prompt_n")
+    predicted = count(timings, "predicted_n")
+    reading.timings = ServerTimings(
+        prompt_ms=duration_ms(timings, "prompt_ms"),
+        decode_ms=duration_ms(timings, "predicted_ms"),
+        decode_tokens=predicted,
+    )
+    if processed is None:
+        return
+    if reading.input_tokens is None:
+        reading.input_tokens = processed + (cached or 0)
+    if reading.cached_tokens is None:
+        # Older versions have no cache_n.
+        reading.cached_tokens = max(reading.input_tokens - processed, 0) if cached is None else cached
+    if reading.output_tokens is None:
+        reading.output_tokens = predicted
