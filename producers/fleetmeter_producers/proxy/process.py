@@ -9,7 +9,6 @@ import signal
 import uvloop
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.kafka import security_options
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.service import Proxy
 
@@ -24,6 +23,8 @@ def run_proxy(settings: Settings) -> None:
             "The proxy has no model server. Give --upstream URL, or an [[upstream]] in fleetmeter.toml."
         )
     if settings.kafka.servers:
+        from fleetmeter_core.kafka import security_options
+
         # A missing password or certificate should stop the proxy before it takes a call.
         security_options(settings.kafka)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
