@@ -1,6 +1,18 @@
+from typing import Annotated
+
+from msgspec import Meta
+
 from fleetmeter_core.settings.section import Section
 
 
 class ApiSettings(Section, kw_only=True, frozen=True):
     host: str = "127.0.0.1"
-    port: int = 8401
+    port: Annotated[int, Meta(ge=1, le=65_535)] = 8401
+    # A line shown across every page of the dashboard.
+    banner: str | None = None
+    # A report that passes one of these is stopped and refused. The commands have no such limits.
+    report_timeout_s: Annotated[float, Meta(gt=0, le=3_600)] = 30
+    report_rows_max: Annotated[int, Meta(ge=1)] = 100_000
+    # Shared by the reports that run at once.
+    report_memory_mb_max: Annotated[int, Meta(ge=64)] = 1_024
+    reports_at_once: Annotated[int, Meta(ge=1, le=256)] = 4

@@ -1,0 +1,55 @@
+"""The FastAPI app, which finds its routes in `fleetmeter_api.routes`."""
+
+import importlib
+import pkgutil
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, Field
+
+from fleetmeter_api import auth, routes
+from fleetmeter_api.running import ReportRunner
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.settings import Settings
+from fleetmeter_warehouse.ledger import Ledger
+from fleetmeter_warehouse.reports.ranges import BadParameter
+from fleetmeter_warehouse.reports.reader import TooLarge
+
+# It checks nothing, which is the guard's job, but tells OpenAPI how a key travels.
+_KEY = HTTPBearer(scheme_name="key", description="From `fleetmeter key create`, once any key exists", auto_error=False)
+
+
+class Problem(BaseModel):
+    detail: str = Field(examples=["tz: 'Paris' is not a time zone. Use a name such as Europe/Budapest."])
+
+
+def create_app(settings: Settings) -> FastAPI:
+    app = FastAPI(
+        title="Fleetmeter",
+        summary="Who used which GPU, what it cost, and how fast it was",
+        version=version("fleetmeter"),
+        dependencies=[Depends(auth.guard), Depends(_KEY)],
+        responses={"4XX": {"model": Problem, "description": "Refused, with the cause"}},
+        exception_handlers={RequestValidationError: _name_bad_parameters, FleetmeterError: _name_the_cause},
+        docs_url=None,
+        redoc_url=None,
+    )
+    app.state.settings = settings
+    app.state.ledger = Ledger(settings)
+    app.state.reports = ReportRunner(app.state.ledger, settings.api)
+    for module in pkgutil.iter_modules(routes.__path__):
+        app.include_router(importlib.import_module(f"{routes.__name__}.{module.name}").router)
+    return app
+
+
+async def _name_bad_parameters(request: Request, error: RequestValidationError) -> JSONResponse:
+    problems = (f"{fault['loc'][:2][-1]}: {fault['msg']}." for fault in error.errors())
+    return JSONResponse({"detail": " ".join(dict.fromkeys(problems))}, 422)
+
+
+async def _name_the_cause(request: Request, error: FleetmeterError) -> JSONResponse:
+    """Anything but the request itself, such as a full disk or S3 being down, is the server's trouble."""
+    return JSONResponse({"detail": str(error)}, 422 if isinstance(error, BadParameter | TooLarge) else 503)

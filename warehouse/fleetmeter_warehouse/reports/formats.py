@@ -1,0 +1,111 @@
+"""Rows as JSON, CSV and Arrow. Money is never a float, and times are in the zone that was asked for."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# Python's other threads get no turn while one batch is converted.
+_ROWS_PER_BATCH = 1_000
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
+
+
+def _as_json(value: object) -> object:
+    """DuckDB's intervals, which Arrow gives as months, days and nanoseconds."""
+    assert isinstance(value, pa.MonthDayNano)
+    return timedelta(days=value.months * 30 + value.days, microseconds=value.nanoseconds // 1000)
+
+
+encode_json = msgspec.json.Encoder(decimal_format="number", enc_hook=_as_json).encode
+
+
+def to_json(rows: pa.Table, zone: ZoneInfo) -> bytes:
+    """An array of row objects."""
+    names = rows.column_names
+    parts = (
+        encode_json([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])[1:-1]
+        for columns in _batches(rows, zone)
+    )
+    return b"[%b]" % b",".join(parts)
+
+
+def to_csv(rows: pa.Table, zone: ZoneInfo) -> bytes:
+    output = io.StringIO()
+    writer = csv.writer(output)
+    writer.writerow(map(spreadsheet_text, rows.column_names))
+    numeric = [is_numeric(column.type) for column in rows.schema]
+    for columns in _batches(rows, zone):
+        cells = (
+            [cell_text(value) if is_number else spreadsheet_text(cell_text(value)) for value in values]
+            for values, is_number in zip(columns, numeric, strict=True)
+        )
+        writer.writerows(zip(*cells, strict=True))
+    return output.getvalue().encode()
+
+
+def to_arrow(rows: pa.Table, zone: ZoneInfo) -> bytes:
+    """The IPC stream format."""
+    rows = pa.table([_in_zone(column, zone) for column in rows.columns], rows.column_names)
+    sink = io.BytesIO()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    return sink.getvalue()
+
+
+def plain_rows(rows: pa.Table, zone: ZoneInfo) -> Iterator[tuple[Any, ...]]:
+    for columns in _batches(rows, zone):
+        yield from zip(*columns, strict=True)
+
+
+def spreadsheet_text(text: str) -> str:
+    """With an apostrophe in front of what a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def cell_text(value: object) -> str:
+    """A value as JSON has it, less the quotes around text. Null is empty."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    return repr(value) if type(value) in (int, float) else encode_json(value).decode().strip('"')
+
+
+def is_numeric(arrow_type: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type) or pa.types.is_decimal(arrow_type))
+
+
+def _batches(rows: pa.Table, zone: ZoneInfo) -> Iterator[list[list[Any]]]:
+    for batch in rows.to_batches(_ROWS_PER_BATCH):
+        if len(batch):
+            yield [_values(name, column, zone) for name, column in zip(batch.schema.names, batch.columns, strict=True)]
+
+
+def _values(name: str, column: pa.Array, zone: ZoneInfo) -> list[Any]:
+    values: list[Any]
+    if pa.types.is_timestamp(column.type) and column.type.tz:
+        # Making a time costs twenty times as much as looking it up, and buckets repeat.
+        encoded = pc.dictionary_encode(column, null_encoding="encode")
+        times = [time and time.astimezone(zone) for time in encoded.dictionary.to_pylist()]
+        return [times[index] for index in encoded.indices.to_pylist()]
+    if not pa.types.is_decimal(column.type):
+        values = column.to_pylist()
+        return values
+    texts = column.cast(pa.string()).to_pylist()
+    # Seconds and whole sums are exact too, but they are not money.
+    if name.endswith("seconds") or not column.type.scale:
+        return [text and Decimal(text) for text in texts]
+    return [f"{Decimal(text):f}" if text and "E" in text else text for text in texts]
+
+
+def _in_zone(column: pa.ChunkedArray, zone: ZoneInfo) -> pa.ChunkedArray:
+    zoned = pa.types.is_timestamp(column.type) and column.type.tz
+    return column.cast(pa.timestamp(column.type.unit, zone.key)) if zoned else column

@@ -1,0 +1,106 @@
+"""What a report reads the ledger with, and the limits that it runs under."""
+
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import Any, Self
+
+import duckdb
+import pyarrow as pa
+
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_warehouse.ledger import Ledger
+from fleetmeter_warehouse.sql import literal, open_duckdb
+
+_ROWS_PER_FETCH = 16_384
+
+
+class TooLarge(FleetmeterError):
+    """A report passed a limit of rows, memory or time."""
+
+    def __init__(self, excess: str) -> None:
+        super().__init__(f"{excess}. Narrow it with since, until or a filter, or ask for fewer groups.")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Rows, and what the API says beside them."""
+
+    rows: pa.Table
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Database:
+    """One DuckDB for all of a process's reports, so that they share its threads and its memory limit."""
+
+    def __init__(self, ledger: Ledger, *, memory_mb_max: int | None = None, rows_max: int | None = None) -> None:
+        self.ledger = ledger
+        self.rows_max = rows_max
+        self.connection = open_duckdb(ledger.storage)
+        self.connection.execute("SET GLOBAL parquet_metadata_cache = true")
+        if memory_mb_max is None:
+            spill_to_temporary_folder(self.connection)
+        else:
+            # A report that spilled could fill the disk that the spool needs.
+            self.connection.execute(f"SET memory_limit = '{memory_mb_max}MB'; SET temp_directory = ''")
+
+
+class Reader:
+    """One report's hold on one snapshot, for one thread."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.snapshot = database.ledger.snapshot()
+        self.connection = database.connection.cursor()
+        self._stopped = False
+
+    def query(self, sql: str, parameters: Mapping[str, object] | None = None, **tables: pa.Table) -> pa.Table:
+        """Rows for the answer, within the limit. Users' text goes in `parameters`, as `$name`."""
+        self.check_not_stopped()
+        for name, table in tables.items():
+            self.connection.register(name, table)
+        stream = self.connection.sql(sql, params=parameters).to_arrow_reader(_ROWS_PER_FETCH)
+        batches, rows = [], 0
+        for batch in stream:
+            batches.append(batch)
+            self.check_size(rows := rows + len(batch))
+        return pa.Table.from_batches(batches, stream.schema)
+
+    def check_size(self, rows: int) -> None:
+        if (rows_max := self.database.rows_max) is not None and rows > rows_max:
+            raise TooLarge(f"The answer has over {rows_max:,} rows")
+
+    def check_not_stopped(self) -> None:
+        """For a report to call between long steps that are not SQL."""
+        if self._stopped:
+            raise duckdb.InterruptException
+
+    def stop(self) -> None:
+        """From another thread. A statement that is just starting may miss it, so repeat it until the report ends."""
+        self._stopped = True
+        self.connection.interrupt()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.connection.close()
+
+
+Report = Callable[[Reader], pa.Table | Answer]
+
+
+@cache
+def template(name: str) -> str:
+    """The SQL in this folder's NAME.sql."""
+    return (package_files(__package__) / f"{name}.sql").read_text("utf-8")
+
+
+def spill_to_temporary_folder(connection: duckdb.DuckDBPyConnection) -> None:
+    """DuckDB would otherwise spill into the current folder. It makes this one if it needs it, and removes it."""
+    folder = Path(tempfile.gettempdir(), f"fleetmeter-{uuid.uuid4().hex}")
+    connection.execute(f"SET temp_directory = {literal(str(folder))}")
