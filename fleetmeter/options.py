@@ -29,9 +29,14 @@ def with_settings(function: Command) -> Command:
     def run(**options: Any) -> Any:
         from fleetmeter.config import load_settings
 
-        return function(load_settings(**click.get_current_context().meta.get(_META_KEY, {})), **options)
+        return function(load_settings(**given_options()), **options)
 
     return common_options(run)
+
+
+def given_options() -> dict[str, str]:
+    """The common options that this command line gave."""
+    return dict(click.get_current_context().meta.get(_META_KEY, {}))
 
 
 def _keep(ctx: click.Context, option: click.Parameter, value: str | None) -> None:

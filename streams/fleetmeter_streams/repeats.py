@@ -13,11 +13,13 @@ import pyarrow.compute as pc
 from fleetmeter_streams.checks import unusable_rows
 from fleetmeter_streams.decode import LINE, Unusable
 from fleetmeter_warehouse.columns import Flags, Integers, differ, flags, group_rows, integers
+from fleetmeter_warehouse.kinds.call import TIMING_COLUMNS
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.schema import Kind
 
 # A second import of a row is the same call, and cost is derived.
 _NOT_CONTENTS = ("import_id", "cost")
+_TIMING_NAMES = {column.name for column in TIMING_COLUMNS}
 
 
 @dataclass
@@ -63,10 +65,14 @@ class RepeatFinder:
             if name in _NOT_CONTENTS:
                 continue
             copy, original = copies[name], originals[name]
-            for row in np.flatnonzero(differ(copy, original)).tolist():
+            differing = differ(copy, original)
+            if name in _TIMING_NAMES:
+                # A call that is sent again without its timing is still the same call.
+                differing &= flags(copy.is_valid())
+            for row in np.flatnonzero(differing).tolist():
                 if row not in reasons:
                     reasons[row] = (
-                        f"already stored with {name}={original[row]}, but this copy has {copy[row]}. "
+                        f"already stored with {name}={_shown(original[row])}, but this copy has {_shown(copy[row])}. "
                         f"The first was kept. If this is another {self.kind.name}, give it a new id"
                     )
         return reasons
@@ -101,6 +107,10 @@ class RepeatFinder:
     def _has_time_within(self, first_us: int, last_us: int) -> bool:
         index = self._times_us.searchsorted(first_us)
         return bool(index < len(self._times_us) and self._times_us[index] <= last_us)
+
+
+def _shown(value: pa.Scalar) -> str:
+    return str(value) if value.is_valid else "null"
 
 
 def is_voided(events: pa.Table, voided_imports: Collection[str]) -> Flags:

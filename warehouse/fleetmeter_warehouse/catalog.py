@@ -82,9 +82,10 @@ class Catalog:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = self.path.with_name(f".{CATALOG_NAME}.{uuid.uuid4().hex}")
         try:
-            # The old storage version lets DuckDB 1.x open the file.
-            with self._attached(draft, "STORAGE_VERSION 'v1.0.0'") as connection:
+            # The old storage version lets DuckDB 1.x open the file. A draft needs no log to recover from.
+            with self._attached(draft, "STORAGE_VERSION 'v1.0.0', RECOVERY_MODE 'no_wal_writes'") as connection:
                 _create_views(connection, snapshot)
+                connection.execute("CHECKPOINT")
             self._known = _identity(draft), _stamp(snapshot)
             draft.replace(self.path)
         except duckdb.IOException as error:

@@ -22,9 +22,7 @@ def open_duckdb(storage: Storage) -> duckdb.DuckDBPyConnection:
     if isinstance(storage, S3Storage):
         from fsspec.implementations.arrow import ArrowFSWrapper
 
-        filesystem = ArrowFSWrapper(storage.filesystem)
-        filesystem.protocol = "s3"
-        connection.register_filesystem(filesystem)
+        connection.register_filesystem(ArrowFSWrapper(storage.filesystem))
     return connection
 
 

@@ -1,14 +1,12 @@
 """Keeping the ledger's files few. Readers are not disturbed, because a replaced file stays for a day."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
-from datetime import date
 
 import pyarrow as pa
 
 from fleetmeter_warehouse.kinds import all_kinds, call
-from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot
+from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.schema import Kind
 
 # Packing holds this many rows in memory, twice.
@@ -79,10 +77,8 @@ def _next_packs(snapshot: Snapshot, *, now_ms: int) -> list[list[DataFile]]:
     rows = 0
     for kind in all_kinds().values():
         if kind.summarize is None:
-            by_day: dict[date, list[DataFile]] = defaultdict(list)
-            for file in snapshot.files(kind.name):
-                by_day[file.day].append(file)
-            for pack in (pack for files in by_day.values() for pack in packs_due(files, now_ms=now_ms)):
+            days = by_day(snapshot.files(kind.name)).values()
+            for pack in (pack for files in days for pack in packs_due(files, now_ms=now_ms)):
                 packs.append(pack)
                 rows += sum(file.rows for file in pack)
                 if rows >= PACKED_ROWS_MAX // 2 or len(packs) >= _PACKS_PER_COMMIT_MAX:

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 
@@ -55,7 +55,7 @@ class FileStore:
     def write(self, kind: Kind, rows: pa.Table, *, packed: bool = False) -> list[DataFile]:
         """Write a file for each day of `rows`, and for calls also its summaries."""
         files = []
-        for day, rows_of_day in _by_day(kind, rows):
+        for day, rows_of_day in _split_by_day(kind, rows):
             name = f"{_PACKED_PREFIX if packed else 'batch'}-{uuid.uuid4().hex}.parquet"
             files.append(self.write_file(kind, day, name, rows_of_day))
             for summary in summary_kinds() if kind is call.KIND else ():
@@ -88,12 +88,19 @@ class FileStore:
         return file
 
 
+def by_day(files: Iterable[DataFile]) -> dict[date, list[DataFile]]:
+    days: dict[date, list[DataFile]] = {}
+    for file in files:
+        days.setdefault(file.day, []).append(file)
+    return days
+
+
 def day_bounds_us(day: date) -> tuple[int, int]:
     first_us = (day - date(1970, 1, 1)).days * DAY_US
     return first_us, first_us + DAY_US - 1
 
 
-def _by_day(kind: Kind, rows: pa.Table) -> Iterator[tuple[date, pa.Table]]:
+def _split_by_day(kind: Kind, rows: pa.Table) -> Iterator[tuple[date, pa.Table]]:
     days = integers(rows[kind.time_column]) // DAY_US if kind.time_column else np.zeros(len(rows), np.int64)
     if np.any(days[1:] < days[:-1]):
         order = np.argsort(days, kind="stable")

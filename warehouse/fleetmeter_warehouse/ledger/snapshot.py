@@ -53,7 +53,8 @@ class Snapshot:
 
     @cached_property
     def committed_at(self) -> datetime:
-        return datetime.fromtimestamp(next(iter(self.delta.history(1)))["timestamp"] / 1000, UTC)
+        # Delta's own definition of a commit's time.
+        return self.store.storage.modified_at(log_entry(self.version)) or datetime.now(UTC)
 
     def position(self, log: str) -> int | None:
         """Where reading a log goes on, or None if the ledger holds nothing from it."""
@@ -123,6 +124,10 @@ class Snapshot:
         for files in by_kind.values():
             files.sort(key=lambda file: (file.first_us, file.written_at_ms, file.name))
         return by_kind
+
+
+def log_entry(version: int) -> str:
+    return f"_delta_log/{version:020d}.json"
 
 
 def mark_name(log: str) -> str:

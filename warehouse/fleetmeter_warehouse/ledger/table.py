@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import pyarrow as pa
-import pyarrow.fs
 from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 from deltalake.transaction import AddAction, CommitProperties, RemoveAction, Transaction
@@ -16,7 +15,7 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore
-from fleetmeter_warehouse.ledger.snapshot import Snapshot, mark_name
+from fleetmeter_warehouse.ledger.snapshot import Snapshot, log_entry, mark_name
 from fleetmeter_warehouse.ledger.storage import open_storage
 
 FORMAT_VERSION = 1
@@ -73,7 +72,7 @@ class Ledger:
         with self._lock, self._naming_failures():
             version = self._newest.version
             # Old log entries are removed oldest first, so while this one is there a later one cannot be missing.
-            if self._exists(_log_entry(version + 1)) or not self._exists(_log_entry(version)):
+            if self._exists(log_entry(version + 1)) or not self._exists(log_entry(version)):
                 self._newest = Snapshot(self._open(), self.store, self._newest.billing, self._newest)
             return self._newest
 
@@ -100,7 +99,7 @@ class Ledger:
                     actions, "append", base.delta.schema(), _PARTITIONS, commit_properties=properties
                 )
             except CommitFailedError as error:
-                if not self._exists(_log_entry(base.version + 1)):
+                if not self._exists(log_entry(base.version + 1)):
                     raise
                 raise Conflict from error
             self._make_log_durable(base.version + 1)
@@ -116,17 +115,16 @@ class Ledger:
         return len(doomed)
 
     def _make_log_durable(self, version: int) -> None:
-        self.storage.make_durable(_log_entry(version))
+        self.storage.make_durable(log_entry(version))
         if self._exists(checkpoint := f"_delta_log/{version:020d}.checkpoint.parquet"):
             self.storage.make_durable(checkpoint)
             self.storage.make_durable("_delta_log/_last_checkpoint")
 
     def _exists(self, path: str) -> bool:
-        info = self.storage.filesystem.get_file_info(f"{self.storage.root}/{path}")
-        return bool(info.type != pyarrow.fs.FileType.NotFound)
+        return self.storage.modified_at(path) is not None
 
     def _open(self) -> DeltaTable:
-        return DeltaTable(self.storage.url, storage_options=self.storage.delta_options)
+        return DeltaTable(self.storage.delta_uri, storage_options=self.storage.delta_options)
 
     def _open_or_create(self) -> DeltaTable:
         self.storage.make_room_for("_delta_log")
@@ -134,7 +132,7 @@ class Ledger:
             return self._open()
         try:
             DeltaTable.create(
-                self.storage.url,
+                self.storage.delta_uri,
                 _union_schema(),
                 partition_by=_PARTITIONS,
                 configuration=_PROPERTIES,
@@ -144,7 +142,7 @@ class Ledger:
             )
         except DeltaError:
             # The processes of a first `up` all try at once, and one wins.
-            if not self._exists(_log_entry(0)):
+            if not self._exists(log_entry(0)):
                 raise
         self._make_log_durable(0)
         return self._open()
@@ -161,10 +159,6 @@ class Ledger:
 def _union_schema() -> pa.Schema:
     partitions = pa.schema([("kind", pa.string()), ("day", pa.date32())])
     return pa.unify_schemas([partitions, *(kind.schema for kind in all_kinds().values())])
-
-
-def _log_entry(version: int) -> str:
-    return f"_delta_log/{version:020d}.json"
 
 
 def _partition(file: DataFile) -> dict[str, str | None]:

@@ -1,0 +1,87 @@
+from datetime import timedelta
+from decimal import Decimal
+from fractions import Fraction
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fleetmeter_core.control.prices import Price
+from fleetmeter_core.events import Call
+from fleetmeter_core.pricing import PriceBook
+from fleetmeter_streams.checks import check
+from fleetmeter_streams.costs import costs
+from fleetmeter_streams.decode import decode
+from tests.support.books import call, ndjson, price, utc
+
+
+def cost_both_ways(calls, prices):
+    """The stream's costs, which must also be what the edge works out call by call."""
+    book = PriceBook(msgspec.convert(prices, list[Price]))
+    batch = decode([ndjson(*calls)])
+    check(batch, utc("2027-01-01"))
+    found = costs(batch.calls, book).to_pylist()
+    assert found == [book.cost_of(event) for event in msgspec.convert(calls, list[Call])]
+    return found
+
+
+TOKENS = {"input_tokens": 1_000_000, "cached_tokens": 200_000, "cache_write_tokens": 100_000, "output_tokens": 10}
+LONG_CONTEXT = price(per_million_input=1, tiers=[{"above_input_tokens": 200_000, "per_million_input": 2}])
+
+
+@pytest.mark.parametrize(
+    ("event", "prices", "cost"),
+    [
+        pytest.param(call(**TOKENS), [], "0", id="a local model is free until priced"),
+        pytest.param(call(provider="openai"), [], None, id="a remote model has no cost until priced"),
+        pytest.param(call(provider="vllm", locality="local"), [], "0", id="locality beats the provider's name"),
+        pytest.param(call(provider="openai"), [price(provider="openai")], None, id="a record without rates"),
+        pytest.param(call(provider="openai", outcome="refused"), [], "0", id="a refused call is free"),
+        pytest.param(call(outcome="queue_timeout", **TOKENS), [price(per_million_input=1)], "0", id="so is a timeout"),
+        pytest.param(call(sent_at="2026-12-01T09:59:57.499999Z"), [price(per_second="0.0004")], "0.0010000004"),
+        pytest.param(call(**TOKENS), [price(per_million_input=3)], "3", id="cache tokens cost the input rate"),
+        pytest.param(call(**TOKENS), [price(per_million_input=3, per_million_cached=0)], "2.4", id="or their own"),
+        pytest.param(call(input_tokens=200_000), [LONG_CONTEXT], "0.2", id="at a tier's threshold"),
+        pytest.param(call(input_tokens=200_001), [LONG_CONTEXT], "0.400002", id="above it"),
+        pytest.param(call(output_tokens=10**12), [price(per_million_output=10**11)], 10**17, id="past 64 bits"),
+        pytest.param(call(**TOKENS), [price(per_million_input=1, valid_from="2026-12-01T10:00:00Z")], "1"),
+        pytest.param(call(**TOKENS), [price(per_million_input=1, valid_from="2026-12-01T10:00:00.000001Z")], "0"),
+    ],
+)
+def test_cost(event, prices, cost):
+    assert cost_both_ways([event], prices) == [cost and Decimal(cost)]
+
+
+def test_the_most_specific_price_wins():
+    scopes = [{}, {"node": "n"}, {"tenant": "t"}, {"tenant": "t", "node": "n"}, {"tenant": "u"}]
+    prices = [price(per_million_output=rate, **scope) for rate, scope in enumerate(scopes, 1)]
+    calls = [call(output_tokens=10**6, **scope) for scope in [*scopes[:4], {"tenant": "u", "node": "n"}]]
+    assert cost_both_ways(calls, prices) == [1, 2, 3, 4, 5]
+
+
+rates = st.decimals(0, 10**7, places=12) | st.decimals(0, 100, places=3)
+
+
+@settings(max_examples=60)
+@given(rates, rates, st.lists(st.tuples(st.integers(0, 10**12), st.integers(0, 10**10)), min_size=1, max_size=4))
+def test_cost_is_the_exact_product_rounded_half_up_once(per_second, per_million, uses):
+    end = utc("2026-12-01T10:00:00")
+    calls = [call(sent_at=(end - timedelta(microseconds=us)).isoformat(), output_tokens=tokens) for us, tokens in uses]
+    found = cost_both_ways(calls, [price(per_second=per_second, per_million_output=per_million)])
+    exact = [(us * Fraction(per_second) + tokens * Fraction(per_million)) * 10**6 for us, tokens in uses]
+    assert [Fraction(cost) * 10**12 for cost in found] == [int(picos + Fraction(1, 2)) for picos in exact]
+
+
+def test_a_back_dated_price_reprices_stored_calls_in_its_own_commit(books):
+    books.store(*(call(output_tokens=10**6, ended_at=f"2026-12-0{day}T10:00:00Z") for day in (1, 2, 3)))
+    version = books.snapshot().version
+    result = books.store(price(per_million_output="1.5", valid_from="2026-12-02T00:00:00Z"))
+    assert (result.repriced_calls, result.cost_change, books.snapshot().version) == (2, 3, version + 1)
+    assert books.rows("SELECT cost FROM calls ORDER BY ended_at") == [(0,), (Decimal("1.5"),), (Decimal("1.5"),)]
+
+
+def test_of_two_prices_for_one_time_the_later_decision_holds_whichever_arrives_first(books):
+    books.store(price(per_million_output=2, set_at="2026-12-05T00:00:00Z"), call(output_tokens=10**6))
+    assert books.store(price(per_million_output=9, set_at="2026-12-04T00:00:00Z")).repriced_calls == 0
+    assert books.rows("SELECT cost, per_million_output FROM calls, prices") == [(2, 2)]
