@@ -1,9 +1,10 @@
-"""A checked batch on its way into the ledger."""
+"""A batch on its way into the ledger."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from decimal import Decimal
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -12,8 +13,9 @@ import pyarrow as pa
 from fleetmeter_core.control.base import ControlEvent
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_streams.caps import fold_caps
+from fleetmeter_streams.checks import check
 from fleetmeter_streams.costs import costs
-from fleetmeter_streams.decode import Batch, Unusable
+from fleetmeter_streams.decode import Unusable, decode
 from fleetmeter_streams.rejects import Reject, known_fields
 from fleetmeter_streams.repeats import RepeatFinder
 from fleetmeter_streams.restate import Restatement, Rules
@@ -44,72 +46,96 @@ class Result:
         return len(self.repeated_lines)
 
 
+@dataclass
+class Sender:
+    """What the sender of a batch knows about it."""
+
+    locate: Locate
+    # What it set aside itself.
+    rejects: Sequence[Reject] = ()
+    # Whether the ledger holds a reject already, which is then reported but not stored again.
+    is_known: Callable[[Reject], bool] | None = None
+
+
+@dataclass
+class _News:
+    """The part of a batch that a snapshot does not hold."""
+
+    controls: list[ControlEvent]
+    calls: Flags
+    throttles: Flags
+    rules: Rules
+    result: Result
+
+
 class PendingBatch:
     """Works out a batch's change against a snapshot. When a newer one turns up, what still holds is not done again."""
 
-    def __init__(
-        self, batch: Batch, locate: Locate, rejects: Sequence[Reject], aimd: AimdSettings, now: datetime
-    ) -> None:
-        self._batch = batch
-        self._locate = locate
-        self._given_rejects = rejects
+    def __init__(self, records: Sequence[bytes], sender: Sender, aimd: AimdSettings) -> None:
+        self._sender = sender
         self._aimd = aimd
-        self._now = now
-        self._calls = RepeatFinder(call.KIND, batch.calls)
-        self._throttles = RepeatFinder(throttle.KIND, batch.throttles)
+        self._now = datetime.now(UTC)
+        self._batch = decode(records)
+        check(self._batch, self._now)
+        self._calls = RepeatFinder(call.KIND, self._batch.calls)
+        self._throttles = RepeatFinder(throttle.KIND, self._batch.throttles)
         self._restatement: Restatement | None = None
         self._written: dict[str, tuple[Hashable, list[DataFile]]] = {}
 
-    def sift(self, snapshot: Snapshot) -> Result:
-        """Tell new events from repeats. Nothing is written."""
-        self._new_controls, repeated_controls, control_conflicts = _sift_controls(snapshot, self._batch.controls)
-        self._rules = Rules(snapshot, self._new_controls)
-        calls, throttles = self._calls.sift(snapshot, self._rules.voided_imports), self._throttles.sift(snapshot)
-        self._new_calls, self._new_throttles = calls.new, throttles.new
-        unusable = sorted(
-            (*self._batch.unusable, *control_conflicts, *calls.conflicts, *throttles.conflicts), key=lambda u: u.line
-        )
-        repeated = (calls.repeated_lines, throttles.repeated_lines, np.array(repeated_controls, np.int64))
-        return Result(
-            stored=int(calls.new.sum() + throttles.new.sum()) + len(self._new_controls),
-            repeated_lines=np.sort(np.concatenate(repeated)),
-            rejects=[*self._given_rejects, *map(self._reject, unusable)],
-        )
+    def preview(self, snapshot: Snapshot) -> Result:
+        """Tell new events from repeats, and write nothing."""
+        return self._sift(snapshot).result
 
     def prepare(self, snapshot: Snapshot) -> tuple[Change, Result]:
         """Write the files that would make this batch the commit after `snapshot`."""
-        result = self.sift(snapshot)
-        rules = self._rules
-        calls = _only(self._batch.calls, self._new_calls)
-        throttles = _only(self._batch.throttles, self._new_throttles)
-        if self._restatement is None or self._restatement.rules.key != rules.key:
-            self._restatement = Restatement(rules)
-        restated = self._restatement.of(snapshot, rules.files_in_reach(snapshot))
-        result.repriced_calls, result.voided_calls = restated.repriced_calls, restated.voided_calls
-        result.cost_change = restated.cost_change
+        news = self._sift(snapshot)
+        if self._restatement is None or self._restatement.rules.key != news.rules.key:
+            self._restatement = Restatement(news.rules)
+        restated = self._restatement.of(snapshot, news.rules.files_in_reach(snapshot))
+        result = replace(
+            news.result,
+            repriced_calls=restated.repriced_calls,
+            voided_calls=restated.voided_calls,
+            cost_change=restated.cost_change,
+        )
+        return Change([*restated.added, *self._write(snapshot, news)], restated.removed), result
 
-        def write(kind: Kind, inputs: Hashable, rows: Callable[[], pa.Table]) -> list[DataFile]:
+    def _sift(self, snapshot: Snapshot) -> _News:
+        controls, repeated_controls, control_conflicts = _sift_controls(snapshot, self._batch.controls)
+        rules = Rules(snapshot, controls)
+        calls, throttles = self._calls.sift(snapshot, rules.voided_imports), self._throttles.sift(snapshot)
+        unusable = (*self._batch.unusable, *control_conflicts, *calls.conflicts, *throttles.conflicts)
+        repeated = (calls.repeated_lines, throttles.repeated_lines, np.array(repeated_controls, np.int64))
+        result = Result(
+            stored=int(calls.new.sum() + throttles.new.sum()) + len(controls),
+            repeated_lines=np.sort(np.concatenate(repeated)),
+            rejects=[*self._sender.rejects, *map(self._reject, sorted(unusable, key=attrgetter("line")))],
+        )
+        return _News(controls, calls.new, throttles.new, rules, result)
+
+    def _write(self, snapshot: Snapshot, news: _News) -> Iterator[DataFile]:
+        def once(kind: Kind, inputs: Hashable, rows: Callable[[], pa.Table]) -> list[DataFile]:
             if kind.name not in self._written or self._written[kind.name][0] != inputs:
                 self._written[kind.name] = inputs, snapshot.store.write(kind, rows())
             return self._written[kind.name][1]
 
-        added = restated.added
+        calls, throttles = _only(self._batch.calls, news.calls), _only(self._batch.throttles, news.throttles)
         if len(calls):
-            inputs = (rules.key, self._new_calls.tobytes())
-            added += write(call.KIND, inputs, lambda: calls.append_column("cost", costs(calls, rules.book)))
+            inputs = (news.rules.key, news.calls.tobytes())
+            yield from once(call.KIND, inputs, lambda: calls.append_column("cost", costs(calls, news.rules.book)))
         if len(throttles):
-            added += write(throttle.KIND, self._new_throttles.tobytes(), lambda: throttles)
-        if self._new_controls:
-            added += write(control.KIND, len(self._new_controls), lambda: _control_rows(self._new_controls))
-        if result.rejects:
-            added += write(reject.KIND, tuple(result.rejects), lambda: self._reject_rows(result.rejects))
+            yield from once(throttle.KIND, news.throttles.tobytes(), lambda: throttles)
+        if news.controls:
+            yield from once(control.KIND, len(news.controls), lambda: _control_rows(news.controls))
+        is_known = self._sender.is_known
+        if rejects := [item for item in news.result.rejects if not (is_known and is_known(item))]:
+            yield from once(reject.KIND, tuple(rejects), lambda: self._reject_rows(rejects))
         if (caps := fold_caps(snapshot, calls, throttles, self._aimd)) is not None:
-            added += snapshot.store.write(cap.KIND, caps)
-        return Change(added, restated.removed), result
+            yield from snapshot.store.write(cap.KIND, caps)
 
     def _reject(self, unusable: Unusable) -> Reject:
         place = self._batch.place(unusable.line)
-        return Reject(unusable.reason, self._locate(*place), unusable.fields, *place)
+        return Reject(unusable.reason, self._sender.locate(*place), unusable.fields, *place)
 
     def _reject_rows(self, rejects: list[Reject]) -> pa.Table:
         columns = {name: [getattr(item, name) for item in rejects] for name in ("reason", "origin", "fields")}

@@ -9,16 +9,13 @@
 
 import time
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from itertools import accumulate, chain
 
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
-from fleetmeter_streams.checks import check
-from fleetmeter_streams.decode import decode
-from fleetmeter_streams.pending import Locate, PendingBatch, Result
+from fleetmeter_streams.pending import Locate, PendingBatch, Result, Sender
 from fleetmeter_streams.rejects import Reject
 from fleetmeter_warehouse.catalog import Catalog
 from fleetmeter_warehouse.ledger import Conflict, Ledger, Snapshot
@@ -57,18 +54,23 @@ class Step:
 
         gaps = [Reject(f"{GAP_REASON}: {chunk.gap}", f"{chunk.log} at {chunk.start}") for chunk in chunks if chunk.gap]
         records = list(chain.from_iterable(chunk.records for chunk in chunks))
-        return self._commit(self._pending(records, locate, gaps), chunks, sum(map(len, records)))
+        return self._commit(records, Sender(locate, gaps), chunks)
 
     def store(
-        self, records: Sequence[bytes], origin: str | Locate, *, rejects: Sequence[Reject] = (), dry_run: bool = False
+        self,
+        records: Sequence[bytes],
+        origin: str | Locate,
+        *,
+        rejects: Sequence[Reject] = (),
+        is_known: Callable[[Reject], bool] | None = None,
+        dry_run: bool = False,
     ) -> Result:
-        """Commit records that come from no log, beside any `rejects` that their sender found itself.
-
-        After a run of large batches, call `settle`.
-        """
+        """Commit records that come from no log. After a run of large batches, call `settle`."""
         locate = origin if callable(origin) else lambda record, line: f"{origin}, line {line}"
-        pending = self._pending(records, locate, rejects)
-        return pending.sift(self.ledger.snapshot()) if dry_run else self._commit(pending, (), sum(map(len, records)))
+        sender = Sender(locate, rejects, is_known)
+        if dry_run:
+            return PendingBatch(records, sender, self._aimd).preview(self.ledger.snapshot())
+        return self._commit(records, sender, ())
 
     def tend(self) -> bool:
         """Do a piece of the upkeep that is due, and say whether there was any."""
@@ -87,12 +89,8 @@ class Step:
         while self.tend():
             pass
 
-    def _pending(self, records: Sequence[bytes], locate: Locate, rejects: Sequence[Reject]) -> PendingBatch:
-        batch, now = decode(records), datetime.now(UTC)
-        check(batch, now)
-        return PendingBatch(batch, locate, rejects, self._aimd, now)
-
-    def _commit(self, pending: PendingBatch, chunks: Sequence[Chunk], size: int) -> Result:
+    def _commit(self, records: Sequence[bytes], sender: Sender, chunks: Sequence[Chunk]) -> Result:
+        pending = PendingBatch(records, sender, self._aimd)
         while True:
             snapshot = self.ledger.snapshot()
             positions = _positions_after(snapshot, chunks)
@@ -103,7 +101,8 @@ class Step:
                 if change.added or change.removed or change.positions:
                     self.ledger.commit(snapshot, change)
                 break
-        self._backlog_until = time.monotonic() + _BACKLOG_MEMORY_S if size >= _BACKLOG_BYTES else 0
+        backlog = sum(map(len, records)) >= _BACKLOG_BYTES
+        self._backlog_until = time.monotonic() + _BACKLOG_MEMORY_S if backlog else 0
         self._publish_if_due()
         return result
 

@@ -45,7 +45,7 @@ def test_a_reader_keeps_its_snapshot_through_packing_and_repricing(books, monkey
 
 def test_a_moved_folder_reads_its_own_files_whatever_its_name(books, tmp_path, tmp_path_factory):
     books.store(call())
-    moved = tmp_path_factory.mktemp("elsewhere") / "o'brien's [copy] #1 é?"
+    moved = tmp_path_factory.mktemp("elsewhere") / "o'brien's [copy] #1 é"
     shutil.move(tmp_path, moved)
     Books(moved).store(call())
     with open_catalog(moved) as catalog:

@@ -46,6 +46,8 @@ def view_sql(name: str, snapshot: Snapshot, since: datetime | None = None, until
         since,
         until,
         billing_zone=literal(snapshot.billing.timezone),
+        since="NULL",
+        until="NULL",
         version=str(snapshot.version),
         committed_at=literal(snapshot.committed_at.isoformat()),
         stamp=literal(_stamp(snapshot)),

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cache
+from importlib.resources import files as package_files
 
 import duckdb
 
@@ -40,21 +41,31 @@ def scan(snapshot: Snapshot, kind: str, files: Sequence[DataFile]) -> str:
 
 
 def render(
-    template: str, snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None, **parts: str
+    template: str, snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None, /, **parts: str
 ) -> str:
-    """Replace each `{name}` with the SQL in `parts`, or else with the rows of that kind.
+    """Replace each `{name}` with the SQL in `parts`, the rows of that kind, or the query in `views/parts/name.sql`.
 
-    The range only leaves out whole files, so the template must still filter by time.
+    `{loose_call}` is the calls that are not packed yet. The range only leaves out whole files, so the template must
+    still filter by time.
     """
 
     def replacement(match: re.Match[str]) -> str:
         name = match[1]
         if name in parts:
             return parts[name]
+        if name == "loose_call":
+            return scan(snapshot, "call", [file for file in snapshot.files("call", since, until) if not file.packed])
+        if name not in all_kinds():
+            return render(view_part(name), snapshot, since, until, **parts)
         dated = all_kinds()[name].time_column is not None
         return scan(snapshot, name, snapshot.files(name, since, until) if dated else snapshot.files(name))
 
     return _PLACEHOLDER.sub(replacement, template)
+
+
+@cache
+def view_part(name: str) -> str:
+    return (package_files(__package__) / "views" / "parts" / f"{name}.sql").read_text("utf-8")
 
 
 @cache

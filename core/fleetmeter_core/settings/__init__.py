@@ -24,6 +24,8 @@ class LedgerSettings(Section, kw_only=True, frozen=True):
 class BillingSettings(Section, kw_only=True, frozen=True):
     currency: Annotated[str, Meta(pattern="^[A-Z]{3}$")] = "USD"
     timezone: str = "UTC"
+    # Who issues the statements.
+    issuer: Name = "Fleetmeter"
 
     def __post_init__(self) -> None:
         time_zone(self.timezone)
