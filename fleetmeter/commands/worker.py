@@ -1,7 +1,11 @@
+from typing import TYPE_CHECKING
+
 import click
 
 from fleetmeter.options import with_settings
-from fleetmeter_core.settings import Settings
+
+if TYPE_CHECKING:
+    from fleetmeter_core.settings import Settings
 
 
 @click.command("worker")
@@ -12,15 +16,14 @@ from fleetmeter_core.settings import Settings
     help="Note in `rejects` that Kafka lost records before they were read, drain what is left, then exit.",
 )
 @with_settings
-def command(settings: Settings, drain: bool, accept_loss: bool) -> None:
+def command(settings: "Settings", drain: bool, accept_loss: bool) -> None:
     """Check, deduplicate and price events, and store them in the ledger.
 
     It reads Kafka if there is one, and otherwise the spool in the data folder. Workers on one Kafka and one ledger
     share the topic's partitions.
 
     \b
-    Example:
-      fleetmeter worker --kafka kafka.internal:9092
+    fleetmeter worker --kafka kafka.internal:9092
     """
     from fleetmeter.worker import work_embedded, work_on_kafka
 
