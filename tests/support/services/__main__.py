@@ -1,0 +1,13 @@
+"""Download every server now, side by side, so that no test spends its time limit on it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from tests.support.services import conda_program, kafka, models
+
+PACKAGES = ("llama.cpp", "seaweedfs", "prometheus", "docker-compose")
+
+with ThreadPoolExecutor() as threads:
+    downloads = (models.model_folder, kafka.jars, *(partial(conda_program, package) for package in PACKAGES))
+    for download in [threads.submit(download) for download in downloads]:
+        download.result()
