@@ -69,7 +69,7 @@ def event_lines(calls):
             f"json_strip_nulls(to_json(struct_pack(type := '{event_type}', {', '.join(values)})))::VARCHAR || chr(10)"
         )
 
-    with duckdb.connect(config={"TimeZone": "UTC"}) as connection:
+    with duckdb.connect().execute("SET TimeZone = 'UTC'") as connection:
         both = f"{line('call', call.CALL_COLUMNS)} || {line('timing', [call.CALL_COLUMNS[0], *call.TIMING_COLUMNS])}"
         return connection.from_arrow(calls).select(f"encode({both})").to_arrow_table()[0].to_pylist()
 

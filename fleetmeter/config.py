@@ -15,7 +15,7 @@ DEFAULT_CONFIG = Path("fleetmeter.toml")
 def load_settings(*, data: str | None = None, config: str | None = None, kafka: str | None = None) -> Settings:
     named = config or os.environ.get("FLEETMETER_CONFIG")
     path = Path(named) if named else DEFAULT_CONFIG
-    settings = _read(path) if named or path.exists() else Settings()
+    settings = read_settings(path) if named or path.exists() else Settings()
     if data := data or os.environ.get("FLEETMETER_DATA"):
         settings = msgspec.structs.replace(settings, data=data)
     if kafka := kafka or os.environ.get("FLEETMETER_KAFKA"):
@@ -26,7 +26,7 @@ def load_settings(*, data: str | None = None, config: str | None = None, kafka: 
     return settings
 
 
-def _read(path: Path) -> Settings:
+def read_settings(path: Path) -> Settings:
     try:
         return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), Settings)
     except OSError as error:

@@ -1,0 +1,92 @@
+import pyarrow as pa
+import pytest
+from click.testing import CliRunner
+
+from fleetmeter.cli import main
+from fleetmeter_core.records import Chunk
+from fleetmeter_producers.spool import SpoolWriter
+from fleetmeter_warehouse.kinds import call as call_kind
+from fleetmeter_warehouse.kinds import node_speed
+from fleetmeter_warehouse.ledger import Change
+from tests.support.books import call, price
+
+
+@pytest.fixture
+def run(books):
+    books.store(price(per_million_output=2), call(id="c", output_tokens=10**6))
+
+    def run(*arguments):
+        result = CliRunner().invoke(main, [*arguments, "--data", books.settings.data], catch_exceptions=False)
+        return result.exit_code, result.output
+
+    return run
+
+
+def commit(books, added=(), removed=()):
+    books.ledger.commit(books.snapshot(), Change(list(added), list(removed)))
+
+
+def with_column(rows, name, value):
+    return rows.set_column(rows.column_names.index(name), name, pa.array([value], rows[name].type))
+
+
+def wrong_cost(books, calls):
+    rows = with_column(books.ledger.store.read(calls), "cost", 5)
+    commit(books, books.ledger.store.write(call_kind.KIND, rows), books.snapshot().with_summaries(calls))
+
+
+def wrong_aggregate(books, calls):
+    rows = with_column(books.ledger.store.read(books.snapshot().summary(calls, "node_speed")), "calls", 9)
+    books.ledger.store.write_file(node_speed.KIND, calls.day, calls.name, rows)
+
+
+def missing_aggregate(books, calls):
+    commit(books, removed=[books.snapshot().summary(calls, "node_speed")])
+
+
+def stray_aggregate(books, calls):
+    commit(books, books.ledger.store.write(call_kind.KIND, books.ledger.store.read(calls))[1:])
+
+
+@pytest.mark.parametrize(
+    ("damage", "difference"),
+    [
+        (wrong_cost, "1 calls of tenant 'acme' are booked at 5.000000000000, but their prices give 2.000000000000"),
+        (wrong_aggregate, "node_speed.calls differs from the calls: 9 against 1"),
+        (missing_aggregate, "1 calls are missing from node_speed"),
+        (stray_aggregate, "sums up calls that the ledger does not hold"),
+    ],
+)
+def test_verify_names_what_is_wrong_and_rebuild_mends_it(books, run, damage, difference):
+    damage(books, *books.snapshot().files("call"))
+    code, output = run("verify")
+    assert code == 1
+    assert difference in output
+    assert run("rebuild")[0] == 0
+    assert run("verify")[0] == 0
+    assert books.rows("SELECT sum(cost), (SELECT sum(calls) FROM node_speed) FROM calls") == [(2, 1)]
+
+
+def test_a_call_stored_twice_is_found(books, run):
+    commit(books, books.ledger.store.write(call_kind.KIND, books.ledger.store.read(*books.snapshot().files("call"))))
+    code, output = run("verify")
+    assert code == 1
+    assert "1 calls are stored more than once, such as 'c'" in output
+
+
+def test_a_deleted_file_is_found(books, run, tmp_path):
+    (tmp_path / "ledger" / books.snapshot().files("call")[0].path).unlink()
+    code, output = run("verify")
+    assert code == 1
+    assert "cannot be read, and held 1 calls" in output
+
+
+def test_a_gap_is_found_before_and_after_a_worker_has_passed_it(books, run):
+    for _ in range(2):
+        SpoolWriter(books.settings.spool_dir).close()
+    min(books.settings.spool_dir.glob("*/*.ndjson")).unlink()
+    books.step.apply([Chunk("kafka/events/0", 0, 9, [], [], gap="Kafka dropped offsets 0 to 8")])
+    code, output = run("verify")
+    assert code == 1
+    assert "were deleted before they were read" in output
+    assert "Kafka dropped offsets 0 to 8" in output
