@@ -17,7 +17,7 @@ from fleetmeter_warehouse.reports.formats import cell_text, encode_json, to_arro
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, parse_range, quoted
 from fleetmeter_warehouse.reports.reader import Answer, Reader, Report
 
-Row = TypeVar("Row", bound=BaseModel)
+Row = TypeVar("Row")
 Format = Literal["json", "csv", "arrow"]
 Money = Annotated[str, Field(pattern=r"^-?\d+(\.\d+)?$", examples=["12.480000000000"])]
 

@@ -37,6 +37,7 @@ def serve(app: FastAPI, listener: socket.socket, stop: threading.Event) -> None:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_SHUTDOWN_WAIT_S,
     )
+    app.state.listening_at = listener.getsockname()[:2]
     server = uvicorn.Server(config)
 
     def pass_on_the_stop() -> None:

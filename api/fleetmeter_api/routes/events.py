@@ -69,11 +69,11 @@ async def send_events(request: Request, sender: auth.Sender) -> Receipt:
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip"):
         raise HTTPException(415, "Content-Encoding must be gzip, or left out.")
-    body = await _read(request)
+    body = await read_body(request)
     return await run_in_threadpool(_accept, request.app.state.intake, sender, body, gzipped=encoding == "gzip")
 
 
-async def _read(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:

@@ -1,13 +1,11 @@
 """A minute of one model on one node."""
 
-import numpy as np
 import pyarrow as pa
 
-from fleetmeter_warehouse.columns import MINUTE_US, duration_microseconds, group_rows, integers
-from fleetmeter_warehouse.histogram import GROWTH, HISTOGRAM, histograms
+from fleetmeter_warehouse.columns import MINUTE_US, integers
+from fleetmeter_warehouse.histogram import GROWTH, HISTOGRAM
+from fleetmeter_warehouse.rollups import FIGURES, roll_up
 from fleetmeter_warehouse.schema import TIME, Kind, column
-
-FIGURES = ("queued_ms", "first_token_ms", "prompt_tps", "decode_tps")
 
 SCHEMA = pa.schema(
     [
@@ -41,27 +39,7 @@ SCHEMA = pa.schema(
 
 def summarize(calls: pa.Table) -> pa.Table:
     minutes = integers(calls["ended_at"]) // MINUTE_US * MINUTE_US
-    of_row, first_rows = group_rows(calls["provider"], calls["model"], calls["node"], minutes)
-    count = len(first_rows)
-    rows = {name: calls[name].take(first_rows) for name in ("node", "provider", "model")}
-    rows["minute"] = minutes[first_rows]
-    rows["calls"] = np.bincount(of_row, minlength=count)
-    for name, values in (
-        ("input_tokens", integers(calls["input_tokens"])),
-        ("output_tokens", integers(calls["output_tokens"])),
-        ("microseconds", duration_microseconds(calls)),
-    ):
-        rows[name] = np.zeros(count, np.int64)
-        np.add.at(rows[name], of_row, values)
-    for figure in (*FIGURES, "concurrency"):
-        figures = calls[figure].to_numpy()
-        measured = ~np.isnan(figures)
-        figures, groups = figures[measured], of_row[measured]
-        rows[f"{figure}_count"] = np.bincount(groups, minlength=count)
-        rows[f"{figure}_sum"] = np.bincount(groups, figures, minlength=count)
-        if figure in FIGURES:
-            rows[f"{figure}_histogram"] = histograms(figures, groups, count)
-    return pa.table(rows, schema=SCHEMA)
+    return roll_up(calls, minutes, SCHEMA.names[1:4], SCHEMA.names[4:]).rename_columns(SCHEMA.names)
 
 
-KIND = Kind("node_speed", SCHEMA, time_column="minute", summarize=summarize)
+KIND = Kind("node_speed", SCHEMA, time_column="minute", summarize=summarize, dictionary_columns=tuple(SCHEMA.names[:4]))
