@@ -23,7 +23,7 @@ from fleetmeter_warehouse.ledger import Ledger
 # Until the first key exists, whoever is on this machine may do everything.
 OPERATOR = Holder("admin")
 
-_policy_of = lru_cache(maxsize=1)(policy_of)
+policy_in = lru_cache(maxsize=1)(policy_of)
 
 
 async def public() -> None:
@@ -88,7 +88,7 @@ def check_listening(host: str, ledger: Ledger) -> None:
 
 
 def current_policy(ledger: Ledger) -> Policy:
-    return _policy_of(ledger.snapshot())
+    return policy_in(ledger.snapshot())
 
 
 def _dependencies(dependant: Dependant) -> Iterator[Any]:

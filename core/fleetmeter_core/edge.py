@@ -130,3 +130,7 @@ class Steering(Message, kw_only=True):
     free_slots: dict[str, int] = {}
     shares: dict[str, Share] = {}
     placements: dict[str, str] = {}
+
+
+def url_at(host: str, port: int | None) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

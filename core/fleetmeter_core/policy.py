@@ -49,6 +49,10 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def version(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
 
+    @property
+    def budgets(self) -> list[Budget]:
+        return [budget for budgets in self.budgets_by_tenant.values() for budget in budgets]
+
     def holder(self, headers: Headers) -> Holder:
         secrets = presented_secrets(headers)
         for secret in secrets:

@@ -1,5 +1,6 @@
 """DATA/edge: the last known policy, and the way to an edge that shares this data folder."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import msgspec
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.policy import Policy
+from fleetmeter_core.settings import Settings
 
 Content = TypeVar("Content")
 
@@ -63,3 +65,14 @@ def policy_file(data_dir: Path) -> PrivateFile[Policy]:
 
 def access_file(data_dir: Path) -> PrivateFile[Access]:
     return PrivateFile(edge_folder(data_dir) / "access.json", msgspec.json.Decoder(Access).decode)
+
+
+def keep_policy(settings: Settings, policy: Policy) -> None:
+    """Leave this folder's ledger's policy for its proxies. One that names an edge keeps that edge's instead."""
+    if settings.edge.url is not None:
+        return
+    file = policy_file(settings.data_dir)
+    with contextlib.suppress(FleetmeterError):
+        if (file.read() or Policy()).version == policy.version:
+            return
+    file.write(policy)

@@ -1,7 +1,7 @@
 """Folds the whole fleet's remote calls and throttles into one cap for each credential."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,12 @@ import pyarrow.compute as pc
 from fleetmeter_core import aimd
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import MICROSECOND, from_microseconds
-from fleetmeter_warehouse.caps import Standing, standing_caps
+from fleetmeter_warehouse.caps import Standing, standing_after, standing_caps
 from fleetmeter_warehouse.columns import flags, integers
+from fleetmeter_warehouse.kinds import call, throttle
 from fleetmeter_warehouse.kinds.cap import KIND, STATE_COLUMNS
-from fleetmeter_warehouse.ledger import Snapshot
+from fleetmeter_warehouse.ledger import DataFile, Snapshot, by_day
+from fleetmeter_warehouse.schema import Kind
 
 
 class Pushback(NamedTuple):
@@ -27,8 +29,34 @@ def fold_caps(snapshot: Snapshot, calls: pa.Table, throttles: pa.Table, rule: Ai
     """The rows of kind `cap` that a batch's new calls and throttles add to `snapshot`, if any."""
     if not len(throttles) and (not len(calls) or calls["credential"].null_count == len(calls)):
         return None
+    rows = _fold(standing_caps(snapshot), calls, throttles, rule)
+    return pa.Table.from_pylist(rows, KIND.schema) if rows else None
+
+
+def refold_caps(snapshot: Snapshot, rule: AimdSettings) -> pa.Table | None:
+    """All rows of kind `cap`, derived anew from the stored calls and throttles, a day at a time."""
+    calls, throttles = by_day(snapshot.files("call")), by_day(snapshot.files("throttle"))
+    standing: dict[str, Standing] = {}
+    rows: list[dict[str, Any]] = []
+
+    def read(kind: Kind, files: Sequence[DataFile], columns: list[str]) -> pa.Table:
+        tables = [snapshot.store.read(file, columns) for file in files]
+        return pa.concat_tables(tables) if tables else kind.schema.empty_table()
+
+    for day in sorted(calls.keys() | throttles.keys()):
+        if day in throttles or any(stands.cap.calls_max < rule.cap_max for stands in standing.values()):
+            day_calls = read(call.KIND, calls.get(day, []), ["credential", "outcome", "ended_at"])
+            day_throttles = read(throttle.KIND, throttles.get(day, []), throttle.KIND.schema.names)
+            day_rows = _fold(standing, day_calls, day_throttles, rule)
+            standing = standing_after(standing, day_rows)
+            rows += day_rows
+    return pa.Table.from_pylist(rows, KIND.schema) if rows else None
+
+
+def _fold(
+    standing: dict[str, Standing], calls: pa.Table, throttles: pa.Table, rule: AimdSettings
+) -> list[dict[str, Any]]:
     pushbacks = _pushbacks(throttles)
-    standing = standing_caps(snapshot)
     moving = pushbacks.keys() | {name for name, stands in standing.items() if stands.cap.calls_max < rule.cap_max}
     clean = _clean_calls(calls, moving)
     rows: list[dict[str, Any]] = []
@@ -37,7 +65,7 @@ def fold_caps(snapshot: Snapshot, calls: pa.Table, throttles: pa.Table, rule: Ai
         cap = aimd.within_bounds(before.cap, rule)
         states = _states(cap, rule, pushbacks.get(credential, []), clean.get(credential, np.empty(0, np.int64)))
         rows += _rows(credential, before._replace(cap=cap), states)
-    return pa.Table.from_pylist(rows, KIND.schema) if rows else None
+    return rows
 
 
 def _pushbacks(throttles: pa.Table) -> dict[str, list[Pushback]]:

@@ -1,5 +1,6 @@
 """Where each credential's cap stands in the ledger."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -25,15 +26,19 @@ def standing_caps(snapshot: Snapshot) -> dict[str, Standing]:
     return dict(_standing_in(snapshot.store, tuple(snapshot.files("cap"))))
 
 
-@lru_cache(maxsize=1)
-def _standing_in(store: FileStore, files: tuple[DataFile, ...]) -> dict[str, Standing]:
-    standing: dict[str, Standing] = {}
-    for row in sorted((row for file in files for row in _last_rows(store, file)), key=lambda row: row["sequence"]):
+def standing_after(earlier: dict[str, Standing], rows: Iterable[dict[str, Any]]) -> dict[str, Standing]:
+    standing = dict(earlier)
+    for row in sorted(rows, key=lambda row: row["sequence"]):
         cap = Cap(row["cap"], *(row[name] for name in STATE_COLUMNS))
         before = standing.get(row["credential"], Standing(cap))
         change = (row["changed_at"], row["reason"]) if row["reason"] else (before.changed_at, before.reason)
         standing[row["credential"]] = Standing(cap, row["sequence"], *change)
     return standing
+
+
+@lru_cache(maxsize=1)
+def _standing_in(store: FileStore, files: tuple[DataFile, ...]) -> dict[str, Standing]:
+    return standing_after({}, (row for file in files for row in _last_rows(store, file)))
 
 
 @lru_cache(maxsize=8192)

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from fleetmeter_core.control.base import ControlEvent, check_amount
+from fleetmeter_core.control.base import MONEY_PLACES, ControlEvent, check_amount
 from fleetmeter_core.events import Name
 
 Period = Literal["total", "day", "month"]
@@ -21,6 +21,11 @@ class Budget(ControlEvent, tag="budget", kw_only=True):
 
     def __post_init__(self) -> None:
         check_amount("limit", self.limit)
+
+    @property
+    def limit_picos(self) -> int:
+        assert self.limit is not None, "a lifted budget is no part of any policy"
+        return int(self.limit.scaleb(MONEY_PLACES))
 
 
 class DataRule(ControlEvent, tag="data_rule", kw_only=True):

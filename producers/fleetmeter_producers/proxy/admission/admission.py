@@ -5,7 +5,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from fleetmeter_core.addresses import is_loopback
-from fleetmeter_core.edge import SYNC_INTERVAL_S, Hold
+from fleetmeter_core.edge import SYNC_INTERVAL_S, Hold, url_at
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events import Call, Throttle
 from fleetmeter_core.keys import Headers, check_may_listen
@@ -72,8 +72,7 @@ class Admission:
         self._reporting = asyncio.create_task(self._reporter.run())
 
     def listening_on(self, port: int) -> None:
-        host = self._settings.proxy.host or "0.0.0.0"
-        own_url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        own_url = url_at(self._settings.proxy.host or "0.0.0.0", port)
         self._reporter.url = (self._settings.edge.advertise_url or own_url).rstrip("/")
         self.link.news.set()
 
@@ -155,6 +154,9 @@ class Admission:
         covered: set[Offer] | None = None
         if self.link.policy.budgets_for(caller.tenant, caller.job):
             extent = extent_of(ask.body, generates=ask.format not in FORMATS_WITHOUT_OUTPUT)
+            # A server may answer a name that it does not list with any model that it does, at that model's price.
+            unlisted = {offer.upstream for offer in offers if offer.is_local and offer not in self.pools.offers}
+            possible += [offer for offer in self.pools.offers if offer.upstream in unlisted]
             hold, unpriced = await self.holds.take(caller, extent, possible, arrived=arrived, deadline=deadline)
             covered = set(possible) - unpriced
             offers = [offer for offer in offers if offer in covered]

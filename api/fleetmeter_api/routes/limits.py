@@ -1,0 +1,105 @@
+"""Budgets, caps and nodes as the edge sees them now, and how the caps came to be."""
+
+from datetime import datetime
+from time import monotonic
+from typing import Annotated, Literal
+
+import pyarrow as pa
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from fleetmeter_api import auth
+from fleetmeter_api.answers import Money, Range, Respond, Rows, documented
+from fleetmeter_api.edge import Edge
+from fleetmeter_core.control.admission import Period
+from fleetmeter_warehouse.reports.caps import Bucket, cap_history, throttle_counts
+from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange
+from fleetmeter_warehouse.schema import TIME
+
+router = APIRouter(tags=["limits"])
+
+_CAPS = pa.schema(
+    {"credential": pa.string(), "cap": pa.int64(), "ceiling": pa.int64(), "changed_at": TIME, "reason": pa.string()}
+    | {"in_flight": pa.int64(), "waiting": pa.int64()}
+)
+_NODES = pa.schema(
+    {"node": pa.string(), "models": pa.list_(pa.string()), "slots": pa.int64(), "slots_in_use": pa.int64()}
+    | {"queue_depth": pa.int64(), "last_seen_at": TIME, "alive": pa.bool_()}
+)
+
+
+class BudgetRow(BaseModel):
+    tenant: str
+    job: str | None
+    per: Period
+    limit: Money
+    spent: Money = Field(description="In this period, with the calls that are still on their way to the ledger")
+    held: Money = Field(description="The most that the calls in flight can cost")
+    remaining: Money
+    resets_at: datetime | None
+
+
+class CapRow(BaseModel):
+    """With `history`, a row is a change, and has no ceiling, in_flight or waiting."""
+
+    credential: str
+    cap: int = Field(description="How many calls the whole fleet may have in flight")
+    ceiling: int | None = None
+    changed_at: datetime | None
+    reason: Literal["429", "5xx", "recovery"] | None
+    in_flight: int | None = None
+    waiting: int | None = None
+
+
+class ThrottleRow(BaseModel):
+    bucket: datetime
+    provider: str
+    credential: str | None = Field(description="Null for a local server")
+    status: int
+    count: int
+
+
+class NodeRow(BaseModel):
+    node: str
+    models: list[str]
+    slots: int | None = Field(description="Null for a node that only relays remote calls")
+    slots_in_use: int
+    queue_depth: int
+    last_seen_at: datetime
+    alive: bool
+
+
+@router.get("/v1/budgets", summary="Budgets, and what is left of them", responses=documented(Rows[BudgetRow]))
+async def budgets(request: Request, viewer: auth.Viewer, respond: Respond, tenant: str | None = None) -> Response:
+    edge: Edge = request.app.state.edge
+    rows = await edge.budget_rows(auth.confine(viewer, tenant))
+    return await respond(lambda _: rows, TimeRange(zone=edge.balances.zone))
+
+
+@router.get("/v1/caps", summary="Each remote credential's cap", responses=documented(Rows[CapRow]))
+async def caps(
+    request: Request,
+    period: Range,
+    respond: Respond,
+    history: Annotated[bool, Query(description="The changes in the range, after the last one before it")] = False,
+) -> Response:
+    if history:
+        return await respond(lambda reader: cap_history(reader, period), period)
+    if period.since or period.until:
+        raise BadParameter("history", "must be true with since or until. Without it the caps are those of now.")
+    edge: Edge = request.app.state.edge
+    await edge.watch()
+    rows = pa.Table.from_pylist([status._asdict() for status in edge.fleet.credentials()], _CAPS)
+    return await respond(lambda _: rows, period)
+
+
+@router.get("/v1/throttles", summary="429s and 5xxs over time", responses=documented(Rows[ThrottleRow]))
+async def throttles(period: Range, respond: Respond, bucket: Bucket = "hour") -> Response:
+    return await respond(lambda reader: throttle_counts(reader, period, bucket), period)
+
+
+@router.get("/v1/nodes", summary="The nodes, by their proxies' last reports", responses=documented(Rows[NodeRow]))
+async def nodes(request: Request, respond: Respond) -> Response:
+    edge: Edge = request.app.state.edge
+    rows = pa.Table.from_pylist([node._asdict() for node in edge.fleet.nodes(monotonic())], _NODES)
+    return await respond(lambda _: rows, TimeRange(zone=edge.balances.zone))

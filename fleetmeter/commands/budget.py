@@ -1,0 +1,109 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from fleetmeter.options import common_options, with_settings
+from fleetmeter.reporting import format_option, harmless, print_rows, reading
+
+if TYPE_CHECKING:
+    from fleetmeter_core.control.admission import Budget
+    from fleetmeter_core.settings import Settings
+
+tenant_option = click.option("--tenant", required=True, help="Whose budget it is.")
+job_option = click.option("--job", help="One of the tenant's jobs, as its calls name it in X-Fleetmeter-Job.")
+per_option = click.option(
+    "--per",
+    type=click.Choice(["total", "day", "month"]),
+    default="total",
+    show_default=True,
+    help="Days and months are those of the billing zone. A tenant can have one budget of each kind.",
+)
+
+
+@click.group("budget")
+@common_options
+def command() -> None:
+    """Limit what a tenant or a job may spend. A call under a spent budget gets 402.
+
+    \b
+    fleetmeter budget set --tenant acme --limit 500 --per month
+    """
+
+
+@command.command("set")
+@tenant_option
+@job_option
+@click.option("--limit", required=True, metavar="AMOUNT", help="In the billing currency, such as 5 or 0.25.")
+@per_option
+@with_settings
+def set_budget(settings: "Settings", **fields: str | None) -> None:
+    """Set a budget, or change its limit. What was already spent in the period counts.
+
+    \b
+    fleetmeter budget set --tenant acme --job nightly --limit 5 --per day
+    """
+    from fleetmeter.writing import Writer
+    from fleetmeter_core.budgets import amount_text, name_of
+    from fleetmeter_core.pricing import to_picos
+    from fleetmeter_warehouse.reports.budgets import booked_budget_rows
+
+    budget = _budget(fields)
+    with Writer(settings) as writer:
+        writer.store_events([budget])
+        spent = booked_budget_rows(writer.step.ledger.snapshot(), [budget])["spent"][0].as_py()
+    limit = f"{amount_text(budget.limit_picos)} {settings.billing.currency}"
+    click.echo(harmless(f"The {name_of(budget)} is {limit}, of which {amount_text(to_picos(spent))} is spent."))
+
+
+@command.command("remove")
+@tenant_option
+@job_option
+@per_option
+@with_settings
+def remove_budget(settings: "Settings", **fields: str | None) -> None:
+    """Lift a budget.
+
+    \b
+    fleetmeter budget remove --tenant acme --per month
+    """
+    from fleetmeter.writing import Writer
+    from fleetmeter_core.budgets import name_of
+    from fleetmeter_core.errors import FleetmeterError
+    from fleetmeter_core.policy import policy_of
+
+    lifted = _budget({**fields, "limit": None})
+    with Writer(settings) as writer:
+        standing = policy_of(writer.step.ledger.snapshot()).budgets_by_tenant.get(lifted.tenant, [])
+        if not any((budget.job, budget.per) == (lifted.job, lifted.per) for budget in standing):
+            raise FleetmeterError(harmless(f"There is no {name_of(lifted)}. See `fleetmeter budget list`."))
+        writer.store_events([lifted])
+    click.echo(harmless(f"The {name_of(lifted)} is lifted."))
+
+
+@command.command("list")
+@click.option("--tenant", help="Only this tenant's budgets.")
+@format_option
+@with_settings
+def list_budgets(settings: "Settings", tenant: str | None, output_format: str) -> None:
+    """Show each budget, and what the ledger says is spent of it.
+
+    \b
+    fleetmeter budget list --format json
+    """
+    from fleetmeter_core.policy import policy_of
+    from fleetmeter_warehouse.reports.budgets import booked_budget_rows
+
+    with reading(settings) as reader:
+        budgets = [budget for budget in policy_of(reader.snapshot).budgets if tenant in (None, budget.tenant)]
+        print_rows(booked_budget_rows(reader.snapshot, budgets), output_format, settings.billing.zone)
+
+
+def _budget(fields: dict[str, str | None]) -> "Budget":
+    import msgspec
+
+    from fleetmeter_core.control.admission import Budget
+
+    try:
+        return msgspec.convert(fields, Budget)
+    except msgspec.ValidationError as error:
+        raise click.UsageError(str(error).replace("`$.", "`--")) from None
