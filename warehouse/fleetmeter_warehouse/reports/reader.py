@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_warehouse.ledger import Ledger
+from fleetmeter_warehouse.reports.cache import TableCache
 from fleetmeter_warehouse.sql import literal, open_duckdb
 
 _ROWS_PER_FETCH = 16_384
@@ -40,6 +41,9 @@ class Database:
     def __init__(self, ledger: Ledger, *, memory_mb_max: int | None = None, rows_max: int | None = None) -> None:
         self.ledger = ledger
         self.rows_max = rows_max
+        self.memory_mb_max = memory_mb_max
+        # A command, which sets no limit, asks one question and has no use for it.
+        self.cache = TableCache((memory_mb_max or 0) * 10**6 // 2)
         self.connection = open_duckdb(ledger.storage)
         self.connection.execute("SET GLOBAL parquet_metadata_cache = true")
         if memory_mb_max is None:
@@ -73,6 +77,11 @@ class Reader:
     def check_size(self, rows: int) -> None:
         if (rows_max := self.database.rows_max) is not None and rows > rows_max:
             raise TooLarge(f"The answer has over {rows_max:,} rows")
+
+    def check_memory(self, size_bytes: int) -> None:
+        """For sums that a report holds outside DuckDB. Adding to them takes a few times their size."""
+        if (memory_mb_max := self.database.memory_mb_max) and size_bytes > memory_mb_max * 10**6 // 4:
+            raise duckdb.OutOfMemoryException
 
     def check_not_stopped(self) -> None:
         """For a report to call between long steps that are not SQL."""

@@ -1,0 +1,5 @@
+SELECT *
+FROM {calls}
+WHERE {in_range} AND {passes} AND {matches} AND {after_cursor}
+ORDER BY {order}
+LIMIT {limit}
