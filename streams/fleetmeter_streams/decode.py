@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from io import BytesIO
-from operator import attrgetter, or_
+from operator import iadd, or_
 from typing import Any, NamedTuple
 
 import msgspec
@@ -26,7 +26,9 @@ LINE = "line"
 REJECTS_PER_RECORD_MAX = 10_000
 
 # Events become columns while they are still in the processor's cache, which is twice as fast as all at the end.
-_LINES_PER_PASS = 2_000
+_LINES_PER_PASS = 1_200
+_CALL_SCHEMA = pa.schema([*CALL_COLUMNS, *TIMING_COLUMNS, (LINE, pa.int64())])
+_THROTTLE_SCHEMA = pa.schema([*throttle.KIND.schema, (LINE, pa.int64())])
 _NO_TIMING = Timing(id="")
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -56,8 +58,8 @@ class Batch:
 
 def decode(records: Sequence[bytes]) -> Batch:
     reader = _Reader()
-    calls = pa.concat_tables(reader.passes(records)).combine_chunks()
-    throttles = _table(reader.throttle_lines, (reader.throttles, throttle.KIND.schema))
+    calls = pa.Table.from_batches(reader.passes(records)).combine_chunks()
+    throttles = pa.table(_rows(reader.throttle_lines, reader.throttles, schema=_THROTTLE_SCHEMA))
     return Batch(calls, throttles, reader.controls, reader.unusable, reader.record_starts)
 
 
@@ -69,7 +71,7 @@ class _Reader:
     unusable: list[Unusable] = field(default_factory=list)
     record_starts: list[int] = field(default_factory=list)
 
-    def passes(self, records: Sequence[bytes]) -> Iterator[pa.Table]:
+    def passes(self, records: Sequence[bytes]) -> Iterator[pa.RecordBatch]:
         """The calls, each beside its timing, a few at a time. This loop is most of the worker's Python time."""
         calls: list[Call] = []
         timings: list[Timing] = []
@@ -81,17 +83,17 @@ class _Reader:
                 events = list(map(_decode, BytesIO(record)))
             except _UNDECODABLE:
                 events = self._decode_each(record, start)
-            if len(events) == 2 and type(events[0]) is Call and _follows(events[1], events[0]):
-                calls.append(events[0])
-                timings.append(events[1])
+            if len(events) == 2 and type(a := events[0]) is Call and type(b := events[1]) is Timing and a.id == b.id:
+                calls.append(a)
+                timings.append(b)
                 lines.append(start)
             else:
                 self._sort_out(events, start, calls, timings, lines)
             start += len(events)
             if start - pass_start >= _LINES_PER_PASS:
-                yield _table(lines, (calls, CALL_COLUMNS), (timings, TIMING_COLUMNS))
+                yield _rows(lines, calls, timings, schema=_CALL_SCHEMA)
                 calls, timings, lines, pass_start = [], [], [], start
-        yield _table(lines, (calls, CALL_COLUMNS), (timings, TIMING_COLUMNS))
+        yield _rows(lines, calls, timings, schema=_CALL_SCHEMA)
 
     def _decode_each(self, record: bytes, start: int) -> list[Event | None]:
         events: list[Event | None] = []
@@ -152,18 +154,23 @@ class _Reader:
                 self.unusable.append(Unusable(line, f"a stray timing: {reason}", known_fields(timing)))
 
 
-def _follows(event: Any, call: Call) -> bool:
-    return type(event) is Timing and event.id == call.id
+def _rows(lines: list[int], *sides: Sequence[Event], schema: pa.Schema) -> pa.RecordBatch:
+    """The events of each side, which are all of one type, beside each other."""
+    values: dict[str, list[Any]] = {LINE: lines}
+    for events in filter(None, sides):
+        names = events[0].__struct_fields__
+        # One flat list and a slice for each field take half the time of asking each event for each field.
+        flat: list[Any] = reduce(iadd, map(msgspec.structs.astuple, events), [])
+        values = {name: flat[index :: len(names)] for index, name in enumerate(names)} | values
+    return pa.RecordBatch.from_arrays(
+        [_array(values.get(column.name, []), column.type) for column in schema], schema=schema
+    )
 
 
-def _table(lines: list[int], *sides: tuple[Sequence[Event], Sequence[pa.Field]]) -> pa.Table:
-    columns = {column.name: _column(events, column) for events, columns in sides for column in columns}
-    return pa.table({**columns, LINE: pa.array(lines, pa.int64())})
-
-
-def _column(events: Sequence[Event], column: pa.Field) -> pa.Array:
-    values = list(map(attrgetter(column.name), events))
-    if column.type != TIME:
-        return pa.array(values, column.type, from_pandas=False)
+def _array(values: list[Any], arrow_type: pa.DataType) -> pa.Array:
+    if not values or (values[0] is None and values.count(None) == len(values)):
+        return pa.nulls(len(values), arrow_type)
+    if arrow_type != TIME:
+        return pa.array(values, arrow_type, from_pandas=False)
     # Arrow takes a duration five times as fast as a time with a zone.
     return pa.array([time and time - EPOCH for time in values], pa.duration("us"), from_pandas=False).view(TIME)

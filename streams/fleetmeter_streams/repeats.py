@@ -44,8 +44,7 @@ class RepeatFinder:
         both = pa.concat_tables([*stored, self.events.select(self._columns)])
         stored_count = len(both) - len(self.events)
         live = ~is_voided(both, voided_imports)
-        groups = group_rows(both["id"], both["node"], integers(both["ended_at"]), live.astype(np.int64))
-        first_of_event = groups.first_rows[groups.of_row[stored_count:]]
+        first_of_event = _first_rows(both, live)[stored_count:]
         is_first = first_of_event == np.arange(stored_count, len(both))
         new = is_first & live[stored_count:]
         repeats = np.flatnonzero(~is_first & live[stored_count:])
@@ -107,6 +106,18 @@ class RepeatFinder:
     def _has_time_within(self, first_us: int, last_us: int) -> bool:
         index = self._times_us.searchsorted(first_us)
         return bool(index < len(self._times_us) and self._times_us[index] <= last_us)
+
+
+def _first_rows(events: pa.Table, live: Flags) -> Integers:
+    """For each live row, the first live one with its identity."""
+    times_us = integers(events["ended_at"])
+    in_order = np.sort(times_us)
+    # Few events share a microsecond, and only those need their ids compared.
+    rivals = np.flatnonzero(np.isin(times_us, in_order[1:][in_order[1:] == in_order[:-1]]) & live)
+    groups = group_rows(events["id"].take(rivals), events["node"].take(rivals), times_us[rivals])
+    first_rows = np.arange(len(events))
+    first_rows[rivals] = rivals[groups.first_rows[groups.of_row]]
+    return first_rows
 
 
 def _shown(value: pa.Scalar) -> str:
