@@ -1,15 +1,21 @@
 """Opening the ledger to read it."""
 
 import contextlib
+import logging
 import time
+
+import duckdb
 
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.spool import lanes
-from fleetmeter_warehouse.catalog import Catalog
-from fleetmeter_warehouse.ledger import Ledger, Snapshot
+from fleetmeter_warehouse import catalog
+from fleetmeter_warehouse.ledger import Ledger
+from fleetmeter_warehouse.reports.reader import spill_to_temporary_folder
 
-# A worker that runs has read an event, and committed, well within this.
+# While events wait, a worker that runs commits more often than this.
 _WORKER_PATIENCE_S = 3
+
+log = logging.getLogger(__name__)
 
 
 def open_ledger(settings: Settings) -> Ledger:
@@ -18,22 +24,30 @@ def open_ledger(settings: Settings) -> Ledger:
     return ledger
 
 
+def open_views(settings: Settings) -> duckdb.DuckDBPyConnection:
+    ledger = open_ledger(settings)
+    warn_of_unread_events(settings, ledger)
+    connection = catalog.connect(ledger.snapshot())
+    spill_to_temporary_folder(connection)
+    return connection
+
+
 def refresh_catalog(ledger: Ledger) -> None:
     """fleetmeter.duckdb names files by their whole paths. A folder that cannot be written can still be read."""
     with contextlib.suppress(OSError):
-        Catalog(ledger).publish()
+        catalog.Catalog(ledger).publish()
 
 
-def unread_events_note(settings: Settings, snapshot: Snapshot) -> str | None:
-    """What to tell a reader if the spool holds events that nothing seems to be reading."""
-    unread = {
-        lane: size
-        for lane in lanes(settings.spool_dir)
-        if (size := lane.bytes_after(snapshot.position(lane.name) or 0))
-    }
-    if not unread or time.time() - snapshot.committed_at.timestamp() < _WORKER_PATIENCE_S:
-        return None
-    return (
-        f"{sum(unread.values()):,} bytes of events wait in {settings.spool_dir}, and are not counted yet. "
-        "`fleetmeter up` stores them."
-    )
+def warn_of_unread_events(settings: Settings, ledger: Ledger) -> None:
+    """Unless a worker is evidently at them. Reading them here could take them from a Kafka that they are meant for."""
+    snapshot = ledger.snapshot()
+    positions = {lane: snapshot.position(lane.name) or 0 for lane in lanes(settings.spool_dir)}
+    unread_bytes = sum(lane.bytes_after(position) for lane, position in positions.items())
+    just_read = any(positions.values()) and time.time() - snapshot.committed_at.timestamp() < _WORKER_PATIENCE_S
+    if unread_bytes and not just_read:
+        log.warning(
+            "Not counted yet: %s bytes of events in %s. "
+            "If no worker is running, `fleetmeter worker --drain` stores them.",
+            f"{unread_bytes:,}",
+            settings.spool_dir,
+        )

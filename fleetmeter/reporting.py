@@ -7,6 +7,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -24,8 +25,10 @@ if TYPE_CHECKING:
 # What could move a terminal's cursor, or reorder the text around it.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
+FORMATS = ("table", "csv", "json")
+
 format_option = click.option(
-    "--format", "output_format", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True
+    "--format", "output_format", type=click.Choice(FORMATS), default="table", show_default=True
 )
 
 
@@ -50,26 +53,25 @@ def range_options(since: str | None = None) -> Callable[[Command], Command]:
 @contextlib.contextmanager
 def reading(settings: Settings) -> Iterator[Reader]:
     """A reader of the newest snapshot, with no limits."""
-    from fleetmeter.ledgers import open_ledger, unread_events_note
+    from fleetmeter.ledgers import open_ledger, warn_of_unread_events
     from fleetmeter_warehouse.reports.reader import Database, Reader
 
-    with Reader(Database(open_ledger(settings))) as reader:
-        if note := unread_events_note(settings, reader.snapshot):
-            click.echo(note, err=True)
+    ledger = open_ledger(settings)
+    warn_of_unread_events(settings, ledger)
+    with Reader(Database(ledger)) as reader:
         yield reader
 
 
-def print_rows(rows: pa.Table, output_format: str, zone: ZoneInfo) -> None:
-    from fleetmeter_warehouse.reports.formats import to_csv, to_json
+def print_rows(rows: pa.Table | pa.RecordBatchReader, output_format: str, zone: ZoneInfo) -> None:
+    """CSV and JSON can be printed from a stream of any length."""
+    from fleetmeter_warehouse.reports.formats import csv_parts, json_parts
 
     if output_format == "table":
         click.echo(table_text(rows, zone))
         return
-    output = to_csv(rows, zone) if output_format == "csv" else to_json(rows, zone) + b"\n"
-    if sys.stdout.isatty():
-        click.echo("\n".join(map(harmless, re.split("\r?\n", output.decode().rstrip("\r\n")))))
-    else:
-        click.echo(output, nl=False)
+    for part in csv_parts(rows, zone) if output_format == "csv" else chain(json_parts(rows, zone), [b"\n"]):
+        # A file or a pipe gets the text as it is.
+        click.echo(harmless_lines(part.decode()) if sys.stdout.isatty() else part, nl=False)
 
 
 def table_text(rows: pa.Table, zone: ZoneInfo) -> str:
@@ -95,6 +97,10 @@ def harmless(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def harmless_lines(text: str) -> str:
+    return "\n".join(map(harmless, re.split("\r?\n", text)))
+
+
 def _text(value: object) -> str:
     from fleetmeter_warehouse.reports.formats import cell_text
 
@@ -102,12 +108,14 @@ def _text(value: object) -> str:
 
 
 def _numbers(values: tuple[Any, ...]) -> list[str]:
-    """With as many places as the column needs. Only floats are rounded, to six figures."""
+    """With as many places as the column needs. Only floats are rounded, to six figures or two places."""
     from decimal import Decimal
 
     def exact(value: Any) -> Decimal:
-        return Decimal(f"{value:.6g}" if isinstance(value, float) and abs(value) < 1e5 else str(value))
+        return Decimal((f"{value:.6g}" if abs(value) < 1e4 else f"{value:.2f}") if isinstance(value, float) else value)
 
+    if any(isinstance(value, float) and value and not 1e-9 < abs(value) < 1e18 for value in values):
+        return list(map(_text, values))
     numbers = [None if value is None else exact(value) for value in values]
     places = max((len(f"{number:f}".partition(".")[2].rstrip("0")) for number in numbers if number), default=0)
     if any(isinstance(value, str) for value in values):

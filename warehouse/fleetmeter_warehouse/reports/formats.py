@@ -3,52 +3,51 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias
 from zoneinfo import ZoneInfo
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+Rows: TypeAlias = pa.Table | pa.RecordBatchReader
+
 # Python's other threads get no turn while one batch is converted.
-_ROWS_PER_BATCH = 1_000
+ROWS_PER_BATCH = 1_000
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 
-
-def _as_json(value: object) -> object:
-    """DuckDB's intervals, which Arrow gives as months, days and nanoseconds."""
-    assert isinstance(value, pa.MonthDayNano)
-    return timedelta(days=value.months * 30 + value.days, microseconds=value.nanoseconds // 1000)
-
-
-encode_json = msgspec.json.Encoder(decimal_format="number", enc_hook=_as_json).encode
+encode_json = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def to_json(rows: pa.Table, zone: ZoneInfo) -> bytes:
-    """An array of row objects."""
-    names = rows.column_names
-    parts = (
-        encode_json([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])[1:-1]
-        for columns in _batches(rows, zone)
-    )
-    return b"[%b]" % b",".join(parts)
+    return b"".join(json_parts(rows, zone))
 
 
 def to_csv(rows: pa.Table, zone: ZoneInfo) -> bytes:
-    output = io.StringIO()
-    writer = csv.writer(output)
-    writer.writerow(map(spreadsheet_text, rows.column_names))
+    return b"".join(csv_parts(rows, zone))
+
+
+def json_parts(rows: Rows, zone: ZoneInfo) -> Iterator[bytes]:
+    """An array of row objects."""
+    names, opening = _distinct(rows.schema.names), b"["
+    for columns in _batches(rows, zone):
+        yield opening + encode_json([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])[1:-1]
+        opening = b","
+    yield b"]" if opening == b"," else b"[]"
+
+
+def csv_parts(rows: Rows, zone: ZoneInfo) -> Iterator[bytes]:
+    yield _csv_lines([map(spreadsheet_text, rows.schema.names)])
     numeric = [is_numeric(column.type) for column in rows.schema]
     for columns in _batches(rows, zone):
         cells = (
-            [cell_text(value) if is_number else spreadsheet_text(cell_text(value)) for value in values]
+            map(cell_text, values) if is_number else map(spreadsheet_text, map(cell_text, values))
             for values, is_number in zip(columns, numeric, strict=True)
         )
-        writer.writerows(zip(*cells, strict=True))
-    return output.getvalue().encode()
+        yield _csv_lines(zip(*cells, strict=True))
 
 
 def to_arrow(rows: pa.Table, zone: ZoneInfo) -> bytes:
@@ -83,10 +82,17 @@ def is_numeric(arrow_type: pa.DataType) -> bool:
     return bool(pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type) or pa.types.is_decimal(arrow_type))
 
 
-def _batches(rows: pa.Table, zone: ZoneInfo) -> Iterator[list[list[Any]]]:
-    for batch in rows.to_batches(_ROWS_PER_BATCH):
+def _csv_lines(rows: Iterable[Iterable[str]]) -> bytes:
+    output = io.StringIO()
+    csv.writer(output).writerows(rows)
+    return output.getvalue().encode()
+
+
+def _batches(rows: Rows, zone: ZoneInfo) -> Iterator[list[list[Any]]]:
+    names = rows.schema.names
+    for batch in rows.to_batches(ROWS_PER_BATCH) if isinstance(rows, pa.Table) else rows:
         if len(batch):
-            yield [_values(name, column, zone) for name, column in zip(batch.schema.names, batch.columns, strict=True)]
+            yield [_values(name, column, zone) for name, column in zip(names, batch.columns, strict=True)]
 
 
 def _values(name: str, column: pa.Array, zone: ZoneInfo) -> list[Any]:
@@ -96,14 +102,26 @@ def _values(name: str, column: pa.Array, zone: ZoneInfo) -> list[Any]:
         encoded = pc.dictionary_encode(column, null_encoding="encode")
         times = [time and time.astimezone(zone) for time in encoded.dictionary.to_pylist()]
         return [times[index] for index in encoded.indices.to_pylist()]
+    if pa.types.is_interval(column.type):
+        return [span and _interval_text(*span) for span in column.to_pylist()]
     if not pa.types.is_decimal(column.type):
         values = column.to_pylist()
         return values
     texts = column.cast(pa.string()).to_pylist()
     # Seconds and whole sums are exact too, but they are not money.
-    if name.endswith("seconds") or not column.type.scale:
+    if "seconds" in name or not column.type.scale:
         return [text and Decimal(text) for text in texts]
     return [f"{Decimal(text):f}" if text and "E" in text else text for text in texts]
+
+
+def _interval_text(months: int, days: int, nanoseconds: int) -> str:
+    span = timedelta(days=days, microseconds=nanoseconds // 1000)
+    return f"{months} months, " * bool(months) + "-" * (span.days < 0) + str(abs(span))
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """SQL lets two columns share a name, and a JSON object would keep one."""
+    return [name + f":{names[:index].count(name)}" * (name in names[:index]) for index, name in enumerate(names)]
 
 
 def _in_zone(column: pa.ChunkedArray, zone: ZoneInfo) -> pa.ChunkedArray:

@@ -38,16 +38,19 @@ class TimeRange:
 
 
 def parse_range(since: str | None, until: str | None, tz: str, now: datetime | None = None) -> TimeRange:
-    try:
-        zone = time_zone(tz)
-    except ValueError:
-        raise BadParameter("tz", f"{quoted(tz)} is not a time zone. Use a name such as Europe/Budapest.") from None
-    now = now or datetime.now(UTC)
+    zone, now = parse_zone(tz), now or datetime.now(UTC)
     start = None if since is None else parse_time("since", since, zone, now)
     end = None if until is None else parse_time("until", until, zone, now)
     if start and end and start > end:
         raise BadParameter("since", f"{since} is after until, {until}.")
     return TimeRange(start, end, zone)
+
+
+def parse_zone(tz: str) -> ZoneInfo:
+    try:
+        return time_zone(tz)
+    except ValueError:
+        raise BadParameter("tz", f"{quoted(tz)} is not a time zone. Use a name such as Europe/Budapest.") from None
 
 
 def parse_time(name: str, text: str, zone: ZoneInfo, now: datetime) -> datetime:
