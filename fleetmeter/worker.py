@@ -28,7 +28,7 @@ def work_on_kafka(settings: Settings, *, drain: bool, accept_loss: bool) -> None
     # An embedded worker starts sooner without Faust.
     from fleetmeter_core.kafka import check_reachable
     from fleetmeter_producers.shipper import shipping
-    from fleetmeter_streams.kafka import run_on_kafka
+    from fleetmeter_streams.kafka.app import run_on_kafka
 
     check_reachable(settings.kafka)
     step, shipped = Step(settings), threading.Event()

@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
+from fleetmeter.enforcing import put_in_force
 from fleetmeter_core.control.base import ControlEvent
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events import encode_lines
@@ -31,6 +32,8 @@ class Writer:
 
             check_reachable(self._kafka)
         self.step = Step(settings)
+        self._settings = settings
+        self._stored_any = False
 
     def __enter__(self) -> Self:
         return self
@@ -38,11 +41,18 @@ class Writer:
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         if failure is None:
             self.step.settle()
+        if self._stored_any:
+            put_in_force(self._settings, self.step.ledger.snapshot())
 
-    def store(self, records: Sequence[Record], origin: str | Locate, *, rejects: Sequence[Reject] = ()) -> Result:
-        """Commit the records, beside any `rejects` that the caller found itself."""
-        result = self.step.store([record.lines for record in records], origin, rejects=rejects)
-        if self._kafka and result.stored:
+    def store(
+        self, records: Sequence[Record], origin: str | Locate, *, dry_run: bool = False, **options: Any
+    ) -> Result:
+        """Commit the records. The options are those of `Step.store`."""
+        result = self.step.store([record.lines for record in records], origin, dry_run=dry_run, **options)
+        if dry_run or not result.stored:
+            return result
+        self._stored_any = True
+        if self._kafka:
             try:
                 asyncio.run(_publish(self._kafka, _without_rejects(records, result.rejects)))
             except FleetmeterError as error:
@@ -53,7 +63,7 @@ class Writer:
     def store_events(self, events: Sequence[ControlEvent]) -> Result:
         """Store all of the events, or none and raise FleetmeterError."""
         record = Record(CONTROL_KEY, encode_lines(events))
-        trial = self.step.store([record.lines], _COMMAND_ORIGIN, dry_run=True)
+        trial = self.store([record], _COMMAND_ORIGIN, dry_run=True)
         result = trial if trial.rejects else self.store([record], _COMMAND_ORIGIN)
         if result.rejects:
             raise FleetmeterError(f"The ledger cannot take this: {result.rejects[0].reason}.")
@@ -64,7 +74,7 @@ async def _publish(settings: KafkaSettings, records: Iterable[Record]) -> None:
     from fleetmeter_core.kafka import Topic
     from fleetmeter_producers.shipper import publish
 
-    with Topic(settings) as topic:
+    async with Topic(settings) as topic:
         await publish(topic, records)
 
 

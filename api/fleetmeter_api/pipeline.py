@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 # A log with events waiting is stuck once its reader has not moved for this long.
 STUCK_AFTER_S = 60
-LOOK_INTERVAL_S = 5
+LOOK_INTERVAL_S = 10
 # However often the routes are asked, they look no more often than this.
 FRESH_FOR_S = 0.25
 # Within a scraper's patience, so that an outage shows in the metrics and does not hide them.
-KAFKA_TIMEOUT_S = 3
+KAFKA_TIMEOUT_S = 5
 
 Unit = Literal["bytes", "records"]
 
@@ -130,12 +130,12 @@ class PipelineWatch:
 
 @contextlib.asynccontextmanager
 async def watching(settings: Settings, ledger: Ledger) -> AsyncIterator[PipelineWatch]:
-    with contextlib.ExitStack() as stack:
+    async with contextlib.AsyncExitStack() as stack:
         topic = None
         if settings.kafka.servers:
             from fleetmeter_core.kafka import Topic
 
-            topic = stack.enter_context(Topic(settings.kafka))
+            topic = await stack.enter_async_context(Topic(settings.kafka))
         watch = PipelineWatch(settings, ledger, topic)
         stack.callback(asyncio.create_task(watch.keep_looking()).cancel)
         yield watch

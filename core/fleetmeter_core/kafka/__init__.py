@@ -1,6 +1,7 @@
-"""The Kafka client that the shipper, the worker and the health check share. Only they import it."""
+"""Kafka, as the shipper, the worker and the health check use it. It is slow to import, so import it only for use."""
 
-from fleetmeter_core.kafka.connections import KafkaUnavailable, Outage, security_options
-from fleetmeter_core.kafka.topic import OutOfRange, TooLarge, Topic, check_reachable
+from fleetmeter_core.kafka.failures import KafkaUnavailable, Outage
+from fleetmeter_core.kafka.security import security_options
+from fleetmeter_core.kafka.topic import TooLarge, Topic, check_reachable
 
-__all__ = ["KafkaUnavailable", "OutOfRange", "Outage", "TooLarge", "Topic", "check_reachable", "security_options"]
+__all__ = ["KafkaUnavailable", "Outage", "TooLarge", "Topic", "check_reachable", "security_options"]

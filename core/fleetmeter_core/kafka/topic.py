@@ -1,172 +1,172 @@
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Self
 
-from aiokafka import errors
-from aiokafka.protocol.admin import CreateTopicsRequest
-from aiokafka.protocol.fetch import FetchRequest
-from aiokafka.protocol.metadata import MetadataRequest
-from aiokafka.protocol.offset import OffsetRequest, OffsetResetStrategy
-from aiokafka.protocol.produce import ProduceRequest
-from aiokafka.record import MemoryRecords
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
-from fleetmeter_core.kafka.connections import REQUEST_TIMEOUT_S, Connections, KafkaUnavailable
-from fleetmeter_core.records import RECORD_BYTES_MAX
+from fleetmeter_core.kafka.failures import KafkaUnavailable, explain
+from fleetmeter_core.kafka.security import security_options
+from fleetmeter_core.records import RECORD_BYTES_MAX, Record
 from fleetmeter_core.settings.kafka import KafkaSettings
 
 REPLICAS_MAX = 3
-# A new topic or a new leader takes a moment to settle.
-_SETTLING_ATTEMPTS = 40
+# aiokafka retries a dead broker in silence, for minutes or for ever.
+PATIENCE_S = 10
+# A batch gets longer by its size, so that a slow link still carries the largest.
+_SLOWEST_BYTES_PER_S = 100_000
+_CLOSE_TIMEOUT_S = 1
 _SETTLING_PAUSE_S = 0.1
-_ALL_REPLICAS = -1
-_NOT_A_REPLICA = -1
-_READ_UNCOMMITTED = 0
-
-Answer = TypeVar("Answer")
 
 
 class TooLarge(Exception):
     """The broker takes no batch of this size."""
 
 
-class OutOfRange(Exception):
-    """The offset is before a partition's start or past its end."""
-
-
 class Topic:
     """The events' topic, which is created whenever it is found missing. For one task at a time.
 
-    Every method raises KafkaUnavailable with the cause if it cannot do its job now.
+    Every method raises KafkaUnavailable, with the cause, if it cannot do its job now. The next call connects anew.
     """
 
     def __init__(self, settings: KafkaSettings) -> None:
         self.name = settings.topic
         self._settings = settings
-        self._connections = Connections(settings)
-        # The address of each partition's leader. Empty until asked for, and again after any failure.
-        self._leaders: list[str] = []
+        self._options = {"bootstrap_servers": settings.server_list, "client_id": "fleetmeter"}
+        self._options |= security_options(settings)
+        self._clients: dict[type, Any] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._partition_count = 0
 
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._connections.close()
+    async def __aexit__(self, *exception: object) -> None:
+        self._disconnect()
+        if self._closing:
+            await asyncio.wait(self._closing, timeout=_CLOSE_TIMEOUT_S)
 
     async def partition_count(self) -> int:
-        async def count() -> int:
-            return len(self._leaders)
-
-        return await self._settled(count)
+        """As last seen."""
+        if not self._partition_count:
+            async with self._attempt():
+                await self._find_or_create()
+        return self._partition_count
 
     async def spans(self) -> list[range]:
         """The offsets that each partition holds now."""
+        async with self._attempt():
+            await self._find_or_create()
+            consumer = await self._consumer()
+            partitions = [TopicPartition(self.name, number) for number in range(self._partition_count)]
+            starts, ends = await consumer.beginning_offsets(partitions), await consumer.end_offsets(partitions)
+            return [range(starts[partition], ends[partition]) for partition in partitions]
 
-        async def ask() -> list[range]:
-            starts = await self._offsets(OffsetResetStrategy.EARLIEST)
-            return list(map(range, starts, await self._offsets(OffsetResetStrategy.LATEST)))
-
-        # Partitions may have been added.
-        self._leaders = []
-        return await self._settled(ask)
-
-    async def batch_at(self, partition: int, offset: int) -> Any:
-        """The record batch that holds `offset`, or the next one, or None at the partition's end."""
-        # A broker always sends the first batch whole, so one byte asks for just that.
-        request = FetchRequest(0, 0, 1, _READ_UNCOMMITTED, [(self.name, [(partition, offset, 1)])])
-        batches = MemoryRecords((await self._settled(lambda: self._ask_leader(partition, request)))[-1])
-        return batches.next_batch() if batches.has_next() else None
-
-    async def append(self, partition: int, batch: bytes) -> None:
-        """Return once every replica in sync holds the batch. After a failure it may be there all the same."""
-        timeout_ms = REQUEST_TIMEOUT_S * 500
-        request = ProduceRequest(None, _ALL_REPLICAS, timeout_ms, [(self.name, [(partition, batch)])])
-        await self._settled(lambda: self._ask_leader(partition, request))
-
-    async def _settled(self, ask: Callable[[], Awaitable[Answer]]) -> Answer:
-        attempts_left = _SETTLING_ATTEMPTS
-        while True:
+    async def record_at(self, partition: int, offset: int) -> Any:
+        """The message at an offset within the partition's span, or None if it has been deleted."""
+        async with self._attempt():
+            consumer = await self._consumer()
+            consumer.assign([assigned := TopicPartition(self.name, partition)])
             try:
-                self._leaders = self._leaders or await self._find_leaders()
-                return await ask()
-            except KafkaUnavailable:
-                self._leaders = []
-                raise
-            except errors.BrokerResponseError as error:
-                self._leaders = []
-                attempts_left -= 1
-                if not (attempts_left and error.invalid_metadata):
-                    detail = f" ({error.args[0]})" if error.args else ""
-                    raise KafkaUnavailable(f"Kafka answers {error.message} for topic {self.name}{detail}.") from error
+                consumer.seek(assigned, offset)
+                message = await consumer.getone()
+            except errors.OffsetOutOfRangeError:
+                return None
+            finally:
+                consumer.unsubscribe()
+            return message if message.offset == offset else None
+
+    async def append(self, partition: int, records: Sequence[Record]) -> None:
+        """Return once every replica in sync holds the records. After a failure they may arrive all the same."""
+        async with self._attempt(PATIENCE_S + sum(len(record.lines) for record in records) / _SLOWEST_BYTES_PER_S):
+            producer = await self._producer()
+            batch = producer.create_batch()
+            for key, lines in records:
+                # Stamped with now, never with the event's time: retention goes by the stamp.
+                batch.append(key=key.encode(), value=lines, timestamp=None)
+            try:
+                await (await producer.send_batch(batch, self.name, partition=partition))
+            except (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError) as error:
+                raise TooLarge from error
+
+    @contextlib.asynccontextmanager
+    async def _attempt(self, timeout_s: float = PATIENCE_S) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(timeout_s):
+                yield
+        except BaseException as error:
+            # After any failure, a refused batch included, an idempotent producer is out of sequence.
+            self._disconnect()
+            if isinstance(error, errors.KafkaError | OSError):
+                raise KafkaUnavailable(await explain(self._settings, error)) from error
+            raise
+
+    async def _find_or_create(self) -> None:
+        admin = await self._client(AIOKafkaAdminClient)
+        # Asking for the topic by name would let some brokers create it with their own defaults.
+        if not self._partition_count and self.name not in await admin.list_topics():
+            await self._create(admin)
+        while True:
+            [described] = await admin.describe_topics([self.name])
+            if described["partitions"]:
+                self._partition_count = len(described["partitions"])
+                return
+            failure = errors.for_code(described["error_code"])
+            if failure is errors.UnknownTopicOrPartitionError:
+                await self._create(admin)
+            elif not failure.retriable:
+                raise failure
             await asyncio.sleep(_SETTLING_PAUSE_S)
 
-    async def _ask_leader(self, partition: int, request: Any) -> Any:
-        if partition >= len(self._leaders):
-            raise KafkaUnavailable(f"Topic {self.name} has no partition {partition} any more.")
-        reply = await self._connections.ask(self._leaders[partition], request)
-        [(_, [answer])] = reply.topics
-        _check(answer[1])
-        return answer
-
-    async def _offsets(self, which: int) -> list[int]:
-        offsets = {}
-        for leader in set(self._leaders):
-            led = [(partition, which) for partition, address in enumerate(self._leaders) if address == leader]
-            request = OffsetRequest(_NOT_A_REPLICA, _READ_UNCOMMITTED, [(self.name, led)])
-            [(_, answers)] = (await self._connections.ask(leader, request)).topics
-            for partition, code, _, offset, *_ in answers:
-                _check(code)
-                offsets[partition] = offset
-        return [offsets[partition] for partition in range(len(self._leaders))]
-
-    async def _find_leaders(self) -> list[str]:
-        metadata = await self._ask_any_server(MetadataRequest([self.name], allow_auto_topic_creation=False))
-        addresses = {node: f"{host}:{port}" for node, host, port, *_ in metadata.brokers}
-        [(code, _, _, partitions)] = metadata.topics
-        if code == errors.UnknownTopicOrPartitionError.errno and metadata.controller_id in addresses:
-            await self._create(addresses[metadata.controller_id], replicas=min(len(addresses), REPLICAS_MAX))
-        _check(code)
-        leaders = {partition: addresses.get(leader) for _, partition, leader, *_ in partitions}
-        if not leaders or None in leaders.values():
-            raise errors.LeaderNotAvailableError
-        return [str(leaders[partition]) for partition in sorted(leaders)]
-
-    async def _ask_any_server(self, request: Any) -> Any:
-        *others, last = self._settings.server_list
-        for server in others:
-            with contextlib.suppress(KafkaUnavailable):
-                return await self._connections.ask(server, request)
-        return await self._connections.ask(last, request)
-
-    async def _create(self, controller: str, *, replicas: int) -> None:
+    async def _create(self, admin: Any) -> None:
+        replicas = min(len((await admin.describe_cluster())["brokers"]), REPLICAS_MAX)
         configs = {
             # Compaction would keep only each node's last record.
             "cleanup.policy": "delete",
             "max.message.bytes": str(RECORD_BYTES_MAX + 2**20),
             "min.insync.replicas": str(max(replicas - 1, 1)),
         }
-        topic = (self.name, self._settings.partitions, replicas, [], list(configs.items()))
-        reply = await self._connections.ask(controller, CreateTopicsRequest([topic], REQUEST_TIMEOUT_S * 500, False))
-        [(_, code, detail, *_)] = reply.topic_errors
+        topic = NewTopic(self.name, self._settings.partitions, replicas, topic_configs=configs)
+        [(_, code, detail, *_)] = (await admin.create_topics([topic])).topic_errors
         if code not in (errors.NoError.errno, errors.TopicAlreadyExistsError.errno):
-            raise errors.for_code(code)(f"while creating it: {detail}")
+            raise errors.for_code(code)(f"it does not exist, and cannot be created: {detail}")
+
+    async def _consumer(self) -> Any:
+        # A broker always sends the first batch whole, so one byte asks for just that.
+        options = {"max_partition_fetch_bytes": 1, "fetch_max_wait_ms": 10}
+        return await self._client(AIOKafkaConsumer, auto_offset_reset="none", enable_auto_commit=False, **options)
+
+    async def _producer(self) -> Any:
+        # The caller sizes the batches, and `append` times them.
+        unlimited = {"max_batch_size": 2**30, "request_timeout_ms": 300_000}
+        return await self._client(AIOKafkaProducer, enable_idempotence=True, compression_type="zstd", **unlimited)
+
+    async def _client(self, kind: type, **options: object) -> Any:
+        if kind not in self._clients:
+            self._clients[kind] = kind(**self._options, **options)
+            await self._clients[kind].start()
+        return self._clients[kind]
+
+    def _disconnect(self) -> None:
+        """In the background, since a producer does not close before it has delivered."""
+        self._partition_count = 0
+        while self._clients:
+            closing = asyncio.create_task(_close(self._clients.popitem()[1]))
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.discard)
 
 
 def check_reachable(settings: KafkaSettings) -> None:
     """Raise KafkaUnavailable unless the topic can be used."""
 
     async def check() -> None:
-        with Topic(settings) as topic:
+        async with Topic(settings) as topic:
             await topic.spans()
 
     asyncio.run(check())
 
 
-def _check(code: int) -> None:
-    kind = errors.for_code(code)
-    if kind in (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError):
-        raise TooLarge
-    if kind is errors.OffsetOutOfRangeError:
-        raise OutOfRange
-    if kind is not errors.NoError:
-        raise kind
+async def _close(client: Any) -> None:
+    with contextlib.suppress(errors.KafkaError, OSError):
+        await (client.close() if isinstance(client, AIOKafkaAdminClient) else client.stop())

@@ -5,8 +5,9 @@ import contextlib
 import fcntl
 import logging
 import os
-import threading
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fleetmeter_core.errors import FleetmeterError
@@ -16,7 +17,9 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_producers.shipper.publish import publish
 from fleetmeter_producers.spool import Lane, lanes
 
-POLL_INTERVAL_S = 0.25
+POLL_INTERVAL_S = 0.5
+# How often to look for new lanes, and for those whose shipper has died.
+CLAIM_INTERVAL_S = 1
 RETRY_INTERVAL_S = 1
 DRAIN_TIMEOUT_S = 10
 # Small enough that encoding it does not hold up a proxy's streams.
@@ -27,8 +30,8 @@ log = logging.getLogger(__name__)
 
 async def ship(settings: Settings, stop: asyncio.Event, *, drain_timeout_s: float | None = DRAIN_TIMEOUT_S) -> None:
     """Ship every lane that no other process ships until `stop` is set, then what is left. Outages only delay it."""
-    with Topic(settings.kafka) as topic, contextlib.closing(_Claims(settings.spool_dir)) as claims:
-        async with asyncio.TaskGroup() as tasks:
+    with contextlib.closing(_Claims(settings.spool_dir)) as claims:
+        async with Topic(settings.kafka) as topic, asyncio.TaskGroup() as tasks:
             flow = tasks.create_task(_flow(topic, claims, stop))
             await stop.wait()
             await asyncio.wait([flow], timeout=drain_timeout_s)
@@ -45,16 +48,20 @@ def shipping(settings: Settings, *, drain_timeout_s: float | None = DRAIN_TIMEOU
         return
     # A missing password or certificate is an error of the caller's, not of the thread.
     security_options(settings.kafka)
-    stop = asyncio.Event()
-    with contextlib.closing(asyncio.new_event_loop()) as loop:
-        shipper = ship(settings, stop, drain_timeout_s=drain_timeout_s)
-        thread = threading.Thread(target=loop.run_until_complete, args=(shipper,), name="shipper")
-        thread.start()
+    stop, loop = asyncio.Event(), asyncio.new_event_loop()
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(ship(settings, stop, drain_timeout_s=drain_timeout_s))
+
+    with ThreadPoolExecutor(1, "shipper") as thread:
+        shipper = thread.submit(run)
         try:
             yield
         finally:
-            loop.call_soon_threadsafe(stop.set)
-            thread.join()
+            if not shipper.done():
+                loop.call_soon_threadsafe(stop.set)
+            shipper.result()
 
 
 class _Claims:
@@ -87,12 +94,15 @@ class _Claims:
 
 async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event) -> None:
     outage = Outage("shipper")
+    claimed: list[Lane] = []
+    claim_due_at_s = 0.0
     while True:
         # What was written before the stop is in the spool by the time that a later round reads it.
         last_round = stop.is_set()
         pause_s = RETRY_INTERVAL_S
         with outage.watching((FleetmeterError, OSError)):
-            claimed = claims.renew()
+            if last_round or time.monotonic() >= claim_due_at_s:
+                claimed, claim_due_at_s = claims.renew(), time.monotonic() + CLAIM_INTERVAL_S
             await topic.partition_count()
             more = any([await _ship_some(topic, lane) for lane in claimed])
             outage.ended()

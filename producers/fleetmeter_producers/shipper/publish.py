@@ -1,14 +1,9 @@
-"""Records into Kafka, one message each, in compressed batches.
-
-A batch whose acknowledgement was lost is sent again. No idempotent producer is needed for that:
-the stream counts an event once, however often it arrives.
-"""
+"""Records into Kafka, one message each, in compressed batches."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from aiokafka.partitioner import DefaultPartitioner
-from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 
 from fleetmeter_core.kafka import KafkaUnavailable, TooLarge, Topic
 from fleetmeter_core.records import Record
@@ -36,7 +31,7 @@ async def publish(topic: Topic, records: Iterable[Record]) -> None:
 
 async def _append(topic: Topic, partition: int, batch: Sequence[Record]) -> None:
     try:
-        return await topic.append(partition, _encode(batch))
+        return await topic.append(partition, batch)
     except TooLarge:
         pass
     if len(batch) > 1:
@@ -60,19 +55,3 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
             batch, size = [], len(record.lines)
         batch.append(record)
     yield batch
-
-
-def _encode(batch: Sequence[Record]) -> bytes:
-    builder = DefaultRecordBatchBuilder(
-        magic=2,
-        compression_type=DefaultRecordBatch.CODEC_ZSTD,
-        is_transactional=0,
-        producer_id=-1,
-        producer_epoch=-1,
-        base_sequence=-1,
-        batch_size=2**30,
-    )
-    for offset, (key, lines) in enumerate(batch):
-        # Stamped with now, never with the event's time: retention goes by the stamp.
-        builder.append(offset, None, key.encode(), lines, [])
-    return bytes(builder.build())

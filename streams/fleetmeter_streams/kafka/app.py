@@ -12,11 +12,12 @@ from fleetmeter_core.kafka import KafkaUnavailable, Topic
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.faust_driver import App
 from fleetmeter_streams.kafka.fetched import Fetched
-from fleetmeter_streams.kafka.intake import Intake
+from fleetmeter_streams.kafka.intake import COMMIT_INTERVAL_S, Intake
 from fleetmeter_streams.step import Step
 
-TICK_S = 0.25
-AUDIT_INTERVAL_S = 5
+AUDIT_INTERVAL_S = 10
+# How often to look whether the ledger has reached the end that the worker waits for.
+CHECK_INTERVAL_S = 0.1
 # A worker that is told to stop first catches up for this long. A longer backlog is safe in Kafka.
 CATCH_UP_TIMEOUT_S = 5
 LEAVE_TIMEOUT_S = 5
@@ -37,7 +38,7 @@ def run_on_kafka(
         logging.getLogger(library).setLevel(logging.CRITICAL)
 
     async def run() -> None:
-        with Topic(settings) as topic:
+        async with Topic(settings) as topic:
             intake = Intake(step, topic, settings, accept_loss=accept_loss)
             if accept_loss:
                 await intake.audit(range(await topic.partition_count()))
@@ -95,6 +96,7 @@ class _Worker:
         starting = asyncio.create_task(self._app.start())
         try:
             while not (self._stop.is_set() or (ends is not None and await self._intake.has_stored(ends))):
+                await asyncio.to_thread(self._stop.wait, COMMIT_INTERVAL_S if ends is None else CHECK_INTERVAL_S)
                 await self._tick()
                 if starting.done():
                     starting.result()
@@ -107,7 +109,6 @@ class _Worker:
                 await asyncio.wait_for(self._app.stop(), LEAVE_TIMEOUT_S)
 
     async def _tick(self) -> None:
-        await asyncio.sleep(TICK_S)
         await self._app.raise_if_broken()
         await self._intake.commit_if_due()
         if time.monotonic() >= self._audit_due_at_s:
@@ -124,4 +125,5 @@ class _Worker:
         if (assigned := self._app.assigned()) is not None:
             ends = {partition: end for partition, end in ends.items() if partition in assigned}
         while not await self._intake.has_stored(ends) and time.monotonic() < deadline_s:
+            await asyncio.sleep(CHECK_INTERVAL_S)
             await self._tick()

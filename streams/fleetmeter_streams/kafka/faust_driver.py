@@ -24,7 +24,7 @@ from fleetmeter_streams.kafka.fetched import Fetched
 from fleetmeter_streams.kafka.intake import RETRY_INTERVAL_S, Intake
 
 _FETCH_BYTES_MAX = 16 * 2**20
-_FETCH_WAIT_MS = 500
+_FETCH_WAIT_MS = 1000
 _PREFETCH_PATIENCE_S = 5
 
 

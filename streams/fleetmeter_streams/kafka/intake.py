@@ -13,7 +13,7 @@ from fleetmeter_core.kafka import Outage, Topic
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.fetched import NO_MARK, Fetched, Pending
-from fleetmeter_streams.kafka.losses import Place, RecordsLost, find_loss, was_replaced
+from fleetmeter_streams.kafka.losses import Auditor, RecordsLost
 from fleetmeter_streams.step import BATCH_BYTES_MAX, StalePosition, Step
 
 # One commit a second keeps a call within 3 s of a query, and the files few.
@@ -29,7 +29,8 @@ class Intake:
         self.rewind_wanted = True
         self._step = step
         self._topic = topic
-        self._settings = settings
+        self._log_name = settings.log_name
+        self._auditor = Auditor(step.ledger, topic, settings)
         self._accept_loss = accept_loss
         self._outage = Outage("worker")
         # The step and the topic each serve one caller at a time.
@@ -44,7 +45,7 @@ class Intake:
         async with self._turn:
             while fetched.batches:
                 if partition not in self._pending:
-                    position = (await self._places([partition]))[partition].position
+                    position = (await self._auditor.places([partition]))[partition].position
                     self._pending[partition] = Pending(position, position)
                 if reached > self._pending[partition].end:
                     self.rewind_wanted = True
@@ -69,7 +70,7 @@ class Intake:
     async def has_stored(self, ends: Mapping[int, int]) -> bool:
         """Whether the ledger has reached `ends`. If only a commit was missing for that, this makes it."""
         async with self._turn:
-            places = await self._places(ends)
+            places = await self._auditor.places(ends)
             behind = [partition for partition, end in ends.items() if places[partition].position < end]
             if behind and all(p in self._pending and self._pending[p].end >= ends[p] for p in behind):
                 await self._commit()
@@ -78,18 +79,16 @@ class Intake:
     async def audit(self, partitions: Collection[int]) -> dict[int, int] | None:
         """The ledger's positions, or None while Kafka is unavailable. Raises RecordsLost if any cannot be read from."""
         async with self._turn:
+            # Records that are already here are not lost, whatever Kafka has dropped since.
+            if self._pending and not await self._commit():
+                return None
             with self._outage.watching():
-                # Records that are already here are not lost, whatever Kafka has dropped since.
-                if not await self._commit():
-                    return None
-                # A recreated topic may have fewer partitions, and the others then have no reader to miss them.
-                vanished = range(await self._topic.partition_count(), self._settings.partitions)
-                places = await self._places([*partitions, *vanished])
-                spans = dict(enumerate(await self._topic.spans()))
-                for partition, place in places.items():
-                    await self._check(partition, place, spans.get(partition, range(0)))
+                for name, reason, position, resume_at in await self._auditor.losses(partitions):
+                    self._allow(name, reason)
+                    await self._apply([Chunk(name, position, resume_at, [], [], mark=NO_MARK, gap=reason)])
                 self._outage.ended()
-                return {partition: place.position for partition, place in (await self._places(partitions)).items()}
+                places = await self._auditor.places(partitions)
+                return {partition: place.position for partition, place in places.items()}
         return None
 
     async def finish(self) -> None:
@@ -97,20 +96,10 @@ class Intake:
             await self._commit()
             await asyncio.to_thread(self._step.publish)
 
-    async def _check(self, partition: int, place: Place, span: range) -> None:
-        reason = await find_loss(self._topic, partition, place, span)
-        # Another worker may have read on while Kafka was being asked.
-        if reason and place == (await self._places([partition]))[partition]:
-            gap = self._allow(partition, reason)
-            name = self._settings.log_name(partition)
-            await self._apply([Chunk(name, place.position, span.start, [], [], mark=NO_MARK, gap=gap)])
-
-    def _allow(self, partition: int, loss: str) -> str:
-        name = self._settings.log_name(partition)
+    def _allow(self, name: str, loss: str) -> None:
         if not self._accept_loss:
             raise RecordsLost(name, loss)
         log.warning("Noting a loss in %s: %s.", name, loss)
-        return loss
 
     async def _commit(self) -> bool:
         """Empty the pending records into the ledger, or return False if that must wait for Kafka."""
@@ -129,15 +118,17 @@ class Intake:
     async def _continuing_chunks(self) -> list[Chunk]:
         """The pending records that really follow those in the ledger. A topic can be replaced under a live reader."""
         advanced = {partition: pending for partition, pending in self._pending.items() if pending.end > pending.start}
+        places = await self._auditor.places(advanced)
+        replaced = await self._auditor.replaced(places)
         chunks = []
-        for partition, place in (await self._places(advanced)).items():
-            pending = advanced[partition]
-            if place.position != pending.start or await was_replaced(self._topic, partition, place):
+        for partition, pending in advanced.items():
+            name, gap = self._log_name(partition), None
+            if partition in replaced or places[partition].position != pending.start:
                 self.rewind_wanted = True
                 continue
-            loss = f"compaction removed {pending.missing_count} records before they were read"
-            gap = self._allow(partition, loss) if pending.missing_count else None
-            chunks.append(pending.chunk(self._settings.log_name(partition), gap))
+            if pending.missing_count:
+                self._allow(name, gap := f"compaction removed {pending.missing_count} records before they were read")
+            chunks.append(pending.chunk(name, gap))
         return chunks
 
     async def _apply(self, chunks: list[Chunk]) -> None:
@@ -145,14 +136,3 @@ class Intake:
             await asyncio.to_thread(self._step.apply, chunks)
         except StalePosition:
             self.rewind_wanted = True
-
-    async def _places(self, partitions: Collection[int]) -> dict[int, Place]:
-        def read() -> dict[int, Place]:
-            snapshot = self._step.ledger.snapshot()
-            names = {partition: self._settings.log_name(partition) for partition in partitions}
-            return {
-                partition: Place(snapshot.position(name) or 0, snapshot.mark(name) or NO_MARK)
-                for partition, name in names.items()
-            }
-
-        return await asyncio.to_thread(read) if partitions else {}

@@ -1,10 +1,29 @@
-"""Whether a partition still goes on from where the ledger left it."""
+"""Whether each partition still goes on from where the ledger left it."""
 
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.kafka import KafkaUnavailable, OutOfRange, Topic
+from fleetmeter_core.kafka import Topic
+from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.fetched import NO_MARK, mark_of
+from fleetmeter_warehouse.ledger import Ledger
+
+
+class Place(NamedTuple):
+    """Where the ledger left a partition: the next offset to read, and the mark of the record before it."""
+
+    position: int
+    mark: int
+
+
+class Loss(NamedTuple):
+    log: str
+    reason: str
+    position: int
+    # The oldest offset that the partition still holds.
+    resume_at: int
 
 
 class RecordsLost(FleetmeterError):
@@ -15,37 +34,67 @@ class RecordsLost(FleetmeterError):
         )
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where the ledger left a partition: the next offset to read, and the mark of the record before it."""
+class Auditor:
+    def __init__(self, ledger: Ledger, topic: Topic, settings: KafkaSettings) -> None:
+        self._ledger = ledger
+        self._topic = topic
+        self._settings = settings
 
-    position: int
-    mark: int
+    async def places(self, partitions: Collection[int]) -> dict[int, Place]:
+        def read() -> dict[int, Place]:
+            snapshot = self._ledger.snapshot()
+            names = {partition: self._settings.log_name(partition) for partition in partitions}
+            return {
+                partition: Place(snapshot.position(name) or 0, snapshot.mark(name) or NO_MARK)
+                for partition, name in names.items()
+            }
+
+        return await asyncio.to_thread(read) if partitions else {}
+
+    async def losses(self, partitions: Collection[int] | None = None) -> list[Loss]:
+        """What reading on from the ledger's positions would miss, in these partitions or in all."""
+        count = await self._topic.partition_count()
+        # A recreated topic may have fewer partitions, and the others then have no reader to miss them.
+        vanished = range(count, self._settings.partitions)
+        places = await self.places([*(range(count) if partitions is None else partitions), *vanished])
+        spans = await self._spans(places)
+        losses = []
+        for partition, place in places.items():
+            reason = await self._find_loss(partition, place, spans[partition])
+            # Another worker may have read on while Kafka was being asked.
+            if reason and place == (await self.places([partition]))[partition]:
+                losses.append(Loss(self._settings.log_name(partition), reason, place.position, spans[partition].start))
+        return losses
+
+    async def replaced(self, places: Mapping[int, Place]) -> set[int]:
+        """The partitions that are no longer the ones that the ledger read."""
+        spans = await self._spans(places) if any(place.position for place in places.values()) else {}
+        return {number for number, span in spans.items() if await self._was_replaced(number, places[number], span)}
+
+    async def _spans(self, partitions: Collection[int]) -> dict[int, range]:
+        spans = await self._topic.spans()
+        return {partition: spans[partition] if partition < len(spans) else range(0) for partition in partitions}
+
+    async def _find_loss(self, partition: int, place: Place, span: range) -> str | None:
+        if place.position < span.start:
+            return f"Kafka dropped offsets {place.position} to {span.start - 1} before they were read"
+        if await self._was_replaced(partition, place, span):
+            return f"the topic was recreated or cut short after it had been read up to offset {place.position}"
+        return None
+
+    async def _was_replaced(self, partition: int, place: Place, span: range) -> bool:
+        """aiokafka knows no topic ids, so this reads the last record that the ledger took once more."""
+        if place.mark == NO_MARK or place.position - 1 not in span:
+            return place.position > span.stop
+        record = await self._topic.record_at(partition, place.position - 1)
+        return record is not None and mark_of(record) != place.mark
 
 
-async def find_loss(topic: Topic, partition: int, place: Place, span: range) -> str | None:
-    """`span` is what the partition holds, asked for after `place` was read."""
-    if place.position < span.start:
-        return f"Kafka dropped offsets {place.position} to {span.start - 1} before they were read"
-    if await was_replaced(topic, partition, place):
-        return f"the topic was recreated or cut short after it had been read up to offset {place.position}"
-    return None
+def losses_ahead(ledger: Ledger, settings: KafkaSettings) -> list[str]:
+    """Each loss that would stop a worker, in words."""
 
+    async def find() -> list[Loss]:
+        async with Topic(settings) as topic:
+            return await Auditor(ledger, topic, settings).losses()
 
-async def was_replaced(topic: Topic, partition: int, place: Place) -> bool:
-    """Kafka's client knows no topic ids, so this reads the last record that the ledger took once more."""
-    if place.position == 0:
-        return False
-    if partition >= await topic.partition_count():
-        return True
-    offset = place.position - 1
-    try:
-        batch = await topic.batch_at(partition, offset)
-        if batch is None:
-            # Either the log ends at `offset`, or a new leader does not know yet how much of it is safe to show.
-            await topic.batch_at(partition, place.position)
-            raise KafkaUnavailable(f"Partition {partition} of {topic.name} is changing its leader.")
-    except OutOfRange:
-        # A record that retention has deleted proves nothing.
-        return (await topic.spans())[partition].start <= offset
-    return place.mark != NO_MARK and any(record.offset == offset and mark_of(record) != place.mark for record in batch)
+    return [f"{loss.log}: {loss.reason}" for loss in asyncio.run(find())]

@@ -1,5 +1,6 @@
 """Downloads, kept in the user's cache folder so that every checkout and test process shares them."""
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -33,10 +34,8 @@ def tool(name):
 
 def cached(name, fill):
     """The cache's folder `name`, which `fill(folder)` fills once, however many processes ask."""
-    CACHE.mkdir(parents=True, exist_ok=True)
     folder, complete = CACHE / name, CACHE / f"{name}.complete"
-    with (CACHE / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(name):
         if not (complete.exists() and folder.exists()):
             complete.unlink(missing_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
@@ -53,6 +52,16 @@ def conda_program(package, program=None):
     def install(folder):
         options = ("--yes", "--quiet", "--override-channels", "--channel", "conda-forge")
         where = ("--root-prefix", CACHE / "mamba", "--prefix", folder / "env")
-        run(tool("micromamba"), "create", *options, *where, spec, timeout_s=DOWNLOAD_TIMEOUT_S)
+        # Two installs that share a package cache can trip over each other.
+        with _locked("mamba"):
+            run(tool("micromamba"), "create", *options, *where, spec, timeout_s=DOWNLOAD_TIMEOUT_S)
 
     return cached(spec.replace("=", "-"), install) / "env" / "bin" / (program or package)
+
+
+@contextlib.contextmanager
+def _locked(name):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,23 @@
+import time
+
+from fastapi import FastAPI
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from fleetmeter_api.edge.service import Edge
+
+
+async def collect(app: FastAPI) -> list[Metric]:
+    edge: Edge = app.state.edge
+    caps = GaugeMetricFamily("fleetmeter_cap", "Calls that a remote credential may run at once", labels=["credential"])
+    for status in edge.fleet.credentials():
+        caps.add_metric([status.credential], status.cap)
+    nodes = GaugeMetricFamily("fleetmeter_node_up", "Whether a node's proxy reports to the edge", labels=["node"])
+    for node in edge.fleet.nodes(time.monotonic()):
+        nodes.add_metric([node.node], node.alive)
+    spent = GaugeMetricFamily("fleetmeter_budget_spent_ratio", "Spend over a tenant's limit", labels=["tenant", "per"])
+    # Clients name their jobs, so budgets of jobs would make labels without end.
+    for budget in (await edge.budget_rows(None)).to_pylist():
+        if budget["job"] is None:
+            ratio = float(budget["spent"] / budget["limit"]) if budget["limit"] else 1
+            spent.add_metric([budget["tenant"], budget["per"]], ratio)
+    return [caps, nodes, spent]
