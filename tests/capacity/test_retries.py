@@ -1,0 +1,154 @@
+from datetime import timedelta
+from decimal import Decimal
+
+import pytest
+
+from fleetmeter_core.capacity.reuse import cache_state
+from tests.capacity.reports import retried
+from tests.support.books import Books, call, price, timing, utc
+
+START = utc("2026-12-01T10:00:00")
+
+
+def attempt(at_s, seconds, figures=None, **fields):
+    sent_at = START + timedelta(seconds=at_s)
+    event = call(
+        **{"fingerprint": "f", "input_tokens": 47_000, "streamed": True} | fields,
+        sent_at=sent_at,
+        ended_at=sent_at + timedelta(seconds=seconds),
+    )
+    return [event, timing(event, **(figures or {}))]
+
+
+def cancelled_and_retried(at_s, cached_tokens, **fields):
+    """A prompt takes a millisecond a token, and a reply two seconds."""
+    prompt_ms = 47_000 - cached_tokens
+    fields = {"fingerprint": f"f{at_s}"} | fields
+    return [
+        *attempt(at_s, 46, outcome="cancelled", **fields),
+        *attempt(at_s + 47, prompt_ms / 1000 + 2, {"prompt_ms": prompt_ms}, cached_tokens=cached_tokens, **fields),
+    ]
+
+
+@pytest.fixture
+def report(tmp_path):
+    def rows(*events, **options):
+        books = Books(tmp_path)
+        assert not books.store(*events).rejects
+        return retried(books, **options)
+
+    return rows
+
+
+@pytest.mark.parametrize(("cached", "again", "wasted_s"), [(46_000, 1000, 1), (0, 47_000, 46)])
+def test_a_retry_processes_again_what_it_does_not_reuse(report, cached, again, wasted_s):
+    [row] = report(*cancelled_and_retried(0, cached))
+    assert (row["calls"], row["retries"], row["retry_rate"]) == (2, 1, 0.5)
+    assert (row["reprocessed_tokens"], row["estimated"], row["wasted_gpu_seconds"]) == (again, False, wasted_s)
+    assert row["reprocessed_share"] == pytest.approx(again / 47_000, abs=1e-6)
+    assert row["retry_cost_ratio"] == pytest.approx((again / 1000 + 2) / 46, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("first", "at_s", "second", "retries"),
+    [
+        pytest.param({"outcome": "error"}, 11, {}, 1, id="the same prompt after a failure"),
+        pytest.param({"outcome": "cancelled"}, 11, {"node": "gpu-2"}, 1, id="on another node"),
+        pytest.param({"outcome": "cancelled"}, 9, {}, 1, id="just before the hang-up is recorded"),
+        pytest.param({}, 11, {"attempt": 1}, 1, id="the SDK says so"),
+        pytest.param({}, 11, {"attempt": 1, "fingerprint": None}, 1, id="the SDK says so, and there is no fingerprint"),
+        pytest.param({}, 11, {"attempt": 0}, 0, id="the same prompt after a success is a new request"),
+        pytest.param({"outcome": "error"}, 1, {}, 0, id="sent while the other still ran"),
+        pytest.param({"outcome": "error"}, 700, {}, 0, id="long after the failure"),
+        pytest.param({"outcome": "error"}, 11, {"tenant": "other"}, 0, id="another tenant"),
+        pytest.param({"outcome": "error"}, 11, {"fingerprint": "g"}, 0, id="another prompt"),
+        pytest.param({"outcome": "error", "fingerprint": None}, 11, {"fingerprint": None}, 0, id="no fingerprints"),
+    ],
+)
+def test_what_is_a_retry(report, first, at_s, second, retries):
+    [row] = report(*attempt(0, 10, **first), *attempt(at_s, 10, **second), by=["model"])
+    assert row["retries"] == retries
+
+
+def test_retry_of_links_attempts_that_have_no_fingerprint(report):
+    first = attempt(0, 10, id="first", outcome="error", fingerprint=None)
+    [row] = report(price(per_second="0.1"), *first, *attempt(11, 5, fingerprint=None, retry_of="first"))
+    assert (row["retries"], row["wasted_cost"]) == (1, Decimal(1))
+
+
+def test_the_earlier_attempt_may_be_before_the_range(report):
+    [row] = report(*cancelled_and_retried(0, 0), since="2026-12-01T10:01:00")
+    assert (row["calls"], row["retries"], row["wasted_gpu_seconds"]) == (1, 1, 46)
+
+
+def test_nothing_is_done_again_after_a_refusal(report):
+    [row] = report(
+        *attempt(0, 0.1, outcome="error", status=429), *attempt(1, 47, {"prompt_ms": 47_000}, cached_tokens=0)
+    )
+    assert (row["retries"], row["reprocessed_tokens"], row["wasted_gpu_seconds"]) == (1, 0, 0)
+
+
+def test_waste_is_the_share_of_the_node_at_its_price_of_the_time(report):
+    def node_cost(per_gpu_hour, valid_from):
+        return {"type": "node_cost", "node": "gpu-1", "per_gpu_hour": per_gpu_hour, "gpus": 8, "valid_from": valid_from}
+
+    [row] = report(
+        node_cost("4.40", "2026-01-01T00:00:00Z"),
+        node_cost("9", "2026-12-01T10:01:30Z"),
+        price(per_second="0.01"),
+        # It had 10 s of prompt and 20 s of reply, on a node that ran four calls.
+        *attempt(0, 30, {"first_token_ms": 10_000, "concurrency": 4}, outcome="cancelled"),
+        *attempt(31, 40, {"first_token_ms": 7000}, cached_tokens=14_000),
+        *attempt(200, 1, fingerprint="later"),
+    )
+    assert row["wasted_gpu_seconds"] == (7 + 20) / 4 * 8
+    assert (row["wasted_gpu_cost"], row["wasted_cost"]) == (Decimal("0.066"), Decimal("0.3"))
+
+
+@pytest.mark.parametrize(("first_token_ms", "again"), [(470, 470), (47_000, 47_000), (60_000, 47_000)])
+@pytest.mark.parametrize("says", [{}, {"cached_tokens": 0}], ids=["no count", "a count that is always 0"])
+def test_without_a_count_of_hits_reuse_is_estimated_from_the_first_token(report, first_token_ms, again, says):
+    [row] = report(
+        *attempt(-100, 12, {"first_token_ms": 10_000}, input_tokens=10_000, fingerprint="cold"),
+        *attempt(0, 30, outcome="cancelled"),
+        *attempt(31, 70, {"first_token_ms": first_token_ms, "inferred_cached_tokens": 47_000}, **says),
+    )
+    assert (row["reprocessed_tokens"], row["estimated"]) == (again, True)
+
+
+def test_a_retry_whose_reuse_cannot_be_known_is_left_out_of_the_share(report):
+    [row] = report(*attempt(0, 30, outcome="cancelled"), *attempt(31, 70, streamed=False))
+    assert (row["retries"], row["retry_prompt_tokens"], row["reprocessed_share"]) == (1, 0, None)
+
+
+def test_a_stack_whose_retries_stopped_reusing_the_cache_is_flagged(report):
+    hits = {"broke": [46_000] * 5 + [0] * 4, "fine": [46_000] * 9, "off": [0] * 9}
+    rows = report(
+        *(
+            event
+            for node, cached in hits.items()
+            for index, tokens in enumerate(cached)
+            for event in cancelled_and_retried(1000 * index, tokens, node=node, tenant=node)
+        )
+    )
+    assert {row["node"]: (row["cache"], row["cache_stopped_since"]) for row in rows} == {
+        "broke": ("stopped", START + timedelta(seconds=5000 + 47 + 49)),
+        "fine": ("reused", None),
+        "off": ("never", None),
+    }
+
+
+@pytest.mark.parametrize(
+    ("history", "state"),
+    [
+        pytest.param("", (None, None), id="no retries"),
+        pytest.param("--", (None, None), id="too few to say"),
+        pytest.param("+++---", ("stopped", 3), id="the shortest run that shows it"),
+        pytest.param("++++++++--", ("reused", None), id="two misses"),
+        pytest.param("+-+-++-+-+---", ("reused", None), id="a run that is no surprise"),
+        pytest.param("++++++--+------", ("stopped", 6), id="a stray hit after the change"),
+        pytest.param("++++----------++++++", ("reused", None), id="mended"),
+    ],
+)
+def test_cache_state(history, state):
+    assert cache_state([sign == "+" for sign in history]) == state

@@ -1,0 +1,1 @@
+"""The reports behind `diagnose`, `retries` and `size`. SQL sums up the calls, and `fleetmeter_core.capacity` judges."""

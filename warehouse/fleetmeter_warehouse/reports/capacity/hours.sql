@@ -1,0 +1,14 @@
+-- The local calls that reached a server, by where they ran and by hour.
+SELECT
+    model, node, hardware, quantization,
+    epoch_us(ended_at) // 3600000000 AS hour,
+    count(*) AS calls,
+    count_if(decode_tps > 0)::BIGINT AS speed_calls,
+    coalesce(sum(uncached_tokens), 0)::DOUBLE AS prompt_tokens,
+    coalesce(sum(output_tokens), 0)::DOUBLE AS output_tokens,
+    min(epoch_us(coalesce(sent_at, ended_at))) AS first_us,
+    max(epoch_us(ended_at)) AS last_us
+FROM {measured}
+WHERE locality = 'local' AND ended_at >= $since AND ended_at < $until AND ($model IS NULL OR model = $model)
+    AND outcome NOT IN ('refused', 'queue_timeout')
+GROUP BY ALL

@@ -1,0 +1,114 @@
+"""What `size` takes from recorded calls: a node's speeds, and the traffic at its busiest."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from fleetmeter_core.capacity.simulation import Request
+from fleetmeter_core.capacity.speeds import LEVEL_CALLS_MIN
+from fleetmeter_core.control.capacity import CONCURRENCY_MAX, Level, Profile
+from fleetmeter_core.times import EPOCH, from_microseconds
+from fleetmeter_warehouse.reports.capacity.reading import fetch, recorded_range
+from fleetmeter_warehouse.reports.ranges import TimeRange
+from fleetmeter_warehouse.reports.reader import Reader
+
+Key = TypeVar("Key")
+
+HOUR = timedelta(hours=1)
+PEAK_CALLS_MAX = 3000
+# A level with less of a node's calls is a rare moment, and no count of slots to plan on.
+LEVEL_SHARE_MIN = 0.01
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The densest run of calls in the hour that held the most work."""
+
+    began_at: datetime
+    requests: list[Request]
+    gaps_s: list[float]
+
+
+class Recorded:
+    """One model's local calls in a range: of the model that is named, or else of the one with the most."""
+
+    def __init__(self, reader: Reader, period: TimeRange, model: str | None) -> None:
+        self._reader = reader
+        self._since, self._until = recorded_range(reader.snapshot, period)
+        hours = self._fetch("hours", self._since, self._until, model=model).to_pylist()
+        self.model = model or _heaviest((hour["model"], hour["calls"]) for hour in hours)
+        self._hours = [hour for hour in hours if hour["model"] == self.model]
+        self.calls = sum(hour["calls"] for hour in self._hours)
+
+    @property
+    def span_s(self) -> float:
+        first_us: int = min(hour["first_us"] for hour in self._hours)
+        last_us: int = max(hour["last_us"] for hour in self._hours)
+        return (last_us - first_us) / 1e6
+
+    def busiest_node(self, **wanted: str | None) -> tuple[str, str | None, str | None] | None:
+        """Of those with the wanted node, hardware and quantization, the one that measured the most speeds."""
+        return _heaviest(
+            ((hour["node"], hour["hardware"], hour["quantization"]), hour["speed_calls"])
+            for hour in self._hours
+            if hour["speed_calls"] and all(value in (None, hour[name]) for name, value in wanted.items())
+        )
+
+    def profile(self, node: str, hardware: str | None, quantization: str | None) -> Profile | None:
+        """None if the calls measured no prompt speed."""
+        assert self.model
+        stack: dict[str, Any] = {"model": self.model, "node": node, "hardware": hardware, "quantization": quantization}
+        rows = self._fetch("levels", self._since, self._until, concurrency_max=CONCURRENCY_MAX, **stack).to_pylist()
+        prompt_s = sum(row["prompt_s"] or 0 for row in rows)
+        calls_min = max(LEVEL_CALLS_MIN, LEVEL_SHARE_MIN * sum(row["calls"] for row in rows))
+        rows_with_speed = [row for row in rows if row["decode_tps"]]
+        if not prompt_s or not rows_with_speed:
+            return None
+        overall_prompt_tps = sum(row["prompt_tokens"] or 0 for row in rows) / prompt_s
+        levels = (
+            Level(
+                concurrency=row["concurrency"],
+                prompt_tps=row["prompt_tokens"] / row["prompt_s"] if row["prompt_s"] else overall_prompt_tps,
+                decode_tps=row["decode_tps"],
+            )
+            for row in [row for row in rows_with_speed if row["calls"] >= calls_min] or rows_with_speed
+        )
+        return Profile(**stack, levels=tuple(levels), prompt_tokens_max=max(row["prompt_tokens_max"] for row in rows))
+
+    def peak(self, speeds: Level) -> Peak | None:
+        """None if no call has token counts."""
+        hour = _heaviest(
+            (hour["hour"], hour["prompt_tokens"] / speeds.prompt_tps + hour["output_tokens"] / speeds.decode_tps)
+            for hour in self._hours
+        )
+        if hour is None:
+            return None
+        start = EPOCH + hour * HOUR
+        calls = self._fetch("arrivals", max(start, self._since), min(start + HOUR, self._until), model=self.model)
+        if not len(calls):
+            return None
+        arrived_s = calls["arrived_s"].to_numpy()
+        count = min(len(calls), PEAK_CALLS_MAX)
+        first = int(np.argmin(arrived_s[count - 1 :] - arrived_s[: len(calls) - count + 1]))
+        gaps_s = np.diff(arrived_s[first : first + count]).tolist()
+        # The run is replayed in a loop. A short one is mostly rest, so it keeps the rest that the whole range had.
+        rest_s = max(min(self.span_s, HOUR.total_seconds()) - sum(gaps_s), 0) if count == len(calls) else 0
+        gaps_s.insert(0, max(rest_s, sum(gaps_s) / max(count - 1, 1)))
+        requests = [Request(**row) for row in calls.slice(first, count).drop_columns("arrived_s").to_pylist()]
+        return Peak(from_microseconds(int(arrived_s[first] * 1e6)), requests, gaps_s)
+
+    def _fetch(self, name: str, since: datetime, until: datetime, **parameters: object) -> pa.Table:
+        files = self._reader.snapshot.files("call", since, until)
+        return fetch(self._reader, name, files, {"since": since, "until": until, **parameters})
+
+
+def _heaviest(weights: Iterable[tuple[Key, float]]) -> Key | None:
+    totals: defaultdict[Key, float] = defaultdict(float)
+    for key, weight in weights:
+        totals[key] += weight
+    return max(sorted(totals, key=str), key=totals.__getitem__, default=None)
