@@ -74,17 +74,17 @@ def event_lines(calls):
         return connection.from_arrow(calls).select(f"encode({both})").to_arrow_table()[0].to_pylist()
 
 
-def ledger_of(calls):
+def ledger_of(calls, days=DAYS):
     """The settings of a packed, priced ledger of that many calls. It is built once and shared: copy it to change it."""
     layout = hashlib.sha256(repr([(kind.name, str(kind.schema)) for kind in all_kinds().values()]).encode())
-    name = f"ledger-{calls}-{layout.hexdigest()[:8]}"
-    folder = cached(name, lambda folder: _build(Settings(data=str(folder)), calls))
+    name = f"ledger-{calls}-{days}-{layout.hexdigest()[:8]}"
+    folder = cached(name, lambda folder: _build(Settings(data=str(folder)), calls, days))
     settings = Settings(data=str(folder))
     Step(settings).publish()
     return settings
 
 
-def _build(settings, calls):
+def _build(settings, calls, days):
     step = Step(settings)
     step.store([encode_lines(PRICES)], "benchmark")
     snapshot = step.ledger.snapshot()
@@ -96,14 +96,14 @@ def _build(settings, calls):
         )
 
     with ThreadPoolExecutor(2) as pool:
-        files = [file for written in pool.map(write, _slots(calls, PACKED_ROWS_MAX)) for file in written]
+        files = [file for written in pool.map(write, _slots(calls, PACKED_ROWS_MAX, days)) for file in written]
     step.ledger.commit(snapshot, Change(files))
 
 
-def _slots(calls, rows_max):
+def _slots(calls, rows_max, days=DAYS):
     """Equal stretches of time, each with the number of its first call and its count."""
-    per_day = -(-calls // (DAYS * rows_max))
-    count = DAYS * per_day
+    per_day = -(-calls // (days * rows_max))
+    count = days * per_day
     for index in range(count):
         first, end = calls * index // count, calls * (index + 1) // count
         if end > first:

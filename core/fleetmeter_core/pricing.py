@@ -93,6 +93,10 @@ class PriceBook:
         records = (self.record_at(wider, at) for wider in _widening(scope))
         return next((price for price in records if price is not None and price.has_rates), None)
 
+    def changes(self, scope: Scope) -> list[datetime]:
+        """The times at which `price_at` may change its answer for this scope, in order."""
+        return sorted({price.valid_from for wider in _widening(scope) for price in self.histories.get(wider, [])})
+
     def cost_of(self, call: Call) -> Decimal | None:
         """None for a remote call that has no price."""
         if call.outcome in UNSERVED_OUTCOMES:

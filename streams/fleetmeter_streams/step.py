@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain
 
+import pyarrow as pa
+
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
 from fleetmeter_streams.pending import Locate, PendingBatch, Result, Sender
@@ -38,6 +40,9 @@ class StalePosition(Exception):
 
 class Step:
     def __init__(self, settings: Settings) -> None:
+        if "jemalloc" in pa.supported_memory_backends():
+            # With the default pool, a sixth of the CPU time goes to the kernel clearing pages for each batch anew.
+            pa.set_memory_pool(pa.jemalloc_memory_pool())
         self.ledger = Ledger(settings)
         self._aimd = settings.aimd
         self._catalog = Catalog(self.ledger)

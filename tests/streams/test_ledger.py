@@ -12,6 +12,7 @@ from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.records import Chunk
 from fleetmeter_streams.audit import differences
 from fleetmeter_streams.step import StalePosition
+from fleetmeter_warehouse import catalog as catalog_module
 from fleetmeter_warehouse import upkeep
 from fleetmeter_warehouse.catalog import connect, views
 from fleetmeter_warehouse.kinds import call as call_kind
@@ -50,6 +51,22 @@ def test_a_moved_folder_reads_its_own_files_whatever_its_name(books, tmp_path, t
     Books(moved).store(call())
     with open_catalog(moved) as catalog:
         assert catalog.sql("SELECT count(*) FROM calls").fetchall() == [(2,)]
+
+
+def test_a_slow_writer_never_puts_an_older_catalog_back(books, tmp_path, monkeypatch):
+    real_swap, seen_by_readers = catalog_module._swap, []
+
+    def swap_after_another_writer(*arguments):
+        monkeypatch.undo()
+        Books(tmp_path).store(call())
+        swapped = real_swap(*arguments)
+        with open_catalog(tmp_path) as catalog:
+            seen_by_readers.extend(catalog.sql("SELECT count(*) FROM calls").fetchall())
+        return swapped
+
+    monkeypatch.setattr(catalog_module, "_swap", swap_after_another_writer)
+    books.store(call())
+    assert seen_by_readers == [(2,)]
 
 
 def test_other_delta_readers_see_the_same_calls(books):

@@ -5,7 +5,10 @@ one takes the comment of the ledger column of that name, in the first kind that 
 """
 
 import contextlib
+import fcntl
+import os
 import re
+import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +24,11 @@ from fleetmeter_warehouse.ledger import Ledger, Snapshot
 from fleetmeter_warehouse.sql import literal, open_duckdb, render
 
 CATALOG_NAME = "fleetmeter.duckdb"
+_PUBLISH_ATTEMPTS = 5
+_DRAFT_LIFETIME_S = 3_600
+
+# A file's inode and time of change.
+Identity = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -69,18 +77,18 @@ class Catalog:
         self.path = ledger.data_dir / CATALOG_NAME
         self._ledger = ledger
         self._connection: duckdb.DuckDBPyConnection | None = None
-        self._known: tuple[tuple[int, int], str] | None = None
+        self._known: tuple[Identity | None, str] | None = None
 
     def publish(self) -> None:
         """Bring the file up to the newest snapshot, if it is behind or was written for a folder that has moved."""
-        # A slower writer may replace the file with an older one. It then sees that here, and writes again.
-        for _ in range(3):
+        for _ in range(_PUBLISH_ATTEMPTS):
+            # In this order, the snapshot is at least as new as the file that it replaces.
+            seen = _identity(self.path)
             snapshot = self._ledger.snapshot()
-            if self._stored_stamp() == _stamp(snapshot):
+            if self._stored_stamp(seen) == _stamp(snapshot) or self._replace(seen, snapshot):
                 return
-            self._write(snapshot)
 
-    def _write(self, snapshot: Snapshot) -> None:
+    def _replace(self, seen: Identity | None, snapshot: Snapshot) -> bool:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = self.path.with_name(f".{CATALOG_NAME}.{uuid.uuid4().hex}")
         try:
@@ -89,20 +97,21 @@ class Catalog:
                 _create_views(connection, snapshot)
                 connection.execute("CHECKPOINT")
             self._known = _identity(draft), _stamp(snapshot)
-            draft.replace(self.path)
+            return _swap(draft, self.path, seen)
         except duckdb.IOException as error:
             raise OSError(f"Cannot write {self.path}: {error}") from error
         finally:
             draft.unlink(missing_ok=True)
 
-    def _stored_stamp(self) -> str | None:
-        try:
-            identity = _identity(self.path)
-            if self._known is None or self._known[0] != identity:
+    def _stored_stamp(self, identity: Identity | None) -> str | None:
+        if identity is None:
+            return None
+        if self._known is None or self._known[0] != identity:
+            try:
                 with self._attached(self.path, "READ_ONLY") as connection:
                     self._known = identity, connection.sql("SELECT stamp FROM snapshot").fetchall()[0][0]
-        except (FileNotFoundError, duckdb.Error):
-            return None
+            except duckdb.Error:
+                return None
         return self._known[1]
 
     @contextlib.contextmanager
@@ -115,6 +124,14 @@ class Catalog:
                 yield cursor.execute("USE file")
         finally:
             self._connection.execute("DETACH file")
+
+
+def remove_abandoned_drafts(data_dir: Path) -> None:
+    """Delete what writers of the catalog left when they were killed."""
+    for draft in data_dir.glob(f".{CATALOG_NAME}.*"):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - draft.stat().st_mtime > _DRAFT_LIFETIME_S:
+                draft.unlink()
 
 
 def _create_views(connection: duckdb.DuckDBPyConnection, snapshot: Snapshot) -> None:
@@ -153,6 +170,24 @@ def _stamp(snapshot: Snapshot) -> str:
     return f"{snapshot.store.storage.url} {snapshot.table_id} {snapshot.version} {snapshot.billing.timezone}"
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
+def _identity(path: Path) -> Identity | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
     return status.st_ino, status.st_mtime_ns
+
+
+def _swap(draft: Path, path: Path, seen: Identity | None) -> bool:
+    """Replace the file unless another writer has. A slow one would take rows away from the next reader."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        # Without waiting, since the holder may be frozen.
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if unchanged := _identity(path) == seen:
+            draft.replace(path)
+        return unchanged
+    except BlockingIOError:
+        return False
+    finally:
+        os.close(folder)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from fleetmeter_warehouse.catalog import remove_abandoned_drafts
 from fleetmeter_warehouse.kinds import all_kinds, call
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.schema import Kind
@@ -65,6 +66,7 @@ class Upkeep:
         note.parent.mkdir(parents=True, exist_ok=True)
         note.touch()
         self._ledger.remove_old_files()
+        remove_abandoned_drafts(self._ledger.data_dir)
 
 
 def _merged(snapshot: Snapshot, kind: Kind, files: list[DataFile]) -> pa.Table:
