@@ -44,7 +44,8 @@ def refold_caps(snapshot: Snapshot, rule: AimdSettings) -> pa.Table | None:
         return pa.concat_tables(tables) if tables else kind.schema.empty_table()
 
     for day in sorted(calls.keys() | throttles.keys()):
-        if day in throttles or any(stands.cap.calls_max < rule.cap_max for stands in standing.values()):
+        lowest = min([rule.start, *(stands.cap.calls_max for stands in standing.values())])
+        if day in throttles or lowest < rule.cap_max:
             day_calls = read(call.KIND, calls.get(day, []), ["credential", "outcome", "ended_at"])
             day_throttles = read(throttle.KIND, throttles.get(day, []), throttle.KIND.schema.names)
             day_rows = _fold(standing, day_calls, day_throttles, rule)
@@ -57,11 +58,14 @@ def _fold(
     standing: dict[str, Standing], calls: pa.Table, throttles: pa.Table, rule: AimdSettings
 ) -> list[dict[str, Any]]:
     pushbacks = _pushbacks(throttles)
-    moving = pushbacks.keys() | {name for name, stands in standing.items() if stands.cap.calls_max < rule.cap_max}
+    fresh = Standing(aimd.Cap(rule.start))
+    # Clean calls change nothing for a credential at its ceiling, which is where most are.
+    used = filter(None, calls["credential"].unique().to_pylist())
+    moving = {name for name in used if name in pushbacks or standing.get(name, fresh).cap.calls_max < rule.cap_max}
     clean = _clean_calls(calls, moving)
     rows: list[dict[str, Any]] = []
     for credential in sorted(pushbacks.keys() | clean.keys()):
-        before = standing.get(credential, Standing(aimd.Cap(rule.start)))
+        before = standing.get(credential, fresh)
         cap = aimd.within_bounds(before.cap, rule)
         states = _states(cap, rule, pushbacks.get(credential, []), clean.get(credential, np.empty(0, np.int64)))
         rows += _rows(credential, before._replace(cap=cap), states)
@@ -87,7 +91,7 @@ def _pushbacks(throttles: pa.Table) -> dict[str, list[Pushback]]:
 
 def _clean_calls(calls: pa.Table, credentials: set[str]) -> dict[str, Any]:
     """When these credentials' clean calls ended, in order."""
-    if not credentials or not len(calls):
+    if not credentials:
         return {}
     wanted = pc.and_(pc.is_in(calls["credential"], pa.array(credentials)), pc.equal(calls["outcome"], "ok"))
     ends = calls.select(["credential", "ended_at"]).filter(wanted)

@@ -16,7 +16,7 @@ _COPIES_MAX = 1_000_000
 # The server fetches, recalls or unpacks something, so the prompt may be longer than the body.
 _BRINGS_MORE_INPUT = re.compile(
     rb'"(?:previous_response_id|conversation|mcp_servers|web_search_options|file_id|images|image_url)"\s*:\s*["{\[]'
-    rb'|"type"\s*:\s*"(?:image|document|file|input_file|item_reference|mcp|\w+_search\w*|web_\w+|code_\w+)"'
+    rb'|"type"\s*:\s*"(?:image|document|file|input_file|item_reference|mcp|(?:web|code|file)_\w+)"'
 )
 
 
@@ -26,6 +26,7 @@ class _Limits(msgspec.Struct):
     max_output_tokens: Any = None
     n_predict: Any = None
     n: Any = None
+    n_cmpl: Any = None
     best_of: Any = None
     options: Any = None
     prompt: Any = None
@@ -51,7 +52,7 @@ def extent_of(body: bytes, *, generates: bool) -> Extent:
     return Extent(
         input_tokens=input_tokens or None,
         output_tokens=_largest(limits, TOKENS_MAX) if generates else 0,
-        replies=min(prompts * (_largest((asked.n, asked.best_of), _COPIES_MAX) or 1), _COPIES_MAX),
+        replies=min(prompts * (_largest((asked.n, asked.n_cmpl, asked.best_of), _COPIES_MAX) or 1), _COPIES_MAX),
     )
 
 

@@ -1,0 +1,149 @@
+from datetime import timedelta
+from types import SimpleNamespace
+
+import msgspec
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fleetmeter_core.events import Call, Throttle
+from fleetmeter_core.settings.admission import AimdSettings
+from fleetmeter_producers.proxy.admission.credential import Credential
+from fleetmeter_streams.caps import fold_caps, refold_caps
+from fleetmeter_warehouse.kinds import call as call_kind
+from fleetmeter_warehouse.kinds import throttle as throttle_kind
+from tests.support.books import Books, utc
+
+START = utc("2026-12-01T23:59:00")
+WHO = {"node": "gpu-1", "provider": "openai", "credential": "openai"}
+
+
+def failure(status, ended_s, sent_s=None, **fields):
+    sent_at = START + timedelta(seconds=ended_s - 0.1 if sent_s is None else sent_s)
+    ended_at = START + timedelta(seconds=ended_s)
+    return Throttle(id=f"t{ended_s}", status=status, sent_at=sent_at, ended_at=ended_at, **WHO | fields)
+
+
+def clean(first_s, count=1, **fields):
+    ends = [START + timedelta(seconds=first_s + number / 100) for number in range(count)]
+    return [Call(id=f"c{end}", model="gpt", tenant="acme", ended_at=end, **WHO | fields) for end in ends]
+
+
+def proxy_caps(events, rule=AimdSettings()):  # noqa: B008
+    credential = Credential(rule, on_room=lambda: None)
+    caps = [rule.start]
+    for event in events:
+        if isinstance(event, Throttle):
+            credential.observe(clean(0, outcome="error")[0], event)
+        else:
+            credential.observe(event, None)
+        if credential.limit.capacity != caps[-1]:
+            caps.append(credential.limit.capacity)
+    return caps[1:]
+
+
+def stored_caps(books):
+    return [cap for (cap,) in books.rows("SELECT cap FROM caps ORDER BY changed_at")]
+
+
+THREE_CUTS = [failure(429, 0), failure(429, 10), failure(500, 20)]
+
+
+@pytest.mark.parametrize(
+    ("events", "caps"),
+    [
+        pytest.param([*THREE_CUTS, *clean(51, 10)], [11, 5, 4, 5], id="cuts, then one back"),
+        pytest.param([*THREE_CUTS, *clean(51, 9)], [11, 5, 4], id="nine clean calls are too few"),
+        pytest.param([*THREE_CUTS, *clean(21, 50)], [11, 5, 4], id="no growth within 30 s of a cut"),
+        pytest.param([*THREE_CUTS, *clean(21, 50), *clean(50, 10)], [11, 5, 4, 5], id="growth starts a new count"),
+        pytest.param([failure(429, 1 + n / 100, sent_s=0) for n in range(16)], [11], id="a burst cuts once"),
+        pytest.param([failure(429, 1, sent_s=0), failure(503, 2, sent_s=0)], [11, 10], id="each kind has its burst"),
+        pytest.param([failure(429, 0), failure(429, 60)], [11, 5], id="a repeat within a minute halves"),
+        pytest.param([failure(429, 0), failure(429, 60.001)], [11, 7], id="a later one counts as new"),
+        pytest.param([failure(429, n) for n in range(6)], [11, 5, 2, 1], id="never below one"),
+        pytest.param([failure(429, 0, out_of_money=True)], [], id="out of money cuts nothing"),
+        pytest.param([failure(500, 0), *clean(31, 40)], [15, 16], id="never above the ceiling"),
+        pytest.param(
+            [failure(429, 0), *clean(40, 9), failure(429, 41, sent_s=-1), *clean(42, 9)],
+            [11],
+            id="a failure breaks the run even if it cuts nothing",
+        ),
+    ],
+)
+def test_the_rule_in_the_proxy_and_in_the_stream(tmp_path, events, caps):
+    books = Books(tmp_path)
+    books.store(*events)
+    assert proxy_caps(events) == stored_caps(books) == caps
+
+
+def test_the_count_and_the_last_cut_survive_restarts_and_a_rebuild(tmp_path):
+    for events in (THREE_CUTS[:1], THREE_CUTS[1:], THREE_CUTS, clean(55, 6), clean(65, 4)):
+        (books := Books(tmp_path)).store(*events)
+    reasons = [(11, "429"), (5, "429"), (4, "5xx"), (5, "recovery")]
+    assert books.rows("SELECT cap, reason FROM caps ORDER BY changed_at") == reasons
+    refolded = refold_caps(books.snapshot(), AimdSettings()).to_pylist()
+    assert [(row["cap"], row["reason"]) for row in refolded if row["reason"]] == reasons
+
+
+def test_a_local_server_and_another_credential_have_no_part_in_a_cap(tmp_path):
+    books = Books(tmp_path)
+    local = {"provider": "local", "credential": None}
+    books.store(failure(429, 0), failure(429, 1, **local), *clean(40, 10, **local), *clean(41, 10, credential="other"))
+    assert books.rows("SELECT credential, cap FROM caps") == [("openai", 11)]
+
+
+def test_a_cap_grows_to_a_configured_ceiling_with_no_cut_before(tmp_path):
+    books = Books(tmp_path, aimd={"start": 4, "ceiling": 6})
+    books.store(*clean(0, 40))
+    assert stored_caps(books) == proxy_caps(clean(0, 40), books.settings.aimd) == [5, 6]
+
+
+def test_a_late_report_leaves_the_newest_row_the_cap_that_holds(tmp_path):
+    books = Books(tmp_path)
+    books.store(failure(429, 10))
+    books.store(failure(500, 5))
+    assert stored_caps(books) == [11, 10]
+
+
+class CapFiles(dict):
+    """A store that keeps each batch's rows in memory, so that hundreds of histories take a second."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+    read = dict.__getitem__
+
+
+def table(kind, events):
+    return pa.Table.from_pylist([msgspec.structs.asdict(event) for event in events], kind.KIND.schema)
+
+
+STEP = st.tuples(
+    st.sampled_from([429, 429, 500, "broke", "clean", "clean", "clean", "error"]),
+    st.sampled_from([1, 5, 29, 30, 59, 60, 61]),
+    st.sampled_from([0, 1, 5, 100]),
+    st.integers(1, 25),
+    st.booleans(),
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(STEP, max_size=20), st.sampled_from([AimdSettings(), AimdSettings(start=5, ceiling=9, clean_calls=3)]))
+def test_the_proxy_and_the_stream_agree_however_events_are_batched(steps, rule):
+    batches, now_s = [[]], 0
+    for kind, gap_s, took_s, count, ends_batch in steps:
+        now_s += gap_s
+        if kind in ("clean", "error"):
+            batches[-1] += clean(now_s, count, outcome="ok" if kind == "clean" else "error")
+        else:
+            status = 429 if kind == "broke" else kind
+            batches[-1].append(failure(status, now_s, now_s - took_s, out_of_money=kind == "broke"))
+        batches += [[]] * ends_batch
+    store = CapFiles()
+    snapshot = SimpleNamespace(store=store, files=lambda kind: list(store))
+    for batch in batches:
+        calls, throttles = ([event for event in reversed(batch) if type(event) is kind] for kind in (Call, Throttle))
+        if rows := fold_caps(snapshot, table(call_kind, calls), table(throttle_kind, throttles), rule):
+            store[len(store)] = rows
+    folded = [row["cap"] for rows in store.values() for row in rows.to_pylist() if row["reason"]]
+    assert folded == proxy_caps([event for batch in batches for event in batch], rule)
