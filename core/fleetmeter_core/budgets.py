@@ -73,7 +73,7 @@ def worst_case_picos(
     """The most that the call can cost at any price that it may end under. None for a remote model with no price."""
     scope = Scope(offer.provider, offer.model, tenant, offer.node)
     latest_end = now + timedelta(seconds=offer.queue_timeout_s + offer.call_timeout_s)
-    prices = [book.price_at(scope, at) for at in (now, *(at for at in _changes(book, scope) if now < at <= latest_end))]
+    prices = [book.price_at(scope, at) for at in (now, *(at for at in book.changes(scope) if now < at <= latest_end))]
     if prices[0] is None and not offer.is_local:
         return None
     input_tokens = extent.input_tokens or context_window or ASSUMED_INPUT_TOKENS_MAX
@@ -91,9 +91,3 @@ def worst_case_picos(
             dearest_input = max(rates.per_million_input, rates.per_million_cached, rates.per_million_cache_write)
             worst = max(worst, cost_picos(most, rates._replace(per_million_input=dearest_input)))
     return worst
-
-
-def _changes(book: PriceBook, scope: Scope) -> Iterator[datetime]:
-    for tenant in (scope.tenant, None):
-        for node in (scope.node, None):
-            yield from (price.valid_from for price in book.histories.get(Scope(*scope[:2], tenant, node), ()))

@@ -5,8 +5,9 @@ import pytest
 from click.testing import CliRunner
 
 from fleetmeter.cli import main
+from fleetmeter_producers.simulated import SimulatedServer
 from tests.support.processes import fleetmeter_daemon, free_port, wait_until
-from tests.support.proxies import CHAT, RunningProxy, ScriptedServer, in_background
+from tests.support.proxies import CHAT, RunningProxy, in_background
 
 
 @pytest.fixture
@@ -49,12 +50,15 @@ def test_tenant_takes_data_as_the_rule_and_a_path_as_the_folder(run, tmp_path):
 def test_a_lone_proxy_follows_keys_made_on_its_folder_with_no_api_running(run):
     def works(key):
         try:
-            return openai.OpenAI(base_url=f"{proxy.url}/v1", api_key=key).chat.completions.create(**CHAT)
+            return openai.OpenAI(base_url=f"{proxy.url}/v1", api_key=key).chat.completions.create(**CHAT, max_tokens=1)
         except openai.AuthenticationError:
             return False
 
     secret = run("key create --tenant acme --name ci")
-    with in_background(ScriptedServer()) as server, in_background(RunningProxy("fleetmeter-data", server.url)) as proxy:
+    with (
+        in_background(SimulatedServer()) as server,
+        in_background(RunningProxy("fleetmeter-data", server.url)) as proxy,
+    ):
         assert works(secret) and not works("wrong")
         run(f"key revoke {secret}")
         wait_until(lambda: not works(secret), "the key is revoked")

@@ -91,7 +91,7 @@ def test_no_route_shows_a_tenants_key_anything_of_another_tenant(keyed):
         assert reply.status_code < 500, (path, query)
         assert "7777777" not in text and "233333310" not in text and "233363310" not in text, (path, query)
         # An answer may repeat the name that was asked for.
-        asked = [value for value in query.values() if "rival" in str(value)]
+        asked = [value for value in query.values() if str(value).startswith("rival-")]
         assert "rival" not in (text.replace(asked[0], "") if asked else text), (path, query)
         if "acme" in text and reply.status_code == 200:
             shown_own.add(path)
@@ -142,9 +142,9 @@ def test_who_may_send_which_events(keyed):
 )
 def test_however_a_node_spells_a_control_event_none_is_stored(keyed, start):
     body = ndjson(call(), start + b',"tenant":"forged","limit":"1"}')
-    if keyed.post("/v1/events", content=body, headers=keyed.keys["node"]).status_code != 403:
-        drain(keyed.books.step, lambda: lanes(keyed.books.settings.spool_dir))
-        assert "forged" not in auth.current_policy(keyed.books.ledger).budgets_by_tenant
+    assert keyed.post("/v1/events", content=body, headers=keyed.keys["node"]).status_code in (202, 403)
+    drain(keyed.books.step, lambda: lanes(keyed.books.settings.spool_dir))
+    assert "forged" not in auth.current_policy(keyed.books.ledger).budgets_by_tenant
 
 
 def test_a_node_cannot_send_any_type_of_control_event():

@@ -23,7 +23,6 @@ class EdgeLink:
         self._access_file = access_file(settings.data_dir)
         edge = settings.edge
         self.named = Access(edge.url.rstrip("/"), os.environ.get(edge.key_env, "").strip()) if edge.url else None
-        self._access = self.named
         stored = self._policy_file.read()
         self.policy = stored or Policy()
         # A proxy that was told of an edge and has never heard from it cannot know who has a key or a budget.
@@ -33,15 +32,17 @@ class EdgeLink:
         # Set when the edge should hear from this proxy before the next report is due.
         self.news = asyncio.Event()
 
-    def find(self) -> bool:
-        """Whether there is an edge to talk to. One in this data folder may come and go."""
-        self._access = self.named or self._access_file.read()
-        return self._access is not None
+    def find(self) -> Access | None:
+        """The edge to talk to, if there is one. One in this data folder may come and go."""
+        try:
+            return self.named or self._access_file.read()
+        except FleetmeterError as error:
+            raise NoAnswer(str(error)) from error
 
     async def post(self, path: str, message: object, reply: type[Reply], *, timeout_s: float) -> Reply:
-        if self._access is None:
+        if (access := self.find()) is None:
             raise NoAnswer("none is running; start `fleetmeter api`, or set [edge] url")
-        return await self._client.post(self._access.url + path, self._access.token, message, reply, timeout_s=timeout_s)
+        return await self._client.post(access.url + path, access.token, message, reply, timeout_s=timeout_s)
 
     async def adopt(self, policy: Policy) -> None:
         self._use(policy)

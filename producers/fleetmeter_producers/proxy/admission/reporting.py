@@ -52,7 +52,7 @@ class Reporter:
     async def report(self, *, leaving: bool = False) -> None:
         self._link.news.clear()
         try:
-            self._link.in_touch = self._link.find() and await self._exchange(leaving)
+            self._link.in_touch = self._link.find() is not None and await self._exchange(leaving)
             self.trouble = None
         except (NoAnswer, FleetmeterError) as failure:
             self._link.in_touch = False
