@@ -30,8 +30,8 @@ GAP_REASON = "records were lost"
 
 # While batches come this full there is a backlog, and all that can wait does.
 _BACKLOG_BYTES = BATCH_BYTES_MAX // 8
-_BACKLOG_MEMORY_S = 2
-_CATALOG_INTERVAL_IN_BACKLOG_S = 5
+_BACKLOG_MEMORY_S = 3
+_CATALOG_INTERVAL_IN_BACKLOG_S = 3
 
 
 class StalePosition(Exception):
@@ -106,8 +106,8 @@ class Step:
                 if change.added or change.removed or change.positions:
                     self.ledger.commit(snapshot, change)
                 break
-        backlog = sum(map(len, records)) >= _BACKLOG_BYTES
-        self._backlog_until = time.monotonic() + _BACKLOG_MEMORY_S if backlog else 0
+        if sum(map(len, records)) >= _BACKLOG_BYTES:
+            self._backlog_until = time.monotonic() + _BACKLOG_MEMORY_S
         self._publish_if_due()
         return result
 
