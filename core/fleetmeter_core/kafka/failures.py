@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from aiokafka import errors
 from aiokafka.conn import create_conn
+from aiokafka.protocol.metadata import MetadataRequest
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.kafka.security import security_options
@@ -69,7 +70,9 @@ async def _why_unreachable(settings: KafkaSettings, server: str) -> str | None:
     host, _, port = server.rpartition(":")
     options = {"request_timeout_ms": _PROBE_TIMEOUT_S * 1000, **security_options(settings)}
     try:
-        (await create_conn(host.strip("[]"), int(port), **options)).close()
+        with contextlib.closing(await create_conn(host.strip("[]"), int(port), **options)) as connection:
+            # A broker that wants a login hangs up only at the first real request.
+            await connection.send(MetadataRequest([]))
     except (OSError, errors.KafkaError) as error:
         return _cause(settings, error)
     return None

@@ -43,7 +43,7 @@ class Broker:
     username = "fleetmeter"
     password = "test-password"
 
-    def __init__(self, folder, *, secure=False):
+    def __init__(self, folder, *, secure=False, properties=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.address = f"127.0.0.1:{free_port()}"
@@ -52,16 +52,13 @@ class Broker:
         self.daemon = None
         self._java = (tool("java"), *_JAVA_OPTIONS, "-cp", jars() / "*")
         self._config = self.folder / "server.properties"
-        self._config.write_text("".join(f"{name}={value}\n" for name, value in self._properties().items()))
+        properties = properties or self._properties()
+        self._config.write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
         user = ("--add-scram", f"SCRAM-SHA-512=[name={self.username},password={self.password}]") if secure else ()
         run(*self._java, "kafka.tools.StorageTool", "format", "-t", "fleetmeter-test-broker", "-c", self._config, *user)
 
-    def start(self, *, wait=True):
+    def start(self):
         self.daemon = Daemon(*self._java, "kafka.Kafka", self._config)
-        if wait:
-            self.wait_until_started()
-
-    def wait_until_started(self):
         self.daemon.wait_for_output("Kafka Server started")
 
     def kill(self):
@@ -97,6 +94,9 @@ class Broker:
             "auto.create.topics.enable": "false",
             "offsets.topic.replication.factor": 1,
             "offsets.topic.num.partitions": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
+            "transaction.state.log.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
             "group.min.session.timeout.ms": 1000,
             # A killed broker cannot register again until its old session has expired.
