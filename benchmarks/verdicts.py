@@ -12,7 +12,7 @@ from tests.capacity.fleets import HELD_OUT_SEEDS, judged
 from tests.support.books import Books
 
 
-def main(first_seed=HELD_OUT_SEEDS.start, fleets=len(HELD_OUT_SEEDS)):
+def main(first_seed=HELD_OUT_SEEDS.start, fleets=200):
     with tempfile.TemporaryDirectory() as folder:
         nodes = judged(Books(folder), range(first_seed, first_seed + fleets))
     for (planted, found), count in sorted(Counter((node.verdict, row["verdict"]) for node, row in nodes).items()):

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -48,7 +49,7 @@ def command(settings: "Settings", period: "TimeRange", by: str, tenant: str | No
             click.echo(_warning(cache, period.zone))
 
 
-def _readable(rows: list[dict[str, Any]], groups: list[str]) -> "pa.Table":
+def _readable(rows: list[dict[str, Any]], groups: Sequence[str]) -> "pa.Table":
     import pyarrow as pa
 
     def rounded(value: Any, places: int) -> Any:

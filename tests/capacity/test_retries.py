@@ -70,10 +70,19 @@ def test_what_is_a_retry(report, first, at_s, second, retries):
     assert row["retries"] == retries
 
 
-def test_retry_of_links_attempts_that_have_no_fingerprint(report):
-    first = attempt(0, 10, id="first", outcome="error", fingerprint=None)
-    [row] = report(price(per_second="0.1"), *first, *attempt(11, 5, fingerprint=None, retry_of="first"))
-    assert (row["retries"], row["wasted_cost"]) == (1, Decimal(1))
+def test_a_retry_whose_earlier_attempt_is_unknown_wasted_its_own_prompt_time(report):
+    [row] = report(*attempt(0, 5, {"prompt_ms": 3000}, fingerprint=None, retry_of="elsewhere", cached_tokens=44_000))
+    assert (row["retries"], row["reprocessed_tokens"], row["wasted_gpu_seconds"]) == (1, 3000, 3)
+
+
+def test_a_remote_retry_is_costed_by_its_charges(report):
+    remote = {"provider": "openai", "input_tokens": 1_000_000}
+    [row] = report(
+        price(provider="openai", per_million_input=2, per_million_cached="0.5"),
+        *attempt(0, 30, outcome="cancelled", **remote),
+        *attempt(31, 30, cached_tokens=1_000_000, **remote),
+    )
+    assert (row["wasted_cost"], row["wasted_gpu_seconds"], row["retry_cost_ratio"]) == (2, 0, 0.25)
 
 
 def test_the_earlier_attempt_may_be_before_the_range(report):

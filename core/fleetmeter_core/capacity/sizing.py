@@ -89,7 +89,7 @@ class Sizer:
     def node_range(self, target: Target, plan: Plan) -> tuple[int, int | None]:
         """The nodes needed if speeds are better and worse than measured. None if slower nodes cannot do it."""
         faster, slower = (self.smallest(target, [plan.slots], 1 + sign * SPEED_DOUBT, plan.nodes) for sign in (1, -1))
-        return min((faster or plan).nodes, plan.nodes), slower and max(slower.nodes, plan.nodes)
+        return min((faster or plan).nodes, plan.nodes), max(slower.nodes, plan.nodes) if slower else None
 
     def _fewest_nodes(self, target: Target, start: Plan, speed: float) -> Plan | None:
         too_few, enough = 0, start

@@ -112,6 +112,11 @@ class _Finding(NamedTuple):
     advice: str | None
 
 
+class _Crowding(NamedTuple):
+    slots: int
+    reason: str
+
+
 def diagnose(fleet: Sequence[Evidence]) -> list[Diagnosis]:
     """A diagnosis for each, worst first."""
     peers: defaultdict[tuple[str, str | None], list[_Case]] = defaultdict(list)
@@ -135,7 +140,7 @@ class _Case:
             past = compare(self.curve, Curve(evidence.cells[:change]))
             if past.surely_below(REGRESSED_RATIO):
                 self.past, self.regressed_since = past, from_microseconds(era[0].period_us)
-        self.slots, self.crowding = self._waiting_in_server() or self._past_knee() or (None, "")
+        self.crowding = self._waiting_in_server() or self._past_knee()
 
     def diagnosis(self, cases: Sequence["_Case"]) -> Diagnosis:
         evidence, load = self.evidence, self.load
@@ -156,7 +161,7 @@ class _Case:
             prefill_share=_mean(load.prompt_ms, load.prompt_ms + load.decode_ms, places=3),
             peer_node=peer_node,
             peer_decode_tps=round(peer.other_tps, 2) if peer else None,
-            recommended_slots=self.slots,
+            recommended_slots=self.crowding.slots if self.crowding else None,
             past_decode_tps=round(self.past.other_tps, 2) if self.past else None,
             regressed_since=self.regressed_since,
             hardware=evidence.hardware,
@@ -185,8 +190,8 @@ class _Case:
                 f"It decodes {peer.tps:.1f} tok/s where {peer_node} does {peer.other_tps:.1f} at like concurrency.",
                 "Choose a smaller model or quantization for this node.",
             )
-        if self.slots:
-            yield _Finding("oversubscribed", self.crowding, f"Set slots = {self.slots} for this upstream.")
+        if crowding := self.crowding:
+            yield _Finding("oversubscribed", crowding.reason, f"Set slots = {crowding.slots} for this upstream.")
         if self._queue_is_high() and not too_small and not self.past:
             yield _Finding(
                 "busy",
@@ -222,7 +227,7 @@ class _Case:
         high_ms = min(max(LONG_WAIT_SHARE * call_ms, LONG_WAIT_MIN_MS), HIGH_QUEUE_MS)
         return load.queued_ms / load.queued_calls >= high_ms
 
-    def _waiting_in_server(self) -> tuple[int, str] | None:
+    def _waiting_in_server(self) -> _Crowding | None:
         load = self.load
         if not load.waits_in_server:
             return None
@@ -236,20 +241,22 @@ class _Case:
         # If the server ran all that it was sent, they waited for a model to load or for a neighbour's prompt.
         if overlap.sent <= overlap.running:
             return None
-        return overlap.running, (
+        return _Crowding(
+            overlap.running,
             f"{load.long_server_wait_calls / load.server_wait_calls:.0%} of its calls wait inside the server, "
-            f"which was sent {overlap.sent} at once and runs {overlap.running}."
+            f"which was sent {overlap.sent} at once and runs {overlap.running}.",
         )
 
-    def _past_knee(self) -> tuple[int, str] | None:
+    def _past_knee(self) -> _Crowding | None:
         point = knee(self.curve) if self.curve.calls >= CALLS_MIN else None
         if point is None:
             return None
         last = self.curve.points[-1]
-        return point.level, (
+        return _Crowding(
+            point.level,
             f"From {point.level} to {last.level} calls at once, each falls from {math.exp(point.log_tps):.1f} to "
             f"{math.exp(last.log_tps):.1f} tok/s, and the total goes from {math.exp(point.log_total_tps):.0f} to "
-            f"{math.exp(last.log_total_tps):.0f}."
+            f"{math.exp(last.log_total_tps):.0f}.",
         )
 
 

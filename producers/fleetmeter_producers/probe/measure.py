@@ -1,4 +1,4 @@
-"""The steps of a probe. Each is sized from the speeds found so far, so that slow and fast servers take about as long."""
+"""The steps of a probe. Each is sized from the speeds found so far, so that a slow server takes no longer."""
 
 import asyncio
 import statistics

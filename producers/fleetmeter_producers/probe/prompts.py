@@ -5,7 +5,10 @@ import random
 # It asks for a long reply, since some servers cannot be made to go on.
 STORY = "Write a very long story about a lighthouse keeper."
 
-_WORDS = ["river", "stone", "light", "window", "garden", "paper", "winter", "market", "bridge", "music", "water", "table", "horse", "field", "letter", "night", "open", "carry", "follow", "build", "watch", "answer", "travel", "small", "green", "quiet", "early", "heavy", "warm", "under", "beside", "after"]
+_WORDS = (
+    *("river", "stone", "light", "window", "garden", "paper", "winter", "market", "bridge", "music", "water"),
+    *("open", "carry", "follow", "build", "watch", "answer", "small", "green", "quiet", "early", "under", "after"),
+)
 
 
 def fresh_prompt(words: int) -> str:

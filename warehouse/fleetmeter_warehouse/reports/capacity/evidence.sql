@@ -19,7 +19,7 @@ WITH calls AS (
     FROM {measured}
     WHERE locality = 'local' AND ended_at >= $past AND ended_at < $until AND ($model IS NULL OR model = $model)
 ),
-cells AS (
+cells AS MATERIALIZED (
     SELECT
         node, model, quantization, hardware, period_us, level,
         period_us >= epoch_us($since) AS in_range,

@@ -15,8 +15,10 @@ from fleetmeter_core.capacity.verdicts import LONG_PROMPT_TOKENS
 from fleetmeter_core.control.base import MONEY_PLACES
 from fleetmeter_core.control.finance import NodeCost, node_cost_at
 from fleetmeter_warehouse.reports.capacity.reading import fetch, recorded_range, table_of
-from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
+from fleetmeter_warehouse.reports.planner import totals
+from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Answer, Reader, template
+from fleetmeter_warehouse.reports.selection import Filters, Selection, parse_list
 from fleetmeter_warehouse.schema import MONEY
 from fleetmeter_warehouse.sql import render
 
@@ -25,6 +27,8 @@ GROUPS = ("model", "node", "tenant")
 RETRY_GAP_MAX = timedelta(minutes=10)
 # How far before the range an earlier attempt is looked for.
 LOOK_BACK = timedelta(hours=1)
+# A stack's speed on cold prompts is taken from files spread over the range, with about this many calls in all.
+PACE_CALLS = 600_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,26 +70,22 @@ class Cache:
     cache_stopped_since: datetime | None
 
 
-def parse_groups(by: str) -> list[str]:
-    groups = list(dict.fromkeys(name.strip() for name in by.split(",")))
-    for name in groups:
-        if name not in GROUPS:
-            raise BadParameter("by", f"{quoted(name)} is not one of {', '.join(GROUPS)}.")
-    return groups
+def parse_groups(by: str) -> Sequence[str]:
+    return parse_list("by", by, GROUPS) or GROUPS
 
 
 def retries(reader: Reader, period: TimeRange, by: Sequence[str] = GROUPS, tenant: str | None = None) -> Answer:
     """Most retries first, with each node and model's `caches` beside them. `by` comes from `parse_groups`."""
     since, until = recorded_range(reader.snapshot, period)
-    files = reader.snapshot.files("call", since - LOOK_BACK, until)
-    scope = {"since": since, "until": until, "tenant": tenant}
-    totals = fetch(reader, "totals", files, scope)
-    rules = {"gap": RETRY_GAP_MAX, "long_prompt_tokens": LONG_PROMPT_TOKENS, "reused_below": REUSED_BELOW_SHARE}
-    attempts = fetch(reader, "attempts", files, scope | rules | {"look_back": LOOK_BACK}, totals=totals)
+    attempts = _attempts(reader, since, until, tenant)
+    selection = Selection(
+        TimeRange(min(since, until), until), Filters.of({"tenant": None if tenant is None else [tenant]})
+    )
     caches = table_of(Cache, list(_caches(attempts)))
     rows = reader.query(
         render(template("capacity/retry_sums"), reader.snapshot, by=", ".join(by)),
         {"worst_first": list(get_args(CacheState))},
+        totals=totals(reader, selection, GROUPS, None, ("calls", "microseconds", "cost"), limit_rows=False),
         retries=attempts,
         rates=table_of(_Rate, list(_rates(reader.snapshot.controls(NodeCost), since, until))),
         caches=caches,
@@ -95,6 +95,15 @@ def retries(reader: Reader, period: TimeRange, by: Sequence[str] = GROUPS, tenan
     costs = pa.array([cost if cost is None else round(cost / 3600, MONEY_PLACES) for cost in hourly], MONEY)
     rows = rows.set_column(rows.column_names.index("wasted_gpu_cost"), "wasted_gpu_cost", costs)
     return Answer(rows, {"caches": caches.to_pylist()})
+
+
+def _attempts(reader: Reader, since: datetime, until: datetime, tenant: str | None) -> pa.Table:
+    files = reader.snapshot.files("call", since - LOOK_BACK, until)
+    troubled = fetch(reader, "troubled", files, {"since": since - LOOK_BACK, "until": until, "tenant": tenant})
+    stride = 1 + sum(file.rows for file in files) // PACE_CALLS
+    paces = fetch(reader, "paces", files[::-stride], {})
+    rules = {"gap": RETRY_GAP_MAX, "long_prompt_tokens": LONG_PROMPT_TOKENS, "reused_below": REUSED_BELOW_SHARE}
+    return fetch(reader, "attempts", [], rules | {"since": since}, troubled=troubled, paces=paces)
 
 
 def _rates(costs: Sequence[NodeCost], since: datetime, until: datetime) -> Iterator[_Rate]:

@@ -6,10 +6,9 @@ WITH sums AS (
         sum(prompt_tokens) AS prompt_tokens,
         sum(reprocessed_tokens) AS reprocessed_tokens,
         count_if(estimated) AS estimated_retries,
-        count(node_seconds) AS timed_retries,
-        sum(node_seconds) AS retry_node_seconds,
-        count_if(cost > 0) AS charged_retries,
-        sum(cost) AS retry_cost,
+        sum(duration_ms) * 1000 AS retry_microseconds,
+        count(remote_cost) AS charged_retries,
+        sum(remote_cost) AS remote_retry_cost,
         sum(wasted_node_seconds * coalesce(gpus, 1)) AS wasted_gpu_seconds,
         sum((wasted_node_seconds * gpus)::DECIMAL(20, 6) * per_gpu_hour) AS wasted_gpu_cost_times_3600,
         sum(wasted_cost) AS wasted_cost
@@ -32,13 +31,12 @@ SELECT
     round(coalesce(sum(wasted_gpu_seconds), 0), 3) AS wasted_gpu_seconds,
     sum(wasted_gpu_cost_times_3600) AS wasted_gpu_cost,
     sum(wasted_cost) AS wasted_cost,
-    -- By the node's time where the calls were local, and else by their charges.
+    -- Remote calls cost their charges, and local ones their time.
     round(coalesce(
-        sum(retry_node_seconds) / nullif(sum(timed_retries), 0)
-            / nullif((sum(node_seconds) - sum(retry_node_seconds)) / nullif(sum(timed_calls) - sum(timed_retries), 0), 0),
-        sum(retry_cost) / nullif(sum(charged_retries), 0)
-            / nullif((sum(cost) - sum(retry_cost)) / nullif(sum(charged_calls) - sum(charged_retries), 0), 0)
-    ), 3) AS retry_cost_ratio,
+        CASE WHEN sum(charged_retries) = sum(retries)
+            THEN sum(remote_retry_cost) / nullif(sum(cost) - sum(remote_retry_cost), 0) END,
+        sum(retry_microseconds) / nullif(sum(microseconds) - sum(retry_microseconds), 0)
+    ) * nullif(sum(calls) - sum(retries), 0) / sum(retries), 3) AS retry_cost_ratio,
     arg_min(cache, list_position($worst_first, cache)) AS cache,
     min(cache_stopped_since) AS cache_stopped_since
 FROM joined

@@ -201,7 +201,7 @@ class _Study:
             trial = self._profile.retry
             cost = f"{trial.cost_ratio:.0%} of a cold prompt, as probed" if trial else "a whole cold prompt"
             self._assumptions.append(
-                f"{rate:.1%} of requests are given up {ABANDONED_AT_SHARE:.0%} into their prompt, and a retry costs {cost}."
+                f"{rate:.1%} of requests are given up {ABANDONED_AT_SHARE:.0%} into their prompt. A retry costs {cost}."
             )
         return rate
 

@@ -1,0 +1,21 @@
+-- The calls that failed or say that they are retries, and the others that have their prompts.
+WITH calls AS NOT MATERIALIZED (
+    SELECT *, coalesce(attempt > 0, false) OR retry_of IS NOT NULL AS declared
+    FROM {measured}
+    WHERE ended_at >= $since AND ended_at < $until AND ($tenant IS NULL OR tenant = $tenant)
+)
+SELECT
+    node, model, tenant, fingerprint, declared, streamed, ended_at, cost, input_tokens, duration_ms, prefill_ms,
+    locality = 'local' AS is_local,
+    outcome <> 'ok' AS failed,
+    coalesce(sent_at, ended_at) AS began_at,
+    outcome NOT IN ('refused', 'queue_timeout')
+        AND coalesce(status < 400 OR status IN (408, 499, 500, 502, 504), true)
+        AND coalesce(duration_ms, input_tokens, status) IS NOT NULL AS served,
+    greatest(concurrency, 1) AS sharers,
+    -- A server that reports no hits may still say 0.
+    CASE WHEN cached_tokens > 0 OR inferred_cached_tokens IS NULL THEN cached_tokens END AS reported_hits
+FROM calls
+SEMI JOIN (SELECT fingerprint AS troubled FROM calls WHERE outcome <> 'ok' OR declared)
+    ON fingerprint IS NOT DISTINCT FROM troubled
+WHERE fingerprint IS NOT NULL OR declared
