@@ -14,6 +14,7 @@ import pyarrow as pa
 from fleetmeter_core.events import Name, Time
 from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.catalog import view_sql
+from fleetmeter_warehouse.columns import integers
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange
 from fleetmeter_warehouse.reports.reader import Answer, Reader, template
 from fleetmeter_warehouse.reports.selection import Selection
@@ -90,23 +91,32 @@ def _range(since_us: int, until_us: int) -> TimeRange:
 
 
 def _read(reader: Reader, selection: Selection, page: Page, cursor: _Cursor | None, limit: int) -> pa.Table:
-    period = selection.period
+    """Finding the calls takes a few columns of the whole range, and showing them takes all columns of a few rows."""
     passes, parameters = selection.filters.sql()
     matches = " OR ".join(f"contains(lower({column}), lower($search))" for column in SEARCHED)
     after_cursor, cursor_parameters = _after(cursor) if cursor else ("true", {})
-    order = [*filter(None, [_RANKED_BY.get(page.sort)]), "ended_at", "node", "id"]
-    sql = render(
-        template("calls"),
-        reader.snapshot,
-        calls=view_sql("calls", reader.snapshot, period.since, period.until),
-        in_range=period.sql(),
-        passes=passes,
-        matches=f"({matches})" if page.search else "true",
-        after_cursor=after_cursor,
-        order=", ".join(f"{column} {'ASC' if page.sort == 'oldest' else 'DESC'} NULLS LAST" for column in order),
-        limit=str(limit),
-    )
-    return reader.query(sql, parameters | cursor_parameters | ({"search": page.search} if page.search else {}))
+    parameters |= cursor_parameters | ({"search": page.search} if page.search else {})
+    keys = [*filter(None, [_RANKED_BY.get(page.sort)]), "ended_at", "node", "id"]
+
+    def first(columns: str, in_range: str, order: list[str]) -> pa.Table:
+        sql = render(
+            template("calls"),
+            reader.snapshot,
+            columns=columns,
+            calls=view_sql("calls", reader.snapshot, selection.period.since, selection.period.until),
+            in_range=in_range,
+            passes=passes,
+            matches=f"({matches})" if page.search else "true",
+            after_cursor=after_cursor,
+            order=", ".join(f"{key} {'ASC' if page.sort == 'oldest' else 'DESC'} NULLS LAST" for key in order),
+            limit=str(limit),
+        )
+        return reader.query(sql, parameters)
+
+    # Calls that tie up to the time are told apart in the second step.
+    times_us = integers(first("ended_at", selection.period.sql(), keys[:-2])["ended_at"])
+    times = [f"TIMESTAMPTZ '{from_microseconds(time_us).isoformat()}'" for time_us in set(times_us.tolist())]
+    return first("*", f"ended_at IN ({', '.join(times)})" if times else "false", keys)
 
 
 def _after(cursor: _Cursor) -> tuple[str, dict[str, object]]:

@@ -1,4 +1,4 @@
-SELECT *
+SELECT {columns}
 FROM {calls}
 WHERE {in_range} AND {passes} AND {matches} AND {after_cursor}
 ORDER BY {order}

@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import and_
 from typing import get_args
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core.events import Outcome
-from fleetmeter_warehouse.columns import flags
+from fleetmeter_warehouse.columns import Flags, flags
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 
 DIMENSIONS = ("tenant", "job", "node", "provider", "model", "outcome")
@@ -40,12 +39,11 @@ class Filters:
             parameters |= named
         return " AND ".join(tests), parameters
 
-    def apply(self, rows: pa.Table) -> pa.Table:
-        passes = [
-            flags(pc.is_in(rows[name], pa.array([value or None for value in values], pa.string())))
-            for name, values in self.values
-        ]
-        return rows.filter(reduce(and_, passes)) if passes else rows
+    def passes(self, rows: pa.Table) -> Flags:
+        passing = np.ones(len(rows), bool)
+        for name, values in self.values:
+            passing &= flags(pc.is_in(rows[name], pa.array([value or None for value in values], pa.string())))
+        return passing
 
 
 @dataclass(frozen=True)

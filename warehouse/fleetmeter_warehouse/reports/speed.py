@@ -31,6 +31,7 @@ def speed(
     measures = ["calls", "concurrency_count", "concurrency_sum"]
     measures += [f"{figure}_{part}" for figure in figures for part in parts]
     sums = totals(reader, selection, by, bucket, measures)
+    reader.check_size(len(sums))
     columns = {name: sums[name] for name in sums.column_names if name == "calls" or name not in measures}
     columns["concurrency_mean"] = _mean(sums, "concurrency")
     for figure in figures:

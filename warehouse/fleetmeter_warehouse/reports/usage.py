@@ -22,7 +22,8 @@ def usage(
     """The rows, and one more that is their total. `top` keeps the costliest rows, and leaves the total whole."""
     if top and bucket:
         raise BadParameter("top", "cannot be used with bucket.")
-    rows = totals(reader, selection, by, bucket, USAGE, limit_rows=not top)
+    rows = totals(reader, selection, by, bucket, USAGE)
+    reader.check_size(min(len(rows), top or len(rows)))
     total = pa.table({name: pa.array([pc.sum(rows[name], min_count=0)], rows[name].type) for name in USAGE})
     if top and len(rows):
         order = [("cost", "descending"), ("calls", "descending"), *((key, "ascending") for key in by)]
