@@ -89,7 +89,7 @@ def fault_run(folder, *, kafka, call_count, fault_count, seed, log):
     cost = sum(total[-1] for total in traffic.generated.totals().values())
     return (
         f"Right: {call_count:,} generated calls costing {cost} and {len(client.answered):,} real ones went through "
-        f"{fault_count} faults in {time.monotonic() - started_at_s:.0f} s, under {reader.look_count} looks by a reader. "
+        f"{fault_count} faults in {time.monotonic() - started_at_s:.0f} s. A reader looked {reader.look_count} times. "
         f"Faults: {', '.join(f'{count} {name}' for name, count in sorted(counts.items()))}."
     )
 

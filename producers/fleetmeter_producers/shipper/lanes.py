@@ -20,7 +20,7 @@ from fleetmeter_producers.spool import Lane, lanes
 POLL_INTERVAL_S = 0.5
 # How often to look for new lanes, and for those whose shipper has died.
 CLAIM_INTERVAL_S = 1
-RETRY_INTERVAL_S = 1
+RETRY_INTERVAL_S = 1.0
 DRAIN_TIMEOUT_S = 10
 # Small enough that encoding it does not hold up a proxy's streams.
 READ_BYTES_MAX = 2**20

@@ -21,7 +21,7 @@ async def publish(topic: Topic, records: Iterable[Record]) -> None:
     for record in records:
         by_key[record.key].append(record)
     partitions = list(range(await topic.partition_count()))
-    by_partition = defaultdict(list)
+    by_partition: dict[int, list[Record]] = defaultdict(list)
     for key, keyed in by_key.items():
         by_partition[DefaultPartitioner()(key.encode(), partitions, partitions)] += keyed
     for partition, queued in by_partition.items():

@@ -42,7 +42,7 @@ def run_on_kafka(
             intake = Intake(step, topic, settings, accept_loss=accept_loss)
             if accept_loss:
                 await intake.audit(range(await topic.partition_count()))
-            group = settings.group or f"{settings.topic}.{step.ledger.snapshot().table_id[:8]}"
+            group = settings.group or f"{settings.topic}.{str(step.ledger.snapshot().table_id)[:8]}"
             ends = {partition: span.stop for partition, span in enumerate(await topic.spans())}
             await _Worker(_build_app(group, settings, intake), stop).run(ends if drain else None)
 

@@ -13,6 +13,7 @@ from typing import Any
 import faust
 from aiokafka import TopicPartition, errors
 from aiokafka.consumer.fetcher import FetchResult
+from faust.app import BootStrategy
 from faust.tables import TableManager
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, ConsumerMessage
@@ -28,12 +29,15 @@ _FETCH_WAIT_MS = 1000
 _PREFETCH_PATIENCE_S = 5
 
 
+class _ConsumeOnly(BootStrategy):
+    enable_kafka_producer = False
+    enable_web = False
+
+
 class App(faust.App):
     """An app that only consumes, and whose events are `Fetched`."""
 
-    class BootStrategy(faust.App.BootStrategy):
-        enable_kafka_producer = False
-        enable_web = False
+    BootStrategy = _ConsumeOnly
 
     def __init__(self, group: str, kafka: KafkaSettings, intake: Intake, **options: Any) -> None:
         self.intake = intake
@@ -89,7 +93,7 @@ class _NoTables(TableManager):
         await self.recovery.start()
 
 
-class _Undecoded(faust.Schema):
+class _Undecoded(faust.Schema[None, Fetched]):
     def loads_key(self, app: Any, message: Any, **options: Any) -> Any:
         return None
 
@@ -184,22 +188,10 @@ class _Consumer(driver.Consumer):
     def _to_message(self, tp: TP, record: Fetched) -> ConsumerMessage:
         # Faust would drop a message that lies before the last one, and so undo a rewind.
         self._read_offset.pop(tp, None)
-        generation = self.app.consumer_generation_id
-        return ConsumerMessage(
-            tp.topic,
-            tp.partition,
-            record.start,
-            0,
-            0,
-            None,
-            None,
-            record,
-            None,
-            0,
-            0,
-            tp,
-            generation_id=generation,  # type: ignore[arg-type]
-        )
+        value: Any = record
+        message = ConsumerMessage(tp.topic, tp.partition, record.start, 0, 0, None, None, value, None, tp=tp)
+        message.generation_id = self.app.consumer_generation_id
+        return message
 
     def on_buffer_full(self, tp: TP) -> None:
         """The agent's queue already holds fetching back. Pausing a partition on top costs a second each time."""

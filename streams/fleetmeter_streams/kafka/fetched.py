@@ -43,21 +43,19 @@ class Pending:
         if batch.next_offset <= self.end:
             return 0
         self.missing_count += max(batch.base_offset - self.end, 0)
-        offsets = range(max(batch.base_offset, self.end), batch.next_offset)
+        first = max(batch.base_offset, self.end)
         self.end, self.mark = batch.next_offset, NO_MARK
         if batch.is_control_batch:
             return 0
-        records = list(batch)
-        if len(records) == len(offsets) and records[0].offset == offsets.start:
-            self.offsets += offsets
-        else:
-            records = [record for record in records if record.offset in offsets]
-            self.offsets += [record.offset for record in records]
-            self.missing_count += len(offsets) - len(records)
-        values = [record.value or b"" for record in records]
+        # A list of the records themselves would keep the garbage collector busy.
+        last = None
+        values = [(last := record).value or b"" for record in batch if record.offset >= first]
         self.records += values
-        if records and records[-1].offset == self.end - 1:
-            self.mark = mark_of(records[-1])
+        # Only in a compacted batch are these not the true offsets.
+        self.offsets += range(first, first + len(values))
+        self.missing_count += self.end - first - len(values)
+        if last is not None and last.offset == self.end - 1:
+            self.mark = mark_of(last)
         return max(sum(map(len, values)), len(values) * _RECORD_BYTES_MIN)
 
     def chunk(self, log: str, gap: str | None) -> Chunk:
