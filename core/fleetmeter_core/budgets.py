@@ -49,6 +49,11 @@ def line_of(budget: Budget, today: date) -> Line:
     return next(line for line in lines_of(Account(budget.tenant, budget.job), today) if line.per == budget.per)
 
 
+def is_long_past(line: Line, today: date) -> bool:
+    """Whether no budget can ask about the line again, even if the clock is set back a little."""
+    return line.first_day is not None and (today - line.first_day).days > (32 if line.per == "month" else 1)
+
+
 def resets_at(budget: Budget, today: date, zone: ZoneInfo) -> datetime | None:
     if budget.per == "total":
         return None

@@ -107,7 +107,7 @@ def _states(
 ) -> Iterator[tuple[int, aimd.Cap, str]]:
     """Each state that the cap passes through, with its time and its cause."""
     pushbacks = sorted(pushbacks)
-    runs = np.split(clean_us, np.searchsorted(clean_us, [pushback.ended_us for pushback in pushbacks]))
+    runs: list[Any] = np.split(clean_us, np.searchsorted(clean_us, [pushback.ended_us for pushback in pushbacks]))
     for run, pushback in zip(runs, [*pushbacks, None], strict=True):
         for at_us, grown in aimd.after_clean_calls(cap, rule, run):
             cap = grown

@@ -234,3 +234,25 @@ async def test_a_data_rule_forbids_other_providers_and_sends_them_nothing(fleet,
         assert (cloud.received, len(another.received)) == ([], 1)
         await fleet.decide({"type": "data_rule", "tenant": "acme", "providers": None})
         assert (await fleet.chat(proxy, model="gpt")).status == 200
+
+
+async def test_a_proxy_whose_node_key_is_revoked_stops_serving_and_a_wiped_ledger_opens_no_door(
+    fleet, server, monkeypatch
+):
+    monkeypatch.setenv("FLEETMETER_NODE_KEY", node_key := await fleet.key("node"))
+    key = await fleet.key(tenant="acme")
+    proxy = await fleet.add_proxy(server.url)
+    assert (await fleet.chat(proxy, key=key)).status == 200
+
+    await fleet.stop_edge()
+    real, fleet.books = fleet.books, Books(fleet.folder / "wiped")
+    await fleet.start_edge()
+    await eventually(lambda: "has no keys" in str(proxy.admission._reporter.trouble))
+    assert [(await fleet.chat(proxy, key=sent)).status for sent in (key, None)] == [200, 401]
+
+    await fleet.stop_edge()
+    fleet.books = real
+    await fleet.decide(KeyRevocation(key_id=node_key.rpartition("_")[0]))
+    await fleet.start_edge()
+    await eventually(lambda: not proxy.admission.link.knows_policy)
+    assert (await fleet.chat(proxy, key=key)).status == 503

@@ -1,5 +1,5 @@
 import asyncio
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +9,7 @@ from fleetmeter_api.edge.shares import split
 from fleetmeter_core.aimd import Cap
 from fleetmeter_core.edge import Demand, Report
 from fleetmeter_core.settings.admission import AimdSettings
+from fleetmeter_producers.proxy.admission import reporting
 from fleetmeter_warehouse.caps import Standing
 from tests.support.edges import remote, statuses
 from tests.support.proxies import chat_reply, eventually
@@ -49,7 +50,7 @@ def test_the_fleet_never_passes_its_cap_while_shares_move_and_replies_are_lost(s
 
 
 def throttle(number):
-    at = datetime.now(UTC)
+    at = datetime.now(UTC) - timedelta(seconds=10 - number)
     return {"type": "throttle", "id": f"t{number}", "node": "elsewhere", "provider": "cloud", "credential": "cloud"} | {
         "status": 429,
         "sent_at": at,
@@ -57,7 +58,9 @@ def throttle(number):
     }
 
 
-async def test_a_cut_seen_by_another_node_caps_three_proxies_together_and_outlives_the_edge(fleet, server):
+async def test_a_cut_seen_by_another_node_caps_three_proxies_together_and_outlives_the_edge(fleet, server, monkeypatch):
+    # However slow this machine is, the restart below counts as a short one.
+    monkeypatch.setattr(reporting, "SILENCE_MAX_S", 600)
     proxies = [await fleet.add_proxy(remote(server)) for _ in range(3)]
     credentials = [proxy.admission.pools.credentials["cloud"] for proxy in proxies]
     await fleet.decide(throttle(1), throttle(2))
@@ -86,3 +89,13 @@ async def test_one_busy_proxy_gets_the_shares_of_idle_ones(fleet, server):
     await eventually(lambda: server.in_flight == 16)
     answer.set()
     assert await statuses(calls) == [200] * 20
+
+
+async def test_a_proxy_with_no_share_works_on_when_the_edge_is_gone(fleet, server, monkeypatch):
+    await fleet.decide(*map(throttle, range(4)))
+    proxies = [await fleet.add_proxy(remote(server)) for _ in range(2)]
+    limits = [proxy.admission.pools.credentials["cloud"].limit for proxy in proxies]
+    await eventually(lambda: sorted(limit.capacity for limit in limits) == [0, 1])
+    await fleet.stop_edge()
+    monkeypatch.setattr(reporting, "SILENCE_MAX_S", 0.1)
+    assert [(await fleet.chat(proxy)).status for proxy in proxies] == [200, 200]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
+from datetime import datetime
 from functools import cache
 from importlib.resources import files as package_files
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from fleetmeter_core.budgets import Account, Line, accounts_of, lines_of
+from fleetmeter_core.budgets import Account, Line, accounts_of, is_long_past, lines_of
 from fleetmeter_core.events import Call
 from fleetmeter_core.pricing import to_picos
 from fleetmeter_core.times import MICROSECOND
@@ -19,7 +20,10 @@ from fleetmeter_warehouse.sql import open_duckdb, render, scan
 
 
 class Spend:
-    """Running totals in picos. Files never change, so each snapshot costs only the files that came and went."""
+    """Running totals of the present periods, in picos.
+
+    Files never change, so each snapshot costs only the files that came and went.
+    """
 
     def __init__(self) -> None:
         self._picos: dict[Line, int] = {}
@@ -38,8 +42,10 @@ class Spend:
         picos.update(self._sum(snapshot, files - self._files, known))
         picos.subtract(self._sum(snapshot, self._files - files, known))
         picos.update(self._sum(snapshot, files, accounts - known))
-        self._picos, self._accounts, self._files = picos, accounts, files
-        return picos
+        today = datetime.now(snapshot.billing.zone).date()
+        self._picos = {line: amount for line, amount in picos.items() if not is_long_past(line, today)}
+        self._accounts, self._files = accounts, files
+        return self._picos
 
     def booked(self, snapshot: Snapshot, calls: Mapping[str, Call]) -> set[str]:
         """The labels of those of the calls that the snapshot holds."""

@@ -230,7 +230,7 @@ class Admission:
 
     def _check_policy_known(self) -> None:
         if not self.link.knows_policy:
-            message = "This proxy has not yet reached the edge, so it knows no keys or budgets. Its log says why."
+            message = "This proxy cannot get the keys and budgets from the edge. Its log says why."
             raise Refusal(503, "edge_unavailable", message, retry_after_s=1)
 
 

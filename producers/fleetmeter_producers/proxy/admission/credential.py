@@ -51,7 +51,7 @@ class Credential:
             if self.cap.cut_us > share.changed_us:
                 self.cap = self.cap._replace(calls_max=min(self.cap.calls_max, share.cap.calls_max))
             else:
-                self.cap = aimd.no_later_than(share.cap, time.time_ns() // 1000)
+                self.cap = aimd.within_bounds(aimd.no_later_than(share.cap, time.time_ns() // 1000), self._rule)
         self.share = share
         self._set_capacity()
 

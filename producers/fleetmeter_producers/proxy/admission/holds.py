@@ -1,10 +1,13 @@
 """Money that the edge holds for this proxy's calls."""
 
+import asyncio
 import secrets
 from collections import Counter
 from collections.abc import Sequence
 from time import monotonic
+from weakref import WeakValueDictionary
 
+from fleetmeter_core.budgets import Account
 from fleetmeter_core.edge import HOLD_PATH, HOLD_WAIT_MAX_S, Extent, Hold, HoldReply, HoldRequest
 from fleetmeter_core.events import Call
 from fleetmeter_core.offers import Offer
@@ -14,6 +17,7 @@ from fleetmeter_producers.proxy.admission.client import NoAnswer
 from fleetmeter_producers.proxy.admission.link import EdgeLink
 
 ANSWER_TIMEOUT_S = 3
+ASKING_AT_ONCE = 16
 
 
 class Holds:
@@ -22,8 +26,10 @@ class Holds:
         self.open: dict[str, Hold] = {}
         self.settled: dict[str, Call | None] = {}
         self._link = link
+        self._failed_at = 0.0
         self._waiting_max = max(waiting_max, 1)
         self._waiting: Counter[str] = Counter()
+        self._turns: WeakValueDictionary[Account, asyncio.Semaphore] = WeakValueDictionary()
 
     async def take(
         self, caller: Caller, extent: Extent, offers: Sequence[Offer], *, arrived: float, deadline: float
@@ -37,7 +43,12 @@ class Holds:
         )
         self._waiting[caller.tenant] += 1
         try:
-            reply = await self._ask_until_answered(request, arrived, deadline)
+            began = monotonic()
+            async with self._turns_of(caller):
+                # The edge failed a call ahead of this one, and would take as long to fail each of the rest.
+                if self._failed_at > began:
+                    raise _edge_unavailable(caller.tenant)
+                reply = await self._ask_until_answered(request, arrived, deadline)
         except BaseException:
             # The edge may have granted it, with the reply still on its way.
             self.settle(request.id, None)
@@ -56,6 +67,12 @@ class Holds:
             self.settled[hold_id] = call
             self._link.news.set()
 
+    def _turns_of(self, caller: Caller) -> asyncio.Semaphore:
+        """Calls under the same budgets wait for the same money, so only the oldest few need to ask the edge."""
+        budgets = self._link.policy.budgets_for(caller.tenant, caller.job)
+        account = Account(caller.tenant, caller.job if any(budget.job for budget in budgets) else None)
+        return self._turns.setdefault(account, asyncio.Semaphore(ASKING_AT_ONCE))
+
     async def _ask_until_answered(self, request: HoldRequest, arrived: float, deadline: float) -> HoldReply:
         while True:
             request.waited_s = monotonic() - arrived
@@ -65,8 +82,8 @@ class Holds:
                     HOLD_PATH, request, HoldReply, timeout_s=request.wait_s + ANSWER_TIMEOUT_S
                 )
             except NoAnswer:
-                message = f"Tenant {request.tenant} has a budget, and the edge that keeps it cannot be reached."
-                raise Refusal(503, "edge_unavailable", message, retry_after_s=1) from None
+                self._failed_at = monotonic()
+                raise _edge_unavailable(request.tenant) from None
             if reply.hold or reply.refusal:
                 return reply
             if monotonic() >= deadline:
@@ -75,3 +92,8 @@ class Holds:
                     "A lower max_tokens lets more run at once."
                 )
                 raise Refusal(503, "queue_timeout", message, outcome="queue_timeout", retry_after_s=1)
+
+
+def _edge_unavailable(tenant: str) -> Refusal:
+    message = f"Tenant {tenant} has a budget, and the edge that keeps it cannot be reached."
+    return Refusal(503, "edge_unavailable", message, retry_after_s=1)

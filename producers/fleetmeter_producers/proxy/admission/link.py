@@ -53,6 +53,11 @@ class EdgeLink:
             except OSError as error:
                 log.error("Cannot keep the policy in %s: %s", self._policy_file.path, error.strerror)
 
+    def shut_out(self) -> None:
+        """The edge is up and refuses this node's key, so revocations would never get here."""
+        if self.named is not None:
+            self.knows_policy = False
+
     def reread_policy(self) -> None:
         """With no edge running, commands on this data folder still reach the proxy through the file."""
         if self.named is None and (stored := self._policy_file.read()) is not None:

@@ -20,7 +20,7 @@ from fleetmeter_producers.proxy.admission.client import JsonClient, NoAnswer
 SLOT_PATH = "/fleet/slot"
 RESERVATION_HEADER = b"x-fleetmeter-reservation"
 
-ANSWER_TIMEOUT_S = 1
+ANSWER_TIMEOUT_S = 2
 AVOID_S = 5
 JOBS_KEPT_MAX = 16_384
 

@@ -73,7 +73,11 @@ class Search:
                 self.peers.give_back(task)
 
     def _ask_more(self, asking: "dict[str, asyncio.Task[Reserved | None]]") -> None:
-        for route in sorted(self.routes(), key=self.peers.spare, reverse=True):
+        routes = self.routes()
+        # A peer that hangs never answers, but the edge soon stops listing it.
+        for peer_id in asking.keys() - {route.peer.id for route in routes}:
+            self.peers.give_back(asking.pop(peer_id))
+        for route in sorted(routes, key=self.peers.spare, reverse=True):
             if route.peer.id not in asking and (len(asking) < PEERS_ASKED or self.peers.spare(route) > 0):
                 asking[route.peer.id] = self._ask(route, wait_s=self.deadline - monotonic())
         if not asking and not self.offers:

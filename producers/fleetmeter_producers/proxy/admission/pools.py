@@ -85,7 +85,8 @@ class Pools:
     def join(self, tenant: str, offers: Sequence[Offer], *, for_peer: bool = False) -> Iterator[Waiter]:
         """Stand in the queue for the length of the block. A slot that came and was not taken is given back."""
         waiter = Waiter(tenant, [self.gate(offer) for offer in offers], for_peer=for_peer)
-        if any(offer.credential and self.credentials[offer.credential].is_shared for offer in offers):
+        firsts = (gate.offer.credential for gate in waiter.gates if gate.queue.length == 1)
+        if any(label and self.credentials[label].is_shared for label in firsts):
             self._on_contention()
         self.dispatch()
         try:

@@ -9,6 +9,7 @@ from time import monotonic
 
 from fleetmeter_core.edge import SILENCE_MAX_S, SYNC_INTERVAL_S, SYNC_PATH, Peer, Report, Steering
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.policy import Policy
 from fleetmeter_producers.proxy.admission.client import NoAnswer
 from fleetmeter_producers.proxy.admission.holds import Holds
 from fleetmeter_producers.proxy.admission.link import EdgeLink
@@ -47,7 +48,11 @@ class Reporter:
                 async with asyncio.timeout(CONTENDED_INTERVAL_S if self._is_contended() else SYNC_INTERVAL_S):
                     await self._link.news.wait()
                 await asyncio.sleep(GATHER_S if self._link.in_touch else CONTENDED_INTERVAL_S)
-            await self.report()
+            try:
+                await self.report()
+            except Exception:
+                # If this loop ended, revoked keys would stay in force with nobody the wiser.
+                log.exception("A report to the edge failed.")
 
     async def report(self, *, leaving: bool = False) -> None:
         self._link.news.clear()
@@ -68,15 +73,17 @@ class Reporter:
         try:
             steering = await self._link.post(SYNC_PATH, report, Steering, timeout_s=1 if leaving else SILENCE_MAX_S / 2)
         except NoAnswer as failure:
-            if failure.status == 400:
+            if failure.status in (401, 403):
+                self._link.shut_out()
+            elif failure.status == 400:
                 # One call that the edge cannot read must not block all later reports. The ledger will bring its cost.
                 self._holds.settled |= dict.fromkeys(report.settled)
             raise
-        self._answered_at = monotonic()
         for hold_id in report.settled:
             self._holds.settled.pop(hold_id, None)
         self._introduced = None if steering.introduce else report.introduction or self._introduced
         await self._apply(steering)
+        self._answered_at = monotonic()
         if self._holds.settled or (steering.introduce and self.url):
             self._link.news.set()
         return True
@@ -116,12 +123,14 @@ class Reporter:
                 self._link.news.set()
         self._pools.dispatch()
         if steering.policy is not None:
-            if self._link.policy.holders_by_digest.keys() - steering.policy.holders_by_digest.keys() or (
-                steering.policy.keyed and not self._link.policy.keyed
-            ):
-                self._reservations.renew_token()
-            await self._link.adopt(steering.policy)
-            self._link.news.set()
+            await self._adopt(steering.policy)
+
+    async def _adopt(self, policy: Policy) -> None:
+        before = self._link.policy
+        await self._link.adopt(policy)
+        if policy.keyed != before.keyed or before.holders_by_digest.keys() - policy.holders_by_digest.keys():
+            self._reservations.renew_token()
+        self._link.news.set()
 
     def _go_alone(self) -> None:
         try:
@@ -135,7 +144,8 @@ class Reporter:
         self._pools.dispatch()
         if self.trouble and not self._complained:
             self._complained = True
-            log.warning("Cannot use the edge: %s. Calls under a budget get 503, and the rest go on.", self.trouble)
+            affected = "Calls under a budget" if self._link.knows_policy else "All calls"
+            log.warning("Cannot use the edge: %s. %s get 503 until that is mended.", self.trouble, affected)
 
     def _is_contended(self) -> bool:
         credentials = self._pools.credentials
