@@ -40,6 +40,7 @@ class ChatParser(Parser):
     def __init__(self) -> None:
         super().__init__()
         self._last_choice: int | None = None
+        self._finished_choices: set[int | None] = set()
         self._output_tokens_by_choice: dict[int | None, int] = {}
         self._has_usage = False
 
@@ -75,8 +76,9 @@ class ChatParser(Parser):
         if choice.index:
             reading.choices = max(reading.choices, choice.index + 1)
         if choice.finish_reason:
-            reading.complete = True
             self._last_choice = choice.index
+            self._finished_choices.add(choice.index)
+            reading.complete = len(self._finished_choices) >= reading.choices
 
     def _read_usage(self, event: _Event) -> None:
         reading, usage = self.reading, event.usage
