@@ -1,6 +1,7 @@
 """Workers on a real Kafka."""
 
 import asyncio
+import shutil
 import signal
 import time
 
@@ -203,3 +204,23 @@ def test_a_commit_that_outlasts_the_session_keeps_the_worker_in_its_group(tmp_pa
     site.drain(Slow)
     before, after = members_around_commit
     assert len(before) == 1 and after == before
+
+
+def test_a_restored_backup_catches_up_from_the_topic(kafka_site, tmp_path):
+    site, ledger = kafka_site, kafka_site.data_dir / "ledger"
+    backup = Site(
+        tmp_path / "backup", kafka={"servers": site.settings.kafka.servers, "topic": site.settings.kafka.topic}
+    )
+    site.publish(*calls(5))
+    site.drain()
+
+    shutil.copytree(ledger / "_delta_log", backup.data_dir / "ledger" / "_delta_log")
+    site.publish(*calls(5))
+    site.drain()
+    for folder in ledger.glob("kind=*"):
+        shutil.copytree(folder, backup.data_dir / "ledger" / folder.name)
+
+    assert backup.call_count() == 5
+    backup.drain()
+    assert sorted(backup.column("SELECT id FROM calls")) == sorted(site.column("SELECT id FROM calls"))
+    assert backup.call_count() == 10
