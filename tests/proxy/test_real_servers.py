@@ -35,6 +35,7 @@ def stored(proxy):
 
 
 @on_both
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_openai_chat_and_completions(front):
     chat, completions = gpt(front).chat.completions, gpt(front).completions
     text = {"model": MODEL, "prompt": TEXT, "max_tokens": 5, **GREEDY}

@@ -102,7 +102,7 @@ class Server:
     def ask(self) -> asyncio.Task[None] | None:
         """Begin to ask the server what it serves, unless it was asked a moment ago."""
         if self._asking is None and monotonic() >= self._rested_at:
-            self._asking = asyncio.create_task(self._refresh())
+            self._asking = asyncio.create_task(self._discover())
         return self._asking
 
     def tend(self) -> None:
@@ -115,16 +115,11 @@ class Server:
         if self._asking:
             self._asking.cancel()
 
-    async def discover(self) -> None:
-        """Ask the server now. Raise OSError if it is down."""
-        async with asyncio.timeout(DISCOVERY_TIMEOUT_S):
-            self.findings = await discover(self.upstream, self._get)
-        self._list_offers()
-
-    async def _refresh(self) -> None:
+    async def _discover(self) -> None:
         began, upstream = monotonic(), self.upstream
         try:
-            await self.discover()
+            async with asyncio.timeout(DISCOVERY_TIMEOUT_S):
+                self.findings = await discover(upstream, self._get)
         except OSError as error:
             if self.up is not False:
                 log.warning("Cannot reach the upstream at %s: %s. Trying on.", upstream.url, reason(error))
@@ -133,6 +128,7 @@ class Server:
             if self.up is False:
                 log.info("The upstream at %s is up.", upstream.url)
             self.up = True
+            self._list_offers()
             self._on_change()
         finally:
             now = monotonic()

@@ -8,15 +8,16 @@ import msgspec
 
 from fleetmeter_core.events import NAME_LENGTH_MAX
 from fleetmeter_producers.wire.formats import Format
-from fleetmeter_producers.wire.reading import CHARACTERS_PER_TOKEN, count
+from fleetmeter_producers.wire.reading import CHARACTERS_PER_TOKEN
 
 # In the order in which a chat template puts them, so that a conversation that grows keeps its prefix.
 _PROMPT_FIELDS = (
     *("tools", "system", "instructions", "previous_response_id", "context", "query"),
     *("messages", "input", "prompt", "suffix", "documents", "texts", "images"),
 )
-_OUTPUT_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
-_CONTROL_FIELDS = frozenset(("model", "stream", "stream_options", "options", "n", *_OUTPUT_LIMIT_FIELDS))
+_CONTROL_FIELDS = frozenset(("model", "stream", "stream_options"))
+# Ollama matches field names whatever their case, and budgets read the limits in its `options`.
+_EXACT_FIELDS = _CONTROL_FIELDS | {"options"}
 _ATTACHMENT = re.compile(rb'"(?:data:[^,"]{0,100},)?[A-Za-z0-9+/=]{1000,}+')
 # A model sees an image as a few hundred to a few thousand tokens, whatever its size in bytes.
 ATTACHMENT_TOKENS = 1000
@@ -35,8 +36,6 @@ class ModelRequest:
     # Empty if the client named none, which llama.cpp allows.
     model: str
     streamed: bool
-    # The most tokens that the reply can hold, over all choices, if the request limits them.
-    output_tokens_max: int | None
     # What to send on, and whether that asks for a usage event that the client did not.
     body: bytes
     added_usage: bool
@@ -64,21 +63,21 @@ def parse_request(format: Format, body: bytes) -> ModelRequest:
     except RecursionError:
         raise BadRequest("The body is nested too deeply.") from None
     _check(fields, control)
-    streamed = format.generates and (format.streams_by_default if (s := control.get("stream")) is None else s)
+    asked = control.get("stream")
+    streamed = format.generates and (format.streams_by_default if asked is None else asked)
     options = control.get("stream_options") or {}
     added_usage = streamed and format.usage_on_request and options.get("include_usage") is not True
     if added_usage:
         body = msgspec.json.encode(fields | {"stream_options": options | {"include_usage": True}})
     prompt = b"".join([fields[name] for name in _PROMPT_FIELDS if name in fields])
     model = control.get("model") or ""
-    return ModelRequest(format, model, streamed, _output_tokens_max(control), body, added_usage, prompt)
+    return ModelRequest(format, model, streamed, body, added_usage, prompt)
 
 
 def _check(fields: dict[str, msgspec.Raw], control: dict[str, Any]) -> None:
     """Refuse whatever a server could read otherwise than the proxy does, since it would be metered wrongly."""
     for name in fields:
-        # Ollama matches field names whatever their case.
-        if name not in _CONTROL_FIELDS and name.casefold() in _CONTROL_FIELDS:
+        if name not in _EXACT_FIELDS and name.casefold() in _EXACT_FIELDS:
             raise BadRequest(f"Write the field {name!r} as {name.casefold()!r}.")
     for name, kind, wanted in (
         ("model", str, "text"),
@@ -91,13 +90,3 @@ def _check(fields: dict[str, msgspec.Raw], control: dict[str, Any]) -> None:
         raise BadRequest(f"`model` is longer than {NAME_LENGTH_MAX} characters.")
     if "background" in fields and bytes(fields["background"]) == b"true":
         raise BadRequest("A background response cannot be metered, since it ends after its call. Stream it instead.")
-
-
-def _output_tokens_max(control: dict[str, Any]) -> int | None:
-    limits = [count(control[name]) for name in _OUTPUT_LIMIT_FIELDS if control.get(name) is not None]
-    if "options" in control:
-        limits.append(count(control, "options", "num_predict"))
-    # Servers differ in which limit wins, and to some 0 or -1 means none.
-    if not limits or not all(limits):
-        return None
-    return max(filter(None, limits)) * (count(control.get("n")) or 1)
