@@ -1,0 +1,43 @@
+// The dashboard knows Fleetmeter by its public API alone.
+
+const KEY_ITEM = "fleetmeter-key";
+const TIMEOUT_MS = 60_000;
+
+export class ApiError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const key = {
+  get: () => sessionStorage.getItem(KEY_ITEM),
+  set: (secret) => sessionStorage.setItem(KEY_ITEM, secret),
+  forget: () => sessionStorage.removeItem(KEY_ITEM),
+};
+
+/** Relative, so that the dashboard also works under a reverse proxy's prefix. */
+export function url(route, parameters = {}) {
+  const given = Object.entries(parameters).filter(([, value]) => value != null);
+  const query = new URLSearchParams(given.map(([name, value]) => [name, value.toISOString?.() ?? value]));
+  return `v1/${route}?${query}`;
+}
+
+export async function request(target) {
+  const headers = key.get() ? { Authorization: `Bearer ${key.get()}` } : {};
+  const response = await fetch(target, { headers, signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
+    throw new ApiError(0, "Fleetmeter's API does not answer.");
+  });
+  if (response.ok) return response;
+  const { detail } = await response.json().catch(() => ({}));
+  throw new ApiError(response.status, typeof detail === "string" ? detail : `The API answered ${response.status}.`);
+}
+
+export const ask = async (target) => (await request(target)).json();
+
+/** A link cannot carry the key, so the file is fetched first. */
+export async function download(target, name) {
+  const href = URL.createObjectURL(await (await request(target)).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), TIMEOUT_MS);
+}

@@ -1,0 +1,65 @@
+// Figures as people read them. Null means not measured, and shows as a dash, never as zero.
+
+export const NOT_MEASURED = "–";
+
+const LOCALE = "en-US";
+const measured = (format) => (value) => (value == null ? NOT_MEASURED : format(value));
+const numbers = (options) => new Intl.NumberFormat(LOCALE, options).format;
+const times = (options) => {
+  const { format } = new Intl.DateTimeFormat(LOCALE, { hourCycle: "h23", ...options });
+  return measured((time) => format(new Date(time)));
+};
+
+const whole = numbers({ maximumFractionDigits: 0 });
+const threeDigits = numbers({ maximumSignificantDigits: 3 });
+
+export const count = measured(whole);
+export const figure = measured((value) => (Math.abs(value) >= 100 ? whole(value) : threeDigits(value)));
+export const compact = measured(numbers({ notation: "compact", maximumSignificantDigits: 3 }));
+export const percent = measured(numbers({ style: "percent", maximumSignificantDigits: 2, maximumFractionDigits: 1, roundingPriority: "lessPrecision" }));
+export const rate = measured((tokensPerSecond) => `${figure(tokensPerSecond)} tok/s`);
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const words = (name) => name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " ");
+
+export const duration = measured((ms) => {
+  if (ms === 0) return "0";
+  if (ms < 10) return `${+ms.toFixed(1)} ms`;
+  if (ms < 999.5) return `${whole(ms)} ms`;
+  if (ms < 600_000) return `${figure(ms / 1000)} s`;
+  return ms < 7_200_000 ? `${figure(ms / 60_000)} min` : `${figure(ms / 3_600_000)} h`;
+});
+export const seconds = measured((value) => duration(value * 1000));
+
+export const bytes = measured((value) => {
+  const power = Math.min(Math.floor(Math.log10(value || 1) / 3), 4);
+  return `${figure(value / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+});
+
+let cents, fractions, ticks;
+
+export function useCurrency(currency) {
+  const style = { style: "currency", currency };
+  cents = numbers(style);
+  fractions = numbers({ ...style, maximumSignificantDigits: 2 });
+  ticks = numbers({ ...style, trailingZeroDisplay: "stripIfInteger" });
+}
+
+// The API's money is a decimal string, which Intl rounds without passing it through a float.
+export const money = measured((amount) => (+amount && Math.abs(amount) < 0.01 ? fractions(amount) : cents(amount)));
+export const moneyTick = (amount) => (amount && amount < 0.1 ? fractions(amount) : ticks(amount));
+
+export const clock = times({ hour: "2-digit", minute: "2-digit" });
+export const second = times({ hour: "2-digit", minute: "2-digit", second: "2-digit" });
+export const day = times({ month: "short", day: "numeric" });
+export const month = times({ month: "long", year: "numeric" });
+export const minute = times({ month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+export const instant = times({ month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit" });
+export const weekday = times({ weekday: "short", month: "short", day: "numeric" });
+
+export const ago = measured((time) => {
+  const elapsed = Math.max(0, Date.now() - new Date(time)) / 1000;
+  if (elapsed < 5) return "just now";
+  if (elapsed < 90) return `${whole(elapsed)} s ago`;
+  if (elapsed < 5400) return `${whole(elapsed / 60)} min ago`;
+  return elapsed < 172_800 ? `${whole(elapsed / 3600)} h ago` : `${whole(elapsed / 86_400)} days ago`;
+});

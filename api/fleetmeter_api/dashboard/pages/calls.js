@@ -1,0 +1,121 @@
+import { address, change, setting } from "../address.js";
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { badge, facts, field, form, label, number, select, table, text } from "../parts.js";
+import { GREY } from "../series.js";
+import { modelName, NO_CALLS } from "./shared.js";
+
+const CALLS_PER_PAGE = 25;
+const TONES = { ok: "good", cancelled: "quiet", refused: "warn", queue_timeout: "warn", interrupted: "bad", error: "bad" };
+const SORTS = ["newest", "oldest", "slowest", "costliest"];
+
+const outcome = (call) => badge(call.outcome.replace("_", " ") + (call.status >= 400 ? ` ${call.status}` : ""), TONES[call.outcome]);
+const cost = (call) => (call.cost === null ? "unpriced" : format.money(call.cost));
+const callAddress = ({ id, node, ended_at }) => address({ call: id, call_node: node, call_ended: ended_at });
+
+// A search may read every call in the range, so it is not asked again and again.
+const isSearch = () => ["search", "job", "sort", "cursor"].some((name) => setting(name) && setting(name) !== "newest");
+
+function searchForm() {
+  const submit = ({ target }) => target.form.requestSubmit();
+  const choice = (name, choices) => select({ name, onchange: submit }, choices, setting(name));
+  return form(".controls", (fields) => change({ ...fields, cursor: null }),
+    field("Search", h("input", { name: "search", type: "search", placeholder: "Id, tenant, job, node or model", value: setting("search") })),
+    field("Job", h("input", { name: "job", placeholder: "Exact name", value: setting("job") })),
+    field("Outcome", choice("outcome", [["", "Any"], ...Object.keys(TONES).map((name) => [name, format.words(name)])])),
+    field("Order", choice("sort", SORTS.map((name) => [name, `${format.words(name)} first`]))),
+    h("button", "Search"),
+  );
+}
+
+async function list(view) {
+  const asked = Object.fromEntries(["search", "job", "outcome", "sort", "cursor"].map((name) => [name, setting(name)]));
+  const { data, next_cursor } = await view.report("calls", { ...asked, limit: CALLS_PER_PAGE });
+  const columns = [
+    text("Ended", (call) => h("a.link", { href: callAddress(call) }, format.instant(call.ended_at))),
+    text("Tenant", (call) => label(call.tenant)),
+    text("Job", (call) => label(call.job ?? format.NOT_MEASURED)),
+    text("Node", (call) => label(call.node)),
+    text("Model", (call) => label(modelName(call))),
+    text("Outcome", outcome),
+    number("Input", (call) => format.count(call.input_tokens)),
+    number("Output", (call) => format.count(call.output_tokens)),
+    number("Queued", (call) => format.duration(call.queued_ms)),
+    number("Ran", (call) => format.seconds(call.seconds)),
+    number("Cost", cost),
+  ];
+  const pager = (asked.cursor || next_cursor) && h("div.pager",
+    asked.cursor && h("a.button", { href: address({ cursor: null }) }, "First page"),
+    next_cursor && h("a.button", { href: address({ cursor: next_cursor, call: null, call_node: null, call_ended: null }) }, "Next page"),
+  );
+  return data.length ? [table(data, columns, (call) => ({ "aria-current": call.id === setting("call") && "true" })), pager] : null;
+}
+
+/** An id alone names no call: two nodes may mint the same. */
+async function detail(view) {
+  const { data } = await view.get("calls", { id: setting("call"), node: setting("call_node"), since: setting("call_ended"), sort: "oldest", limit: 1 });
+  const [call] = data;
+  if (!call) return null;
+  const close = h("a.button", { href: address({ call: null, call_node: null, call_ended: null }) }, "Close");
+  return [h("div.spread", h("span", h("code", call.id), " ", outcome(call)), close), timeline(call), callFacts(call)];
+}
+
+function phases(call) {
+  const ranMs = call.seconds === null ? null : call.seconds * 1000;
+  const promptMs = call.prompt_ms ?? call.first_token_ms;
+  const decodeMs = call.decode_ms ?? (ranMs === null || call.first_token_ms === null ? null : Math.max(ranMs - call.first_token_ms, 0));
+  // The server's own timings leave out the network, and any wait inside it.
+  const restMs = ranMs === null ? null : Math.max(ranMs - promptMs - decodeMs, 0);
+  const measured = promptMs !== null || decodeMs !== null;
+  return [
+    { name: "Queue", ms: call.queued_ms, color: "var(--series-3)" },
+    { name: measured ? "Network and server" : "At the server", ms: restMs, color: GREY },
+    { name: "Prompt", ms: promptMs, color: "var(--series-2)", speed: call.prompt_tps },
+    { name: "Decode", ms: decodeMs, color: "var(--series-1)", speed: call.decode_tps },
+  ];
+}
+
+function timeline(call) {
+  const parts = phases(call);
+  const totalMs = d3.sum(parts, ({ ms }) => ms);
+  const width = (ms) => `${(100 * ms) / (totalMs || 1)}%`;
+  const line = ({ name, ms, color, speed }, index) => {
+    const start = width(d3.sum(parts.slice(0, index), ({ ms }) => ms));
+    return [
+      h("span", name),
+      h("span.track", ms !== null && h("i", { style: { marginLeft: start, width: width(ms), background: color } })),
+      h("span.number", speed != null && h("span.detail", `${format.rate(speed)} · `), ms === null ? h("span.quiet", "not measured") : format.duration(ms)),
+    ];
+  };
+  return h("div.timeline", parts.map(line));
+}
+
+function callFacts(call) {
+  const tokens = (all, part, partName) =>
+    all === null ? null : `${call.tokens_estimated ? "about " : ""}${format.count(all)}${part ? `, ${format.count(part)} ${partName}` : ""}`;
+  const ifKnown = (value, shown) => (value === null ? null : shown(value));
+  return facts({
+    Ended: format.instant(call.ended_at),
+    Tenant: call.tenant,
+    Job: call.job,
+    Node: call.hardware ? `${call.node} (${call.hardware})` : call.node,
+    Model: modelName(call),
+    Credential: call.credential,
+    "Input tokens": tokens(call.input_tokens, call.cached_tokens, "cached"),
+    "Output tokens": tokens(call.output_tokens, call.reasoning_tokens, "reasoning"),
+    "First token": ifKnown(call.first_token_ms, format.duration),
+    "Calls at once": ifKnown(call.concurrency, format.figure),
+    Cost: cost(call),
+    "Retry of": ifKnown(call.retry_of, (id) => h("a.link", { href: callAddress({ id }) }, id)),
+  });
+}
+
+export default {
+  title: "Calls",
+  question: "Find a call, and see where its time went.",
+  filters: ["tenant", "node", "model"],
+  panels: () => [
+    setting("call") && { title: "One call", show: detail, once: true, empty: ["No such call", "It may belong to another tenant, or to an import that was undone."] },
+    { title: "Calls", note: "Choose a call's time to see its timeline", controls: searchForm, show: list, once: isSearch(), empty: ["No calls match", NO_CALLS[1]] },
+  ],
+};

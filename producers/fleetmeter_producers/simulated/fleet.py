@@ -1,0 +1,166 @@
+"""The demo's fleet: its servers, its tenants' work, and what they pay. Every figure is made up."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+
+from fleetmeter_core.control.admission import Budget
+from fleetmeter_core.control.base import ControlEvent
+from fleetmeter_core.control.finance import NodeCost
+from fleetmeter_core.control.prices import Price
+from fleetmeter_core.events import LOCAL_PROVIDER, Locality
+from fleetmeter_producers.simulated.engine import Profile
+
+# The node whose proxy relays the remote calls.
+GATEWAY = "gateway"
+CLOUD = "cloudco"
+CODER, CHAT, CLOUD_LARGE, CLOUD_MINI = "qwen3-coder", "gpt-oss-20b", "atlas-large", "atlas-mini"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    # A local server's node, or a remote one's credential.
+    name: str
+    profile: Profile
+    hardware: str | None = None
+    quantization: str | None = None
+    per_gpu_hour: Decimal | None = None
+    # Its part of its model's runs.
+    share: float = 1
+    # For so long its retries have been doing their whole prefill again.
+    retries_miss_cache_for: timedelta = timedelta()
+
+    @property
+    def model(self) -> str:
+        return self.profile.models[0]
+
+    @property
+    def is_local(self) -> bool:
+        return self.profile.cloud_calls_max is None
+
+    @property
+    def locality(self) -> Locality:
+        return "local" if self.is_local else "remote"
+
+    @property
+    def node(self) -> str:
+        return self.name if self.is_local else GATEWAY
+
+    @property
+    def provider(self) -> str:
+        return LOCAL_PROVIDER if self.is_local else CLOUD
+
+    @property
+    def credential(self) -> str | None:
+        return None if self.is_local else self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Runs of agents that work side by side. Each agent's prompt grows with every step."""
+
+    tenant: str
+    job: str
+    model: str
+    runs_per_day: float
+    agents: int
+    steps: int
+    prompt_tokens: int
+    reply_tokens: int
+    # Runs gather around this hour of the day, in UTC.
+    peak_hour: float
+    spread_hours: float = 3.5
+    weekend_share: float = 0.45
+
+
+SERVERS = (
+    Server(
+        name="h200-1",
+        profile=Profile(models=(CODER,), slots=12, prompt_tps=2300, decode_tps=52, slowdown=0.04),
+        hardware="H200",
+        quantization="Q8_0",
+        per_gpu_hour=Decimal("4.40"),
+        share=0.62,
+    ),
+    Server(
+        name="h200-2",
+        profile=Profile(models=(CODER,), slots=3, prompt_tps=2200, decode_tps=50, slowdown=0.04),
+        hardware="H200",
+        quantization="Q8_0",
+        per_gpu_hour=Decimal("4.40"),
+        share=0.31,
+    ),
+    Server(
+        name="l4-1",
+        profile=Profile(models=(CODER,), slots=4, prompt_tps=520, decode_tps=11.5, slowdown=0.06),
+        hardware="L4",
+        quantization="Q8_0",
+        per_gpu_hour=Decimal("0.80"),
+        share=0.07,
+    ),
+    Server(
+        name="a100-1",
+        profile=Profile(models=(CHAT,), slots=8, prompt_tps=3400, decode_tps=31, slowdown=0.05),
+        hardware="A100",
+        quantization="MXFP4",
+        per_gpu_hour=Decimal("1.90"),
+        retries_miss_cache_for=timedelta(days=2),
+    ),
+    Server(
+        name="cloudco-prod",
+        profile=Profile(models=(CLOUD_LARGE,), cloud_calls_max=20, prompt_tps=9000, decode_tps=68, slowdown=0),
+    ),
+    Server(
+        name="cloudco-batch",
+        profile=Profile(
+            models=(CLOUD_MINI,), cloud_calls_max=9, retry_after_s=2, prompt_tps=14_000, decode_tps=95, slowdown=0
+        ),
+    ),
+)
+
+# fmt: off
+WORKLOADS = (
+    Workload(tenant="acme", job="code-review", model=CODER, runs_per_day=42, agents=4, steps=14,
+             prompt_tokens=6000, reply_tokens=1100, peak_hour=11),
+    Workload(tenant="acme", job="nightly-refactor", model=CODER, runs_per_day=9, agents=4, steps=28,
+             prompt_tokens=9000, reply_tokens=1400, peak_hour=1, spread_hours=2.2, weekend_share=1),
+    Workload(tenant="initech", job="test-writer", model=CODER, runs_per_day=26, agents=4, steps=12,
+             prompt_tokens=4000, reply_tokens=1200, peak_hour=19),
+    Workload(tenant="globex", job="support-chat", model=CHAT, runs_per_day=520, agents=1, steps=6,
+             prompt_tokens=2600, reply_tokens=520, peak_hour=16, spread_hours=5, weekend_share=0.7),
+    Workload(tenant="northwind", job="research", model=CLOUD_LARGE, runs_per_day=30, agents=3, steps=9,
+             prompt_tokens=7000, reply_tokens=900, peak_hour=13),
+    Workload(tenant="globex", job="ticket-digest", model=CLOUD_MINI, runs_per_day=4, agents=14, steps=22,
+             prompt_tokens=3000, reply_tokens=700, peak_hour=7, spread_hours=4, weekend_share=0.8),
+)
+# fmt: on
+
+
+def decisions(since: datetime) -> list[ControlEvent]:
+    """The prices, node costs and budgets that an admin would have set."""
+
+    def cloud_price(model: str, per_million_input: Decimal) -> Price:
+        return Price(
+            provider=CLOUD,
+            model=model,
+            valid_from=since,
+            per_million_input=per_million_input,
+            per_million_cached=per_million_input / 10,
+            per_million_output=per_million_input * 5,
+        )
+
+    return [
+        Price(provider=LOCAL_PROVIDER, model=CODER, valid_from=since, per_second=Decimal("0.0008")),
+        Price(provider=LOCAL_PROVIDER, model=CHAT, valid_from=since, per_second=Decimal("0.0006")),
+        cloud_price(CLOUD_LARGE, Decimal(3)),
+        cloud_price(CLOUD_MINI, Decimal("0.8")),
+        *(
+            NodeCost(node=server.node, per_gpu_hour=server.per_gpu_hour, valid_from=since)
+            for server in SERVERS
+            if server.per_gpu_hour is not None
+        ),
+        Budget(tenant="acme", per="month", limit=Decimal(3500)),
+        Budget(tenant="acme", job="nightly-refactor", limit=Decimal(400)),
+        Budget(tenant="globex", per="day", limit=Decimal(60)),
+        Budget(tenant="northwind", job="research", limit=Decimal(150)),
+    ]
