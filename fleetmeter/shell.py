@@ -3,6 +3,7 @@
 import contextlib
 import sqlite3
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from zoneinfo import ZoneInfo
 
 import click
@@ -18,6 +19,7 @@ from fleetmeter_warehouse.sql import literal
 
 TABLE_ROWS_MAX = 10_000
 
+_SIGNAL_INTERVAL_S = 0.1
 _HELP = """\
 End a statement with a semicolon. Ctrl-C stops one.
 .views             list the views
@@ -40,6 +42,19 @@ class Shell:
 
     def run(self, script: str) -> None:
         """Print the rows of each statement that has any."""
+        # Python does not see a Ctrl-C while Arrow waits for DuckDB, so that wait is another thread's.
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(self._run, script)
+            try:
+                while wait([running], _SIGNAL_INTERVAL_S).not_done:
+                    pass
+            finally:
+                while not running.done():
+                    self._connection.interrupt()
+                    wait([running], _SIGNAL_INTERVAL_S)
+        running.result()
+
+    def _run(self, script: str) -> None:
         try:
             for statement in self._connection.extract_statements(script):
                 rows = self._connection.sql(statement)
@@ -62,12 +77,13 @@ class Shell:
             try:
                 if entry in (".quit", ".exit"):
                     return
-                self._obey(*entry.rstrip(";").split()) if entry.startswith(".") else self.run(entry)
+                if entry.startswith("."):
+                    self._obey(*entry.rstrip(";").split())
+                else:
+                    self.run(entry)
             except FleetmeterError as error:
                 click.echo(error, err=True)
-            except (KeyboardInterrupt, RuntimeError):
-                # DuckDB raises RuntimeError for a Ctrl-C that comes while it works.
-                self._connection.interrupt()
+            except KeyboardInterrupt:
                 click.echo("Stopped.", err=True)
 
     def _obey(self, *words: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+from collections.abc import Callable
 
 import uvicorn
 from fastapi import FastAPI
@@ -23,7 +24,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise FleetmeterError(f"The API cannot listen on {host}:{port}: {cause}.") from error
 
 
-def serve(app: FastAPI, listener: socket.socket, stop: threading.Event) -> None:
+def serve(app: FastAPI, listener: socket.socket, stop: threading.Event, on_ready: Callable[[], None]) -> None:
     """Until SIGINT or SIGTERM, or until `stop` is set, as a signal does that comes before uvicorn listens for it."""
     config = uvicorn.Config(
         app,
@@ -38,11 +39,19 @@ def serve(app: FastAPI, listener: socket.socket, stop: threading.Event) -> None:
         timeout_graceful_shutdown=_SHUTDOWN_WAIT_S,
     )
     app.state.listening_at = listener.getsockname()[:2]
-    server = uvicorn.Server(config)
+    _Server(config, stop, on_ready).run([listener])
 
-    def pass_on_the_stop() -> None:
-        stop.wait()
-        server.should_exit = True
 
-    threading.Thread(target=pass_on_the_stop, name="api-stop", daemon=True).start()
-    server.run([listener])
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, stop: threading.Event, on_ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._stop = stop
+        self._on_ready = on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self.started:
+            self._on_ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._stop.is_set()

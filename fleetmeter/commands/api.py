@@ -35,6 +35,6 @@ def command(settings: "Settings", host: str | None, port: int | None) -> None:
     app = create_app(settings)
     auth.check_listening(host, app.state.ledger)
     refresh_catalog(app.state.ledger)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     with listen(host, port) as listener, stop_on_signals() as stop, shipping(settings):
-        click.echo(f"The API and the dashboard are at http://{f'[{host}]' if ':' in host else host}:{port}")
-        serve(app, listener, stop)
+        serve(app, listener, stop, lambda: click.echo(f"The API and the dashboard are at {url}"))

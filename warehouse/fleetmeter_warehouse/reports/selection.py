@@ -1,5 +1,6 @@
 """Which calls a report is about, and how it groups them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
@@ -14,6 +15,9 @@ from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 
 DIMENSIONS = ("tenant", "job", "node", "provider", "model", "outcome")
 
+# How Python holds the bytes of an argument that it could not decode.
+_UNDECODED = re.compile("[\ud800-\udfff]")
+
 
 @dataclass(frozen=True)
 class Filters:
@@ -24,6 +28,9 @@ class Filters:
     @classmethod
     def of(cls, given: Mapping[str, Sequence[str] | None]) -> "Filters":
         check_choices("outcome", given.get("outcome") or (), get_args(Outcome))
+        for name, values in given.items():
+            if any(map(_UNDECODED.search, values or ())):
+                raise BadParameter(name, "it is not UTF-8.")
         return cls(tuple((name, tuple(values)) for name, values in given.items() if values))
 
     @property
