@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import errno
 import random
 
 import msgspec
@@ -15,7 +16,7 @@ from fleetmeter_core.kafka.failures import explain
 from fleetmeter_core.records import CONTROL_KEY, RECORD_BYTES_MAX, Record
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_producers.shipper import shipping
-from fleetmeter_producers.spool import SpoolWriter, spool_bytes
+from fleetmeter_producers.spool import Lane, SpoolWriter, spool_bytes
 from tests.support.books import call, ndjson, timing, utc
 from tests.support.processes import free_port, wait_until
 
@@ -71,7 +72,9 @@ def test_records_larger_than_the_broker_allows_are_divided_between_calls(kafka_s
         # Each timing is far from its call.
         spool.append("gpu-1", ndjson(*calls, *(timing(one, queued_ms=one["input_tokens"]) for one in calls)))
         spool.append("gpu-1", ndjson(bloated, timing(bloated, queued_ms=7), noise(200_000).encode()))
-        spool.append("gpu-1", ndjson(call(input_tokens=0, id="last"), {"type": "timing", "id": "last", "queued_ms": 0}))
+        spool.append(
+            noise(200_000), ndjson(call(input_tokens=0, id="last"), {"type": "timing", "id": "last", "queued_ms": 0})
+        )
     site.ship()
     site.drain()
 
@@ -86,6 +89,18 @@ def test_a_topic_that_refuses_ordinary_records_costs_none_of_them(kafka_site, ca
     kafka_site.ship()
     assert "raise its max.message.bytes" in caplog.text
     assert spool_bytes(kafka_site.settings.spool_dir) > 500
+
+
+def test_shipping_frees_a_disk_that_is_too_full_to_note_its_progress(kafka_site, monkeypatch):
+    def no_room(lane, position):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Lane, "mark_shipped", no_room)
+    for _ in range(3):
+        kafka_site.spool(call())
+    kafka_site.ship()
+    assert len(messages(kafka_site)) == 3
+    assert len(list(kafka_site.settings.spool_dir.glob("*/*.ndjson"))) == 1
 
 
 def test_an_outage_is_named_once_and_the_spool_keeps_everything(site, caplog, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 from aiokafka import AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import RecordsToDelete
 
+from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_streams.kafka import intake
 from fleetmeter_streams.kafka.losses import RecordsLost, losses_ahead
 from fleetmeter_streams.step import GAP_REASON, Step
@@ -224,3 +225,18 @@ def test_a_restored_backup_catches_up_from_the_topic(kafka_site, tmp_path):
     backup.drain()
     assert sorted(backup.column("SELECT id FROM calls")) == sorted(site.column("SELECT id FROM calls"))
     assert backup.call_count() == 10
+
+
+def test_a_commit_that_fails_inside_the_agent_ends_the_worker_and_loses_nothing(one_partition, monkeypatch):
+    monkeypatch.setattr(intake, "BATCH_BYTES_MAX", 1)
+
+    class FailsOnce(Step):
+        def apply(self, chunks):
+            self.apply = super().apply
+            raise FleetmeterError("The disk is full.")
+
+    one_partition.publish(*calls(3))
+    with pytest.raises(FleetmeterError, match="disk is full"):
+        one_partition.drain(FailsOnce)
+    one_partition.drain()
+    assert one_partition.call_count() == 3

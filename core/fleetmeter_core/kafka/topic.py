@@ -125,6 +125,8 @@ class Topic:
             # Compaction would keep only each node's last record.
             "cleanup.policy": "delete",
             "max.message.bytes": str(RECORD_BYTES_MAX + 2**20),
+            # Retention goes by the stamp, and a node's clock may be wrong.
+            "message.timestamp.type": "LogAppendTime",
             "min.insync.replicas": str(max(replicas - 1, 1)),
         }
         topic = NewTopic(self.name, self._settings.partitions, replicas, topic_configs=configs)

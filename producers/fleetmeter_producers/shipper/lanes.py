@@ -5,9 +5,9 @@ import contextlib
 import fcntl
 import logging
 import os
+import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fleetmeter_core.errors import FleetmeterError
@@ -36,7 +36,7 @@ async def ship(settings: Settings, stop: asyncio.Event, *, drain_timeout_s: floa
             await stop.wait()
             await asyncio.wait([flow], timeout=drain_timeout_s)
             flow.cancel()
-        if waiting_bytes := claims.bytes_waiting():
+        if waiting_bytes := sum(claim.bytes_waiting for claim in claims.held.values()):
             log.warning("%d bytes of events stay in %s until the next start.", waiting_bytes, settings.spool_dir)
 
 
@@ -54,47 +54,72 @@ def shipping(settings: Settings, *, drain_timeout_s: float | None = DRAIN_TIMEOU
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(ship(settings, stop, drain_timeout_s=drain_timeout_s))
 
-    with ThreadPoolExecutor(1, "shipper") as thread:
-        shipper = thread.submit(run)
+    thread = threading.Thread(target=run, name="shipper")
+    thread.start()
+    try:
+        yield
+    finally:
+        if thread.is_alive():
+            loop.call_soon_threadsafe(stop.set)
+        thread.join()
+
+
+class _Claim:
+    """A lane that this process ships. Its lock keeps other shippers off until the process ends."""
+
+    def __init__(self, lane: Lane, lock: int) -> None:
+        self.lock = lock
+        self._lane = lane
+        self._position = lane.shipped
+
+    @property
+    def bytes_waiting(self) -> int:
+        return self._lane.bytes_after(self._position)
+
+    async def ship_some(self, topic: Topic) -> bool:
+        """Ship one read, and say whether more may be waiting."""
+        start = self._position
+        read = self._lane.read(start, READ_BYTES_MAX)
+        if read is None:
+            return False
+        await publish(topic, map(Record, read.keys, read.records))
+        self._position = read.end
+        # A crash here sends these records again, and the stream counts them once.
         try:
-            yield
-        finally:
-            if not shipper.done():
-                loop.call_soon_threadsafe(stop.set)
-            shipper.result()
+            self._lane.mark_shipped(read.end)
+        except OSError:
+            # A full disk has no room for the note, and needs the segments deleted all the more.
+            self._lane.release(read.end)
+        # A lane that was never shipped has lost its first segments to the embedded worker, which stored them.
+        if read.gap and start:
+            log.error("Events may be lost: %s.", read.gap)
+        return read.end - start >= READ_BYTES_MAX
 
 
 class _Claims:
-    """The lanes that this process ships. A lock keeps other shippers off each until the process ends."""
-
     def __init__(self, spool: Path) -> None:
+        self.held: dict[Lane, _Claim] = {}
         self._spool = spool
-        self._locks: dict[Lane, int] = {}
 
-    def renew(self) -> list[Lane]:
-        for lane in self._locks.keys() - (present := set(lanes(self._spool))):
-            os.close(self._locks.pop(lane))
-        for lane in present - self._locks.keys():
+    def renew(self) -> None:
+        for lane in self.held.keys() - (present := set(lanes(self._spool))):
+            os.close(self.held.pop(lane).lock)
+        for lane in present - self.held.keys():
             lock = os.open(lane.path / "shipper.lock", os.O_WRONLY | os.O_CREAT, 0o644)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 os.close(lock)
             else:
-                self._locks[lane] = lock
-        return list(self._locks)
-
-    def bytes_waiting(self) -> int:
-        return sum(lane.bytes_after(0) for lane in self._locks)
+                self.held[lane] = _Claim(lane, lock)
 
     def close(self) -> None:
-        while self._locks:
-            os.close(self._locks.popitem()[1])
+        while self.held:
+            os.close(self.held.popitem()[1].lock)
 
 
 async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event) -> None:
     outage = Outage("shipper")
-    claimed: list[Lane] = []
     claim_due_at_s = 0.0
     while True:
         # What was written before the stop is in the spool by the time that a later round reads it.
@@ -102,9 +127,10 @@ async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event) -> None:
         pause_s = RETRY_INTERVAL_S
         with outage.watching((FleetmeterError, OSError)):
             if last_round or time.monotonic() >= claim_due_at_s:
-                claimed, claim_due_at_s = claims.renew(), time.monotonic() + CLAIM_INTERVAL_S
+                claims.renew()
+                claim_due_at_s = time.monotonic() + CLAIM_INTERVAL_S
             await topic.partition_count()
-            more = any([await _ship_some(topic, lane) for lane in claimed])
+            more = any([await claim.ship_some(topic) for claim in claims.held.values()])
             outage.ended()
             if more:
                 continue
@@ -114,18 +140,3 @@ async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(pause_s):
                 await stop.wait()
-
-
-async def _ship_some(topic: Topic, lane: Lane) -> bool:
-    """Ship one read, and say whether more may be waiting."""
-    position = lane.shipped
-    read = lane.read(position, READ_BYTES_MAX)
-    if read is None:
-        return False
-    await publish(topic, map(Record, read.keys, read.records))
-    # A crash here sends these records again.
-    lane.mark_shipped(read.end)
-    # A lane that was never shipped has lost its first segments to the embedded worker, which stored them.
-    if read.gap and position:
-        log.error("Events may be lost: %s.", read.gap)
-    return read.end - position >= READ_BYTES_MAX

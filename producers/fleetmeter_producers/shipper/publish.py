@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from aiokafka.partitioner import DefaultPartitioner
 
+from fleetmeter_core.events import NAME_LENGTH_MAX
 from fleetmeter_core.kafka import KafkaUnavailable, TooLarge, Topic
 from fleetmeter_core.records import Record
 from fleetmeter_producers.shipper.oversized import smaller_records
@@ -19,7 +20,9 @@ async def publish(topic: Topic, records: Iterable[Record]) -> None:
     """Return once Kafka holds all the records, those of each key in their order."""
     by_key = defaultdict(list)
     for record in records:
-        by_key[record.key].append(record)
+        # Only an event that will be rejected has a longer key, and no splitting of its record would make that fit.
+        fitting = record if len(record.key) <= NAME_LENGTH_MAX else Record(record.key[:NAME_LENGTH_MAX], record.lines)
+        by_key[fitting.key].append(fitting)
     partitions = list(range(await topic.partition_count()))
     by_partition: dict[int, list[Record]] = defaultdict(list)
     for key, keyed in by_key.items():

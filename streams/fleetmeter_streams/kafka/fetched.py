@@ -16,7 +16,7 @@ _RECORD_BYTES_MIN = 320
 
 @dataclass
 class Fetched:
-    """What one fetch from offset `start` brought of one partition, still compressed."""
+    """What is left of one fetch of one partition, from offset `start` on, still compressed."""
 
     partition: int
     start: int

@@ -41,19 +41,11 @@ class Intake:
 
     async def add(self, fetched: Fetched) -> None:
         """Take in a fetch, committing whenever a batch is full. That bounds memory, however well it was compressed."""
-        partition, reached = fetched.partition, fetched.start
-        async with self._turn:
-            while fetched.batches:
-                if partition not in self._pending:
-                    position = (await self._auditor.places([partition]))[partition].position
-                    self._pending[partition] = Pending(position, position)
-                if reached > self._pending[partition].end:
-                    self.rewind_wanted = True
-                    return
-                reached = fetched.batches[0].next_offset
-                self._pending_bytes += self._pending[partition].take(fetched.batches.popleft())
-                while self._pending_bytes >= BATCH_BYTES_MAX and not await self._commit():
-                    await asyncio.sleep(RETRY_INTERVAL_S)
+        while fetched.batches:
+            async with self._turn:
+                await self._take_next(fetched)
+            while self._pending_bytes >= BATCH_BYTES_MAX and not await self._commit_in_turn():
+                await asyncio.sleep(RETRY_INTERVAL_S)
 
     async def commit_if_due(self) -> None:
         async with self._turn:
@@ -95,6 +87,23 @@ class Intake:
         async with self._turn:
             await self._commit()
             await asyncio.to_thread(self._step.publish)
+
+    async def _take_next(self, fetched: Fetched) -> None:
+        partition = fetched.partition
+        if partition not in self._pending:
+            position = (await self._auditor.places([partition]))[partition].position
+            self._pending[partition] = Pending(position, position)
+        if fetched.start > self._pending[partition].end:
+            self.rewind_wanted = True
+            fetched.batches.clear()
+            return
+        batch = fetched.batches.popleft()
+        fetched.start = batch.next_offset
+        self._pending_bytes += self._pending[partition].take(batch)
+
+    async def _commit_in_turn(self) -> bool:
+        async with self._turn:
+            return await self._commit()
 
     def _allow(self, name: str, loss: str) -> None:
         if not self._accept_loss:
