@@ -1,6 +1,6 @@
 """Probe a real llama.cpp, let `size` predict a workload that the probe did not run, and then run it.
 
-python -m benchmarks.prediction [--probe-s 25] [--run-s 35] [AGENTS,PROMPT_TOKENS,REPLY_TOKENS,THINK_S ...]
+python -m benchmarks.prediction [--probe-s 24] [--run-s 30] [AGENTS,PROMPT_TOKENS,REPLY_TOKENS,THINK_S ...]
 
 The targets are throughput within 15% and p95 latency within 25%. Sizes range 30% either way.
 """
@@ -58,6 +58,13 @@ async def run(url, agents, prompt_tokens, reply_tokens, think_s, seconds):
     return tps, p95(latencies_s), len(latencies_s)
 
 
+async def control_tps(url):
+    """One short call's speed, which shows whether the machine itself changed pace."""
+    async with aiohttp.ClientSession() as session:
+        seconds, tokens = await timed_call(session, url, TEMPLATE_TOKENS, 40, random.Random(0))
+    return f"{tokens / seconds:.1f}"
+
+
 def predict(folder, agents, prompt_tokens, reply_tokens, think_s):
     workload = {"agents": agents, "prompt-tokens": prompt_tokens, "output-tokens": reply_tokens, "think-s": think_s}
     workload |= {"cached-tokens": CACHED_TOKENS, "spread": SPREAD, "retry-rate": 0, "nodes": 1, "slots": 4}
@@ -68,12 +75,15 @@ def predict(folder, agents, prompt_tokens, reply_tokens, think_s):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--probe-s", type=int, default=25)
-    parser.add_argument("--run-s", type=int, default=35)
+    parser.add_argument("--probe-s", type=int, default=24)
+    parser.add_argument("--run-s", type=int, default=30)
     parser.add_argument("workloads", nargs="*", default=["3,120,24,0"])
     options = parser.parse_args()
     with llama_cpp() as url, tempfile.TemporaryDirectory() as folder:
+        asyncio.run(control_tps(url))
+        controls = [asyncio.run(control_tps(url))]
         print(fleetmeter("probe", url, "--seconds", options.probe_s, cwd=folder).stdout)
+        controls.append(asyncio.run(control_tps(url)))
         for text in options.workloads:
             workload = [int(number) for number in text.split(",")]
             predicted_tps, predicted_s = predict(folder, *workload)
@@ -81,6 +91,8 @@ def main():
             print("{} agents, {} prompt and {} reply tokens, {} s between calls:".format(*workload), f"{calls} calls")
             for name, predicted, ran in (("tok/s", predicted_tps, tps), ("p95 seconds", predicted_s, latency_s)):
                 print(f"  {name:12} predicted {predicted:6.2f}, ran {ran:6.2f} ({predicted / ran - 1:+.1%})")
+            controls.append(asyncio.run(control_tps(url)))
+        print("The same call alone, before the probe and after each step, in tok/s:", *controls)
 
 
 if __name__ == "__main__":

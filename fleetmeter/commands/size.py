@@ -1,3 +1,4 @@
+import contextlib
 from dataclasses import fields
 from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Any, get_args
@@ -15,18 +16,23 @@ if TYPE_CHECKING:
 
 
 def amount(text: str) -> Decimal:
-    try:
-        return Decimal(text)
-    except InvalidOperation:
-        raise ValueError(f"{text!r} is not an amount such as 4.40.") from None
+    with contextlib.suppress(InvalidOperation):
+        if (number := Decimal(text)).is_finite():
+            return number
+    raise click.BadParameter(f"{text!r} is not an amount such as 4.40.")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _question_options(function: Command) -> Command:
     for option in reversed(fields(Question)):
         kind = get_args(option.type)[0]
         click_type = click.Choice(get_args(kind)) if get_args(kind) else amount if kind is Decimal else kind
-        flag = f"--{option.name.replace('_', '-')}"
-        function = click.option(flag, type=click_type, help=f"{option.metadata['description']}.")(function)
+        function = click.option(_flag(option.name), type=click_type, help=f"{option.metadata['description']}.")(
+            function
+        )
     return function
 
 
@@ -46,9 +52,13 @@ def command(settings: "Settings", period: "TimeRange", output_format: str, **opt
     """
     from fleetmeter_warehouse.reports.capacity.reading import table_of
     from fleetmeter_warehouse.reports.capacity.size import Sizing, size
+    from fleetmeter_warehouse.reports.ranges import BadParameter
 
     with reading(settings) as reader:
-        sizing = size(reader, period, Question(**options))
+        try:
+            sizing = size(reader, period, Question(**options))
+        except BadParameter as error:
+            raise click.ClickException(_flag(error.name) + str(error).removeprefix(error.name)) from None
     if output_format == "table":
         click.echo("\n".join(map(harmless, _lines(sizing, settings.billing.currency))))
     else:
@@ -69,6 +79,8 @@ def _lines(sizing: "Sizing", currency: str) -> list[str]:
         "Throughput": f"{sizing.calls_per_second:,.3g} calls/s, {sizing.output_tps:,.0f} tok/s",
         "Utilization": f"{sizing.utilization:.0%} of the slots",
     }
+    if sizing.target_first_token_s:
+        figures["p95 first token"] += f" (target {sizing.target_first_token_s:g} s)"
     if sizing.monthly_cost is not None:
         costs = _range(sizing.monthly_cost_low, sizing.monthly_cost_high, ",.2f")
         figures["Monthly cost"] = f"{sizing.monthly_cost:,.2f} {currency}{costs}"

@@ -147,6 +147,11 @@ def test_a_stack_whose_retries_stopped_reusing_the_cache_is_flagged(report):
     }
 
 
+def test_an_empty_ledger_or_range_has_no_rows(tmp_path, report):
+    assert retried(Books(tmp_path / "empty")) == []
+    assert report(*cancelled_and_retried(0, 0), since="2026-12-02") == []
+
+
 @pytest.mark.parametrize(
     ("history", "state"),
     [

@@ -20,7 +20,7 @@ VERDICT_SPAN = timedelta(hours=1)
 RETRY_SPAN = timedelta(days=1)
 # After working the gauges out, rest this many times as long as that took.
 REST_FACTOR = 30
-SCRAPE_WAIT_MAX_S = 2
+SCRAPE_WAIT_MAX_S = 1
 
 
 @dataclass

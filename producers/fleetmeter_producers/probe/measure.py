@@ -21,6 +21,8 @@ UNITS_PER_LEVEL = 4.5
 LONG_PROMPT_UNITS = 5
 OTHER_UNITS = 22
 WORDS_MIN = 16
+# Servers take a slower path for a shorter prompt: llama.cpp on a CPU runs at half its speed under 64 tokens.
+LEVEL_WORDS_MIN = 80
 REPLY_TOKENS_MIN = 12
 REPLY_TOKENS_MAX = 512
 # For a server that does not say.
@@ -96,7 +98,12 @@ class Probe:
 
     async def _discover(self) -> None:
         server = self._server
-        await server.discover()
+        # Asking only logs why a server is down. Connecting raises it.
+        (await server.destination.origin.connect()).transport.abort()
+        if asking := server.ask():
+            await asking
+        if not server.up:
+            raise ConnectionError("it does not say what it serves")
         offers = server.models.values()
         named = [offer.model for offer in offers if not self._model or self._model in (offer.model, *offer.aliases)]
         if len(named) != 1 and (offers or not self._model):
@@ -112,7 +119,7 @@ class Probe:
         self._unit_s = self._limits.seconds / units
         self._on_step("Warming up", 0)
         long_words = await self._calibrate()
-        self._words = max(long_words // LONG_PROMPT_UNITS, WORDS_MIN)
+        self._words = max(long_words // LONG_PROMPT_UNITS, min(LEVEL_WORDS_MIN, long_words))
         self._on_step("One call at a time", 2 / units)
         await self._level(1)
         self._on_step("A long prompt", (2 + UNITS_PER_LEVEL) / units)
@@ -157,8 +164,9 @@ class Probe:
 
     async def _prompt_speed(self, count: int) -> _Speed:
         tokens = seconds = 0.0
-        for _ in range(2):
-            prompts = [fresh_prompt(max(self._words // count, WORDS_MIN)) for _ in range(count)]
+        words = max(2 * self._words // max(count, 2), min(LEVEL_WORDS_MIN, self._words))
+        for _ in range(2 if count == 1 else 1):
+            prompts = [fresh_prompt(words) for _ in range(count)]
             replies = await self._client.together(prompts, 1)
             tokens += statistics.fmean(reply.uncached_tokens for reply in replies)
             seconds += self._net_s(max(reply.ended_at for reply in replies) - replies[0].sent_at)

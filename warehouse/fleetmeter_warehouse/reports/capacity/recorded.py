@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,14 +12,14 @@ import pyarrow as pa
 from fleetmeter_core.capacity.simulation import Request
 from fleetmeter_core.capacity.speeds import LEVEL_CALLS_MIN
 from fleetmeter_core.control.capacity import CONCURRENCY_MAX, Level, Profile
-from fleetmeter_core.times import EPOCH, from_microseconds
+from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.reports.capacity.reading import fetch, recorded_range
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.rollups import HOUR_US
 
 Key = TypeVar("Key")
 
-HOUR = timedelta(hours=1)
 PEAK_CALLS_MAX = 3000
 # A level with less of a node's calls is a rare moment, and no count of slots to plan on.
 LEVEL_SHARE_MIN = 0.01
@@ -45,11 +45,13 @@ class Recorded:
         self._hours = [hour for hour in hours if hour["model"] == self.model]
         self.calls = sum(hour["calls"] for hour in self._hours)
 
-    @property
-    def span_s(self) -> float:
-        first_us: int = min(hour["first_us"] for hour in self._hours)
-        last_us: int = max(hour["last_us"] for hour in self._hours)
-        return (last_us - first_us) / 1e6
+    def span_s(self, hour: int | None = None) -> float:
+        """From the first call to the last, or the part of that which is in one hour. It is at least a second."""
+        first_us: int = min(each["first_us"] for each in self._hours)
+        last_us: int = max(each["last_us"] for each in self._hours)
+        if hour is not None:
+            first_us, last_us = max(first_us, hour * HOUR_US), min(last_us, (hour + 1) * HOUR_US)
+        return max((last_us - first_us) / 1e6, 1)
 
     def busiest_node(self, **wanted: str | None) -> tuple[str, str | None, str | None] | None:
         """Of those with the wanted node, hardware and quantization, the one that measured the most speeds."""
@@ -88,16 +90,16 @@ class Recorded:
         )
         if hour is None:
             return None
-        start = EPOCH + hour * HOUR
-        calls = self._fetch("arrivals", max(start, self._since), min(start + HOUR, self._until), model=self.model)
+        start, end = from_microseconds(hour * HOUR_US), from_microseconds((hour + 1) * HOUR_US)
+        calls = self._fetch("arrivals", max(start, self._since), min(end, self._until), model=self.model)
         if not len(calls):
             return None
         arrived_s = calls["arrived_s"].to_numpy()
         count = min(len(calls), PEAK_CALLS_MAX)
         first = int(np.argmin(arrived_s[count - 1 :] - arrived_s[: len(calls) - count + 1]))
         gaps_s = np.diff(arrived_s[first : first + count]).tolist()
-        # The run is replayed in a loop. A short one is mostly rest, so it keeps the rest that the whole range had.
-        rest_s = max(min(self.span_s, HOUR.total_seconds()) - sum(gaps_s), 0) if count == len(calls) else 0
+        # The run is replayed in a loop. If it is the whole hour's, the hour's idle time comes between two rounds.
+        rest_s = self.span_s(hour) - sum(gaps_s) if count == len(calls) else 0
         gaps_s.insert(0, max(rest_s, sum(gaps_s) / max(count - 1, 1)))
         requests = [Request(**row) for row in calls.slice(first, count).drop_columns("arrived_s").to_pylist()]
         return Peak(from_microseconds(int(arrived_s[first] * 1e6)), requests, gaps_s)

@@ -85,7 +85,7 @@ def retries(reader: Reader, period: TimeRange, by: Sequence[str] = GROUPS, tenan
     rows = reader.query(
         render(template("capacity/retry_sums"), reader.snapshot, by=", ".join(by)),
         {"worst_first": list(get_args(CacheState))},
-        totals=totals(reader, selection, GROUPS, None, ("calls", "microseconds", "cost"), limit_rows=False),
+        totals=totals(reader, selection, GROUPS, None, ("calls", "microseconds", "cost")),
         retries=attempts,
         rates=table_of(_Rate, list(_rates(reader.snapshot.controls(NodeCost), since, until))),
         caches=caches,

@@ -71,11 +71,11 @@ def _check(question: Question) -> None:
     if question.think_s is not None and not question.agents:
         raise BadParameter("think_s", "it needs agents.")
     if (question.prompt_tokens is None) != (question.output_tokens is None):
-        raise BadParameter("prompt_tokens", "it goes with output_tokens. Give both or neither.")
+        raise BadParameter("prompt_tokens", "it goes with the output tokens. Give both or neither.")
     if question.prompt_tokens is None and (question.cached_tokens or question.spread):
-        raise BadParameter("prompt_tokens", "cached_tokens and spread need it, and output_tokens.")
+        raise BadParameter("prompt_tokens", "cached tokens and a spread need it, and the output tokens.")
     if (question.cached_tokens or 0) > (question.prompt_tokens or 0):
-        raise BadParameter("cached_tokens", "they are part of prompt_tokens, so there cannot be more of them.")
+        raise BadParameter("cached_tokens", "they are part of the prompt tokens, so there cannot be more of them.")
 
 
 class _Study:
@@ -168,7 +168,7 @@ class _Study:
             self._assumptions.append(
                 f"{source.count:,} agents work around the clock, and pause {source.think_s:g} s between calls."
             )
-        elif peak and sum(peak.gaps_s):
+        elif peak:
             growth = question.growth or 1
             source = Arrivals([gap_s / growth for gap_s in peak.gaps_s])
             self._assumptions.append(
@@ -272,7 +272,7 @@ class _Study:
     def _calls_per_month(self, plan: Plan) -> int:
         per_second = plan.prediction.calls_per_second
         if not self._question.agents:
-            per_second = self._recorded.calls / self._recorded.span_s * (self._question.growth or 1)
+            per_second = self._recorded.calls / self._recorded.span_s() * (self._question.growth or 1)
         return round(per_second * HOURS_PER_MONTH * 3600)
 
     def _cloud_cost_per_call(self) -> Decimal | None:
