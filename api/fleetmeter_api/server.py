@@ -1,6 +1,5 @@
 """The app on a port."""
 
-import os
 import socket
 import threading
 from collections.abc import Callable
@@ -20,7 +19,8 @@ def listen(host: str, port: int) -> socket.socket:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address[:2], family=family, backlog=1_024)
     except (OSError, UnicodeError) as error:
-        cause = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+        # The message of a failed bind repeats the address.
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise FleetmeterError(f"The API cannot listen on {host}:{port}: {cause}.") from error
 
 

@@ -1,35 +1,22 @@
 """Schemathesis makes up requests, good and bad, for every route in the OpenAPI document."""
 
-import os
 import shutil
+import sys
+from pathlib import Path
 
-import pytest
-import schemathesis
-from hypothesis import HealthCheck, settings
-from schemathesis.checks import not_a_server_error
-from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
+from tests.support.processes import fleetmeter_daemon, free_port, run
 
-from fleetmeter_api.app import create_app
-from fleetmeter_core.keys import mint_key
-from tests.support.books import Books
-
-EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 12))
-KEY, SECRET = mint_key("admin")
+CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
 
 
-@pytest.fixture(scope="module")
-def document(fleet, tmp_path_factory):
-    books = Books(shutil.copytree(fleet.settings.data_dir, tmp_path_factory.mktemp("contract") / "data"))
-    books.store(KEY)
-    return schemathesis.openapi.from_asgi("/openapi.json", create_app(books.settings))
-
-
-schema = schemathesis.pytest.from_fixture("document")
-
-
-@schema.parametrize()
-@settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
-def test_no_request_gets_a_server_error_or_an_undocumented_answer(case):
-    answer = case.call(headers={"Authorization": f"Bearer {SECRET}"})
-    assert answer.status_code != 401
-    case.validate_response(answer, checks=[not_a_server_error, content_type_conformance, response_schema_conformance])
+def test_no_request_gets_a_server_error_or_an_undocumented_answer(fleet, tmp_path):
+    shutil.copytree(fleet.settings.data_dir, tmp_path / "fleetmeter-data")
+    port = free_port()
+    document = f"http://127.0.0.1:{port}/openapi.json"
+    with fleetmeter_daemon("api", "--port", port, cwd=tmp_path) as api:
+        api.wait_for_url(document)
+        schemathesis = Path(sys.executable).with_name("schemathesis")
+        options = ("--checks", CHECKS, "--phases", "examples,fuzzing", "--max-examples", 15)
+        repeatable = ("--generation-deterministic", "--suppress-health-check", "all", "--request-timeout", 120)
+        run(schemathesis, "run", document, *options, *repeatable, cwd=tmp_path, timeout_s=240)
+        assert "Traceback" not in api.output

@@ -24,7 +24,8 @@ _EXAMPLE = (
     '"sent_at":"2026-12-01T10:00:00Z","ended_at":"2026-12-01T10:00:02.5Z","input_tokens":1000,"output_tokens":50}\n'
     '{"type":"timing","id":"c1","queued_ms":3.1,"first_token_ms":212,"decode_tps":41.7}\n'
 )
-_BODY = {"required": True, "content": {"application/x-ndjson": {"schema": {"type": "string"}, "example": _EXAMPLE}}}
+_LINES = {"schema": {"type": "string"}}
+_BODY = {"required": True, "content": {"text/plain": _LINES | {"example": _EXAMPLE}, "application/x-ndjson": _LINES}}
 
 
 class Receipt(BaseModel):

@@ -30,7 +30,7 @@ _FIRST_WINDOW_US = 10 * 60 * 10**6
 _WINDOW_GROWTH = 8
 
 
-class _Cursor(msgspec.Struct, array_like=True):
+class _Cursor(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     sort: Sort
     rank: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,26}(\.[0-9]{1,12})?\Z")] | None
     ended_at: Time
