@@ -16,7 +16,8 @@ from pathlib import Path
 import uvloop
 
 from tests.admission.cluster import Cluster, Provider, seconds_after_cut_of_starts_over_cap
-from tests.support.processes import fleetmeter
+from tests.support.books import ndjson, price
+from tests.support.edges import budget
 from tests.support.services import Broker
 
 WITHOUT_AIMD = "[aimd]\nstart = 1000\nfloor = 1000"
@@ -39,12 +40,11 @@ async def caps(folder, broker, options):
 
 async def budgets(folder, broker, options):
     async with Provider(1000, 0) as provider, Cluster(folder / "budgets", broker, provider) as cluster:
-        for line in (
-            "provider model cloud sim --per-million-output 10000",
-            "budget set --tenant small --limit 3.02",
-            "budget set --tenant ample --limit 1000000",
-        ):
-            await asyncio.to_thread(fleetmeter, *line.split(), cwd=cluster.folder)
+        priced = price(provider="cloud", model="sim", per_million_output="10000")
+        controls = ndjson(priced, budget("3.02", tenant="small"), budget("1000000", tenant="ample"))
+        await cluster.http.post(f"{cluster.api}/v1/events", data=controls)
+        while not await cluster.get("/v1/budgets"):
+            await asyncio.sleep(0.1)
         await asyncio.sleep(2)
         await burst(cluster)
         print(f"A budget check adds {await added_ms(cluster, options.calls):.2f} ms at the median (target: under 2 ms)")
@@ -78,7 +78,8 @@ async def added_ms(cluster, calls):
 
 async def report_without_end(cluster):
     while True:
-        await cluster.get("/v1/calls?limit=1000")
+        async with cluster.http.get(f"{cluster.api}/v1/calls?limit=1000") as reply:
+            await reply.read()
 
 
 def main():

@@ -2,12 +2,13 @@ import asyncio
 import json
 from decimal import Decimal
 
+import openai
 import pytest
 
 from fleetmeter_api.edge.fleet import Addresses, peer_url
 from tests.support.books import price
 from tests.support.edges import budget, remote, statuses
-from tests.support.proxies import ScriptedServer, chat_reply, eventually
+from tests.support.proxies import CHAT, ScriptedServer, chat_reply, eventually
 
 
 @pytest.fixture
@@ -95,6 +96,26 @@ async def test_a_forwarded_call_is_settled_once(fleet, server):
         await fleet.add_proxy(server.url)
         assert await statuses(fleet.begin(6, entry, max_tokens=20)) == [200] * 3 + [402] * 3
     assert await fleet.balance() == Decimal("0.15")
+
+
+async def test_a_real_models_stream_comes_through_another_nodes_proxy(fleet, server, llama_server):
+    entry, serving = await fleet.add_proxy(server.url), await fleet.add_proxy(llama_server)
+    async with openai.AsyncOpenAI(base_url=f"{entry.url}/v1", api_key="none") as client:
+        asked = CHAT | {"model": "smol", "max_tokens": 4, "stream_options": {"include_usage": True}}
+        chunks = [chunk async for chunk in await client.chat.completions.create(**asked, stream=True)]
+    [call] = serving.calls()
+    assert (entry.calls(), call["node"], call["output_tokens"]) == ([], "node-2", chunks[-1].usage.completion_tokens)
+
+
+async def test_a_hang_up_reaches_the_other_nodes_server_and_is_recorded_there(fleet, server):
+    hold_replies(server)
+    async with ScriptedServer(models=["small"]) as small:
+        entry, serving = await fleet.add_proxy(small.url), await fleet.add_proxy(server.url)
+        [call] = fleet.begin(1, entry)
+        await eventually(lambda: server.in_flight)
+        call.cancel()
+        await eventually(lambda: server.received[0].hung_up)
+    assert (entry.calls(), [call["outcome"] for call in await serving.recorded()]) == ([], ["cancelled"])
 
 
 async def test_a_call_goes_only_to_a_node_that_takes_its_format(fleet, server, other):

@@ -57,11 +57,11 @@ class Fleet(contextlib.AsyncExitStack):
 
     async def start_edge(self):
         self.app = create_app(self.books.settings)
-        stop = threading.Event()
-        thread = threading.Thread(target=serve, args=(self.app, listen("127.0.0.1", self.port), stop))
+        stop, ready = threading.Event(), threading.Event()
+        thread = threading.Thread(target=serve, args=(self.app, listen("127.0.0.1", self.port), stop, ready.set))
         thread.start()
         self._serving = thread, stop
-        await self.get("/healthz")
+        await eventually(ready.is_set)
 
     async def stop_edge(self):
         if self._serving:

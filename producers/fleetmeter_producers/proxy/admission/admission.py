@@ -241,7 +241,7 @@ class Ticket(Slot):
 
     def __init__(self, admission: Admission, caller: Caller, ask: Ask, gate: Gate, hold: Hold | None) -> None:
         super().__init__(admission.pools, gate)
-        self._admission, self._caller, self._ask, self._hold = admission, caller, ask, hold
+        self._admission, self._caller, self._ask, self._hold = admission, caller, ask.without_body(), hold
         self._open = True
         self.offer = gate.offer
         self.queued_s = self.since - ask.arrived + caller.waited_s

@@ -30,6 +30,10 @@ class Ask(NamedTuple):
     # By time.monotonic().
     arrived: float
 
+    def without_body(self) -> "Ask":
+        """What may be kept for as long as the reply streams."""
+        return Ask(self.model, self.format, self.offers, b"", self.arrived)
+
 
 def caller_of(headers: Headers, policy: Policy) -> Caller:
     if not policy.keyed:
