@@ -42,6 +42,8 @@ class Price(ControlEvent, tag="price", kw_only=True):
     tiers: tuple[Tier, ...] = ()
     capabilities: tuple[Name, ...] = ()
     context_window: Tokens | None = None
+    # The fields that nobody stated for this date. A correction of the record before this one changes them too.
+    kept: tuple[Name, ...] = ()
 
     def __post_init__(self) -> None:
         for rate in RATES:

@@ -1,0 +1,52 @@
+"""Storing prices, and saying what they did to the books."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from fleetmeter.price_text import counted, signed_money
+from fleetmeter.writing import Writer
+from fleetmeter_core.control.prices import Price
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.price_changes import PriceChange, records_for
+from fleetmeter_core.pricing import PriceBook
+from fleetmeter_core.settings import Settings
+from fleetmeter_streams.step import Result
+from fleetmeter_warehouse.ledger import Ledger
+from fleetmeter_warehouse.reports.prices import calls_before
+from fleetmeter_warehouse.reports.ranges import parse_time
+from fleetmeter_warehouse.reports.reader import Database, Reader
+
+
+def start_time(text: str | None, settings: Settings) -> datetime | None:
+    return None if text is None else parse_time("--from", text, settings.billing.zone, datetime.now(UTC))
+
+
+def new_records(changes: Sequence[PriceChange], book: PriceBook) -> list[Price]:
+    try:
+        return records_for(changes, book, datetime.now(UTC))
+    except ValueError as error:
+        raise FleetmeterError(f"{error}.") from None
+
+
+def store_prices(
+    writer: Writer, records: Sequence[Price], changes: Sequence[PriceChange], settings: Settings
+) -> list[str]:
+    """Commit the records of these changes, and give the lines that tell their effect."""
+    if not records:
+        return ["The ledger already has this, so nothing changed."]
+    return list(_effects(writer.store_events(records), changes, writer.step.ledger, settings))
+
+
+def _effects(result: Result, changes: Sequence[PriceChange], ledger: Ledger, settings: Settings) -> Iterator[str]:
+    charging = [change for change in changes if change.charges]
+    if result.repriced_calls:
+        change_text = signed_money(result.cost_change, settings)
+        yield f"Re-priced {counted(result.repriced_calls, 'call')}. Charges changed by {change_text}."
+    elif any(change.valid_from for change in charging):
+        yield "No stored call changed its cost."
+    if undated := {change.scope for change in charging if change.valid_from is None}:
+        with Reader(Database(ledger)) as reader:
+            count, first = calls_before(reader, undated, datetime.now(UTC))
+        if first:
+            day = first.astimezone(settings.billing.zone).date()
+            yield f"This leaves {counted(count, 'earlier call')} alone. To back-date it, repeat it with --from {day}."

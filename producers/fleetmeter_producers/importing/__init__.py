@@ -1,0 +1,1 @@
+"""Usage logs and price lists, read from files as people save them."""

@@ -1,0 +1,149 @@
+"""CSV, with any common separator and anything above the header."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from fleetmeter_producers.importing.source import (
+    HEADER_ROW_MAX,
+    LINE_BYTES_MAX,
+    Fault,
+    Lines,
+    Rows,
+    Source,
+    Table,
+    header_score,
+)
+
+_SEPARATORS = ",;\t|"
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    separator: str
+    line: int
+
+
+def delimited_table(source: Source, expected: frozenset[str]) -> Table:
+    top = [line for line, _ in islice(source.text_lines(), HEADER_ROW_MAX)]
+    candidates = [header for separator in _SEPARATORS for header in _top_rows(top, separator)]
+    header = max(candidates, key=lambda header: header_score(header.names, expected), default=None)
+    if header is None or not "".join(header.names).strip():
+        raise source.refusal("the file is empty.")
+    has_rows = next(islice(source.text_lines(), header.line, None), None) is not None
+    read = partial(_read, source, header) if has_rows else lambda places: iter(())
+    # Spreadsheets separate with semicolons where the comma is the decimal mark, but others do so too.
+    return Table(header.names, read, decimal_mark=None, likely_decimal_mark=None if header.separator == ";" else ".")
+
+
+def _top_rows(top: list[str], separator: str) -> Iterator[_Header]:
+    reader = csv.reader(top, delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield _Header(cells, separator, reader.line_num)
+    except csv.Error:
+        return
+
+
+def _read(source: Source, header: _Header, places: Sequence[int]) -> Iterator[Rows]:
+    names = [str(place) for place in range(len(header.names))]
+    numbering = _Numbering(header.line)
+    with source.opened() as (stream, share_read):
+        try:
+            reader = pyarrow.csv.open_csv(
+                stream,
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=LINE_BYTES_MAX // 2,
+                    skip_rows=header.line,
+                    column_names=names,
+                    encoding=source.encoding,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=header.separator,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=numbering.set_aside,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+            for batch in reader:
+                lines, ragged = numbering.lines_of(batch.columns)
+                yield Rows(lines, [_unquoted(batch[place]) for place in places], (), share_read())
+                if ragged:
+                    yield _ragged_rows(ragged, header, places, share_read())
+            yield _ragged_rows(numbering.rest(), header, places, 1)
+        except (pa.ArrowInvalid, UnicodeError) as error:
+            if isinstance(error, UnicodeError) or "UTF8" in str(error):
+                raise source.wrong_encoding() from None
+            raise source.refusal(
+                f"a quote is never closed, or a row is too long, after line {numbering.line}."
+            ) from None
+
+
+class _Numbering:
+    """Arrow counts rows and leaves out ragged ones. People count lines, and a quoted cell may hold several."""
+
+    def __init__(self, header_line: int) -> None:
+        self.line = self._row = header_line
+        self._ragged: deque[tuple[int, str]] = deque()
+
+    def set_aside(self, row: pyarrow.csv.InvalidRow) -> str:
+        self._ragged.append((row.number, row.text))
+        return "skip"
+
+    def lines_of(self, columns: Sequence[pa.Array]) -> tuple[Lines, list[tuple[int, str]]]:
+        """The first line of each row of a batch, and the ragged rows among them with theirs."""
+        heights = np.ones(len(columns[0]), np.int64)
+        for column in columns:
+            if b"\n" in column.buffers()[2].to_pybytes():
+                heights += np.asarray(pc.count_substring(column, "\n"))
+        ragged: dict[int, str] = {}
+        while self._ragged and self._ragged[0][0] <= self._row + len(heights) + len(ragged):
+            number, text = self._ragged.popleft()
+            ragged[number - self._row - 1] = text
+        is_whole = np.ones(len(heights) + len(ragged), bool)
+        is_whole[list(ragged)] = False
+        all_heights = np.empty(len(is_whole), np.int64)
+        all_heights[is_whole], all_heights[~is_whole] = heights, [text.count("\n") + 1 for text in ragged.values()]
+        lines = self.line + 1 + np.cumsum(all_heights) - all_heights
+        self._row += len(lines)
+        self.line += int(all_heights.sum())
+        return lines[is_whole], [(int(lines[place]), text) for place, text in ragged.items()]
+
+    def rest(self) -> list[tuple[int, str]]:
+        rows = []
+        for _, text in self._ragged:
+            rows.append((self.line + 1, text))
+            self.line += text.count("\n") + 1
+        return rows
+
+
+def _ragged_rows(ragged: list[tuple[int, str]], header: _Header, places: Sequence[int], share_read: float) -> Rows:
+    """A row that differs from the header only by empty cells at the end is sound. A short one may have been cut off."""
+    width = max(place for place, name in enumerate(header.names) if name.strip()) + 1
+    sound, faults = {}, []
+    for line, text in ragged:
+        cells = next((row.names for row in _top_rows([text], header.separator)), [text])
+        if len(cells) >= width and not "".join(cells[width:]).strip():
+            sound[line] = cells
+        elif "".join(cells).strip():
+            hint = ". A quote may not be closed" if text.count('"') % 2 else ""
+            faults.append(Fault(line, f"the header has {width} columns, and this row {len(cells)}{hint}"))
+    columns = [pa.array([cells[place] for cells in sound.values()], pa.string()) for place in places]
+    return Rows(np.array(list(sound), np.int64), columns, faults, share_read)
+
+
+def _unquoted(cells: pa.Array) -> pa.Array:
+    """Arrow keeps the quotes of a cell that has a space before them."""
+    if not pc.any(pc.starts_with(cells, " ")).as_py():
+        return cells
+    return pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
