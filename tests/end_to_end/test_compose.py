@@ -88,6 +88,7 @@ class Containers(contextlib.ExitStack):
         hosts = "|".join([*self.services, r"host\.docker\.internal"])
         text = re.sub(rf"\b({hosts})(?=:\d{{4}}\b)|0\.0\.0\.0", "127.0.0.1", text)
         text = re.sub(rf"\b({'|'.join(self.ports)})\b", lambda port: str(self.ports[port[0]]), text)
+        text = re.sub(r"scrape_interval: \w+", "scrape_interval: 3s", text)
         mounts = self._mounts(name)
         return re.sub(rf"(?<![\w/.])({'|'.join(mounts)})\b", lambda target: str(mounts[target[0]]), text)
 

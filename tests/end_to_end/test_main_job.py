@@ -88,7 +88,7 @@ def test_four_of_six_calls_run_and_waiting_is_free(stack):
 
 
 def test_a_malformed_line_is_rejected_and_its_neighbours_are_stored(stack):
-    good = [call(tenant="neighbour", input_tokens=5) for _ in range(2)]
+    good = [call(tenant="neighbour", input_tokens=5, output_tokens=2) for _ in range(2)]
     body = ndjson(good[0], b'{"type":"call","id":', call(tenant="neighbour", input_tokens=-1), good[1])
     httpx.post(f"{stack.up.api_url}/v1/events", content=body).raise_for_status()
 

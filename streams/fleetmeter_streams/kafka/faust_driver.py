@@ -27,6 +27,7 @@ from fleetmeter_streams.kafka.intake import RETRY_INTERVAL_S, Intake
 _FETCH_BYTES_MAX = 16 * 2**20
 _FETCH_WAIT_MS = 1000
 _PREFETCH_PATIENCE_S = 5
+_OFFSET_COMMIT_TIMEOUT_S = 5
 
 
 class _ConsumeOnly(BootStrategy):
@@ -146,7 +147,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
     async def try_commit(self, offsets: Mapping[TopicPartition, int]) -> None:
         with contextlib.suppress(errors.KafkaError, TimeoutError):
-            await asyncio.wait_for(self._ensure_consumer().commit(offsets), RETRY_INTERVAL_S)
+            await asyncio.wait_for(self._ensure_consumer().commit(offsets), _OFFSET_COMMIT_TIMEOUT_S)
 
     def on_crash(self, msg: str, *fmt: Any, **kwargs: Any) -> None:
         """Faust would print a traceback here. `raise_if_broken` reports the reason."""
