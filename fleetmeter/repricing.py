@@ -8,7 +8,6 @@ from fleetmeter.writing import Writer
 from fleetmeter_core.control.prices import Price
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.price_changes import PriceChange, records_for
-from fleetmeter_core.pricing import PriceBook
 from fleetmeter_core.settings import Settings
 from fleetmeter_streams.step import Result
 from fleetmeter_warehouse.ledger import Ledger
@@ -21,20 +20,20 @@ def start_time(text: str | None, settings: Settings) -> datetime | None:
     return None if text is None else parse_time("--from", text, settings.billing.zone, datetime.now(UTC))
 
 
-def new_records(changes: Sequence[PriceChange], book: PriceBook) -> list[Price]:
-    try:
-        return records_for(changes, book, datetime.now(UTC))
-    except ValueError as error:
-        raise FleetmeterError(f"{error}.") from None
-
-
 def store_prices(
-    writer: Writer, records: Sequence[Price], changes: Sequence[PriceChange], settings: Settings
-) -> list[str]:
-    """Commit the records of these changes, and give the lines that tell their effect."""
+    writer: Writer, changes: Sequence[PriceChange], settings: Settings, *, dry_run: bool = False
+) -> tuple[list[Price], list[str]]:
+    """Commit the changes. Gives the records that they made, and the lines that tell their effect."""
+    ledger = writer.step.ledger
+    try:
+        records = records_for(changes, ledger.snapshot().price_book, datetime.now(UTC))
+    except ValueError as error:
+        raise FleetmeterError(f"That cannot be a price: {error}.") from None
     if not records:
-        return ["The ledger already has this, so nothing changed."]
-    return list(_effects(writer.store_events(records), changes, writer.step.ledger, settings))
+        return records, ["The ledger already has this, so nothing changed."]
+    if dry_run:
+        return records, ["This was a dry run, so nothing changed."]
+    return records, list(_effects(writer.store_events(records), changes, ledger, settings))
 
 
 def _effects(result: Result, changes: Sequence[PriceChange], ledger: Ledger, settings: Settings) -> Iterator[str]:

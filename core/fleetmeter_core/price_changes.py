@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,7 +13,8 @@ from fleetmeter_core.control.prices import RATES, TOKEN_RATES, Price, Tier
 from fleetmeter_core.pricing import PriceBook, Scope
 
 _CHARGING_FIELDS = (*RATES, "tiers")
-_FIELDS = (*_CHARGING_FIELDS, "capabilities", "context_window")
+_DESCRIBING_FIELDS = ("capabilities", "context_window")
+_FIELDS = (*_CHARGING_FIELDS, *_DESCRIBING_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class PriceChange:
     stated: Mapping[str, Any]
     # Makes the stated token rates those of a long-context tier.
     above_input_tokens: int | None = None
+    # It only prices what had no price, so the later records that have rates stay just as they are.
+    fills_gap: bool = False
 
     @property
     def charges(self) -> bool:
@@ -40,13 +44,13 @@ def records_for(changes: Iterable[PriceChange], book: PriceBook, now: datetime) 
         history |= {price.valid_from: price for price in _revised(change, change.valid_from or now, working)}
         working.histories[change.scope] = [history[start] for start in sorted(history)]
     known = set(map(_terms, standing))
-    return [
-        price
-        for scope, history in working.histories.items()
-        for price in history
-        if _terms(price) not in known
-        and not (price.valid_from == now and _values(price, _FIELDS) == _values(book.record_at(scope, now), _FIELDS))
-    ]
+
+    def is_news(scope: Scope, price: Price) -> bool:
+        if price.valid_from == now and (current := book.record_at(scope, now)):
+            return _values(price, _FIELDS) != _values(current, _FIELDS)
+        return _terms(price) not in known
+
+    return [price for scope, history in working.histories.items() for price in history if is_news(scope, price)]
 
 
 def charges_alike(one: Price, other: Price) -> bool:
@@ -62,21 +66,22 @@ def _revised(change: PriceChange, start: datetime, book: PriceBook) -> Iterator[
     scope = change.scope
     later = [price for price in book.histories.get(scope, []) if price.valid_from > start]
     current = book.record_at(scope, start)
-    # Back-dating a scope's first record keeps that record's values.
+    # Back-dating a scope's first record keeps that record's values, but a description alone moves no price.
     base = current or next(iter(later), None)
-    values = _values(base, _FIELDS)
-    if not (base and base.has_rates) and change.charges:
-        # Otherwise a tenant's own input rate would make its output free.
-        values |= _values(book.price_at(scope, start), _CHARGING_FIELDS)
-    stated = _with_tier(change, values.get("tiers", ()))
+    values = _values(base, _FIELDS if current or change.charges or not change.stated else _DESCRIBING_FIELDS)
+    # Without the wider scope's rates, a tenant's own input rate would make its output free.
+    borrows = change.charges and not (base and base.has_rates)
+    borrowed = _values(book.price_at(scope, start), _CHARGING_FIELDS) if borrows else {}
+    stated = _with_tier(change, (values | borrowed).get("tiers", ()))
     unstated = current.kept if current and current.valid_from == start else _FIELDS
-    record = _record(scope, start, values | stated, [name for name in unstated if name not in stated])
-    if record.tiers and change.above_input_tokens is not None and not record.has_rates:
+    record = _record(scope, start, values | borrowed | stated, [name for name in unstated if name not in stated])
+    if change.above_input_tokens is not None and not record.has_rates:
         raise ValueError(f"{scope.model} needs a price for short prompts before one for long prompts")
     yield record
-    for price in later:
-        record = _record(scope, price.valid_from, _values(price, _FIELDS) | _values(record, price.kept), price.kept)
-        yield record
+    following = {*borrowed, *stated}
+    for price in takewhile(lambda price: not (change.fills_gap and price.has_rates), later):
+        following &= set(price.kept)
+        yield _record(scope, price.valid_from, _values(price, _FIELDS) | _values(record, following), price.kept)
 
 
 def _with_tier(change: PriceChange, tiers: tuple[Tier, ...]) -> dict[str, Any]:
@@ -85,6 +90,8 @@ def _with_tier(change: PriceChange, tiers: tuple[Tier, ...]) -> dict[str, Any]:
         return stated
     by_threshold = {tier.above_input_tokens: tier for tier in tiers}
     rates = {name: stated.pop(name) for name in TOKEN_RATES if name in stated}
+    if not rates:
+        raise ValueError("a long-context tier needs a rate for tokens")
     by_threshold[threshold] = replace(by_threshold.get(threshold, Tier(above_input_tokens=threshold)), **rates)
     rated = (
         tier for _, tier in sorted(by_threshold.items()) if tier != Tier(above_input_tokens=tier.above_input_tokens)
@@ -97,7 +104,7 @@ def _record(scope: Scope, valid_from: datetime, values: dict[str, Any], kept: It
 
 
 def _values(price: Price | None, names: Iterable[str]) -> dict[str, Any]:
-    return {name: getattr(price, name) for name in names if name in _FIELDS} if price else {}
+    return {name: getattr(price, name) for name in names} if price else {}
 
 
 def _terms(price: Price) -> tuple[Any, ...]:

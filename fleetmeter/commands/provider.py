@@ -56,7 +56,7 @@ def record_model(
     fleetmeter provider model local smol --capabilities tools --context-window 128k --per-second 0.0004
     fleetmeter provider model openai gpt-5 --per-million-input 1.25 --per-million-output 10 --from 2026-12-01
     """
-    from fleetmeter.repricing import new_records, start_time, store_prices
+    from fleetmeter.repricing import start_time, store_prices
     from fleetmeter.writing import Writer
     from fleetmeter_core.price_changes import PriceChange
     from fleetmeter_core.pricing import Scope
@@ -65,8 +65,7 @@ def record_model(
     threshold = stated.pop("above_input_tokens", None)
     change = PriceChange(Scope(provider, model, tenant, node), start_time(start, settings), stated, threshold)
     with Writer(settings) as writer:
-        records = new_records([change], writer.step.ledger.snapshot().price_book)
-        effects = store_prices(writer, records, [change], settings)
+        _, effects = store_prices(writer, [change], settings)
         book = writer.step.ledger.snapshot().price_book
     for line in (*_description(change, book, settings), *effects):
         click.echo(harmless(line))
