@@ -3,11 +3,16 @@
 python -m benchmarks.traffic 5_000_000    builds a ledger of that many calls, and prints its folder
 """
 
+import contextlib
 import hashlib
+import os
+import shutil
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -82,6 +87,15 @@ def ledger_of(calls, days=DAYS):
     settings = Settings(data=str(folder))
     Step(settings).publish()
     return settings
+
+
+@contextlib.contextmanager
+def scratch_copy(calls):
+    """A folder whose fleetmeter-data is a copy of that ledger. Its files never change, so the copy shares them."""
+    original = ledger_of(calls).data_dir
+    with tempfile.TemporaryDirectory(dir=original.parent) as folder:
+        shutil.copytree(original / "ledger", Path(folder, "fleetmeter-data", "ledger"), copy_function=os.link)
+        yield Path(folder)
 
 
 def _build(settings, calls, days):
