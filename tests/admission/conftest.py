@@ -1,7 +1,13 @@
 import pytest
 
+from fleetmeter_producers.proxy.admission import reporting
 from tests.support.edges import Fleet
 from tests.support.proxies import ScriptedServer
+
+
+@pytest.fixture(autouse=True)
+def quick_reports(monkeypatch):
+    monkeypatch.setattr(reporting, "SYNC_INTERVAL_S", 0.05)
 
 
 @pytest.fixture

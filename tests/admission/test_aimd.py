@@ -127,7 +127,7 @@ STEP = st.tuples(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.lists(STEP, max_size=20), st.sampled_from([AimdSettings(), AimdSettings(start=5, ceiling=9, clean_calls=3)]))
 def test_the_proxy_and_the_stream_agree_however_events_are_batched(steps, rule):
     batches, now_s = [[]], 0

@@ -184,3 +184,17 @@ async def test_a_slow_report_delays_no_hold(fleet, server):
     finally:
         release.set()
     assert await asyncio.gather(*queries) == [[]] * 2 * at_once
+
+
+@pytest.mark.parametrize(
+    ("decision", "status"), [(budget("0"), 402), ({"type": "data_rule", "tenant": "acme", "providers": []}, 403)]
+)
+async def test_a_budget_or_a_rule_also_binds_the_calls_that_were_already_waiting(fleet, server, decision, status):
+    await fleet.decide(PRICE)
+    proxy = await fleet.add_proxy(remote(server, slots=1))
+    server.reply = chat_reply(after=(answer := asyncio.Event()))
+    calls = fleet.begin(3, proxy)
+    await eventually(lambda: proxy.admission.loads()[0].queue_depth == 2)
+    await fleet.decide(decision)
+    answer.set()
+    assert (await statuses(calls), len(server.received)) == ([200, status, status], 1)

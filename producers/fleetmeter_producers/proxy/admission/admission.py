@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
@@ -150,31 +151,43 @@ class Admission:
         offers, possible = self._candidates(caller, ask)
         arrived = ask.arrived - caller.waited_s
         deadline = arrived + possible[0].queue_timeout_s
-        hold = None
-        covered: set[Offer] | None = None
+        hold, covered = None, None
         if self.link.policy.budgets_for(caller.tenant, caller.job):
-            extent = extent_of(ask.body, generates=ask.format not in FORMATS_WITHOUT_OUTPUT)
-            # A server may answer a name that it does not list with any model that it does, at that model's price.
-            unlisted = {offer.upstream for offer in offers if offer.is_local and offer not in self.pools.offers}
-            possible += [offer for offer in self.pools.offers if offer.upstream in unlisted]
-            hold, unpriced = await self.holds.take(caller, extent, possible, arrived=arrived, deadline=deadline)
-            covered = set(possible) - unpriced
+            hold, covered = await self._hold(caller, ask, possible, arrived=arrived, deadline=deadline)
             offers = [offer for offer in offers if offer in covered]
-
-        def routes() -> list[Route]:
-            return self._routes(caller, ask, covered)
-
+        routes = partial(self._routes, caller, ask, covered)
         search = Search(self.pools, self.peers, caller, ask.model, offers, routes, hold, arrived, deadline)
         try:
             found = await search.run(self._placements.node_of(caller, ask.model))
         except BaseException:
-            if hold:
-                self.holds.settle(hold.id, None)
+            self.holds.release(hold)
             raise
-        self._placements.note(caller, ask.model, found.node if isinstance(found, Reserved) else found.offer.node)
-        if isinstance(found, Reserved):
-            return Forward(self, caller, ask, found, hold)
-        return Ticket(self, caller, ask, found, hold)
+        turn = (
+            Forward(self, caller, ask, found, hold)
+            if isinstance(found, Reserved)
+            else Ticket(self, caller, ask, found, hold)
+        )
+        policy = self.link.policy
+        if not policy.allows(caller.tenant, found.offer) or (
+            not hold and policy.budgets_for(caller.tenant, caller.job)
+        ):
+            # A data rule or a budget came while the call waited.
+            self.holds.release(hold)
+            turn.finish()
+            return await self._place(caller, ask)
+        self._placements.note(caller, ask.model, found.offer.node)
+        return turn
+
+    async def _hold(
+        self, caller: Caller, ask: Ask, possible: list[Offer], *, arrived: float, deadline: float
+    ) -> tuple[Hold, set[Offer]]:
+        """A hold, and the offers that it covers."""
+        extent = extent_of(ask.body, generates=ask.format not in FORMATS_WITHOUT_OUTPUT)
+        # A server may answer a name that it does not list with any model that it does, at that model's price.
+        unlisted = {offer.upstream for offer in ask.offers if offer.is_local and offer not in self.pools.offers}
+        offers = possible + [offer for offer in self.pools.offers if offer.upstream in unlisted]
+        hold, unpriced = await self.holds.take(caller, extent, offers, arrived=arrived, deadline=deadline)
+        return hold, set(possible) - unpriced
 
     def _candidates(self, caller: Caller, ask: Ask) -> tuple[list[Offer], list[Offer]]:
         """This proxy's offers that the call may use, and those together with its peers'."""
@@ -288,8 +301,7 @@ class Forward:
 
     def reroute(self) -> bool:
         self._admission.peers.avoided.add(self._reserved.peer.id)
-        if self._hold is not None:
-            self._admission.holds.settle(self._hold.id, None)
+        self._admission.holds.release(self._hold)
         if not self._admission.can_go_elsewhere(self._caller, self._ask):
             return False
         self.finish()

@@ -67,6 +67,11 @@ class Holds:
             self.settled[hold_id] = call
             self._link.news.set()
 
+    def release(self, hold: Hold | None) -> None:
+        """No call was made."""
+        if hold is not None:
+            self.settle(hold.id, None)
+
     def _turns_of(self, caller: Caller) -> asyncio.Semaphore:
         """Calls under the same budgets wait for the same money, so only the oldest few need to ask the edge."""
         budgets = self._link.policy.budgets_for(caller.tenant, caller.job)

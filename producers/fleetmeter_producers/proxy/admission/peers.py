@@ -41,6 +41,12 @@ class Release(Message, tag="release", kw_only=True):
     id: Name
 
 
+class Kept(Message, kw_only=True):
+    """The offer at which a slot is kept, or None if none came free in time."""
+
+    offer: Offer | None = None
+
+
 class Route(NamedTuple):
     """A peer, and those of its offers that could serve a call."""
 
@@ -51,7 +57,7 @@ class Route(NamedTuple):
 class Reserved(NamedTuple):
     peer: Peer
     id: str
-    node: str
+    offer: Offer
 
 
 class Avoided(dict[str, float]):
@@ -156,7 +162,7 @@ class Peers:
 
     async def _reserve(self, peer: Peer, request: Reserve) -> Reserved | None:
         try:
-            node = await self._post(peer, request, request.wait_s + ANSWER_TIMEOUT_S)
+            offer = await self._post(peer, request, request.wait_s + ANSWER_TIMEOUT_S)
         except asyncio.CancelledError:
             # The peer may have granted it, with the reply still on its way.
             self.release(peer, request.id)
@@ -167,16 +173,16 @@ class Peers:
             elif failure.status == 503:
                 self.avoided.add(f"{peer.id} {request.offers[0].model}")
             return None
-        return Reserved(peer, request.id, node) if node else None
+        return Reserved(peer, request.id, offer) if offer else None
 
     async def _release(self, peer: Peer, reservation: str) -> None:
         # If this fails, the peer lets the reservation lapse.
         with contextlib.suppress(NoAnswer):
             await self._post(peer, Release(id=reservation), ANSWER_TIMEOUT_S)
 
-    async def _post(self, peer: Peer, message: Message, timeout_s: float) -> str:
+    async def _post(self, peer: Peer, message: Message, timeout_s: float) -> Offer | None:
         token = self._tokens.get(peer.id, peer.token)
-        return await self._client.post(peer.url + SLOT_PATH, token, message, str, timeout_s=timeout_s)
+        return (await self._client.post(peer.url + SLOT_PATH, token, message, Kept, timeout_s=timeout_s)).offer
 
     def is_avoided(self, route: Route) -> bool:
         return self.avoided.has(route.peer.id) or self.avoided.has(f"{route.peer.id} {route.offers[0].model}")

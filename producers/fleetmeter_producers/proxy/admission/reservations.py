@@ -14,7 +14,7 @@ from fleetmeter_core.keys import Headers, presented_secrets
 from fleetmeter_core.offers import Offer
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy.admission.callers import Caller
-from fleetmeter_producers.proxy.admission.peers import Release, Reserve
+from fleetmeter_producers.proxy.admission.peers import Kept, Release, Reserve
 from fleetmeter_producers.proxy.admission.pools import Pools
 from fleetmeter_producers.proxy.admission.queue import Gate
 
@@ -45,7 +45,6 @@ class Reservations:
         self.token = secrets.token_urlsafe(24)
 
     async def serve(self, headers: Headers, body: bytes) -> bytes:
-        """The reply is the node on which a slot is kept, or empty if none came free in time."""
         if not any(hmac.compare_digest(secret, self.token.encode()) for secret in presented_secrets(headers)):
             raise Refusal(401, "not_a_peer", "Only the fleet's own proxies may reserve slots.")
         try:
@@ -54,7 +53,7 @@ class Reservations:
             raise Refusal(400, "invalid_request", str(error)) from None
         if isinstance(request, Release):
             self._release(request.id)
-            return b'""'
+            return msgspec.json.encode(Kept())
         return msgspec.json.encode(await self._reserve(request))
 
     def caller(self, reservation_id: str) -> Caller:
@@ -71,7 +70,7 @@ class Reservations:
             reservation.lapse.cancel()
         return reservation
 
-    async def _reserve(self, request: Reserve) -> str:
+    async def _reserve(self, request: Reserve) -> Kept:
         arrived = monotonic() - request.waited_s
         offers = self._usable(request.tenant, request.offers)
         if not offers:
@@ -80,12 +79,12 @@ class Reservations:
         if gate is None and request.wait_s:
             gate = await self._wait(request, offers)
         if gate is None:
-            return ""
+            return Kept()
         self._release(request.id)
         lapse = asyncio.get_running_loop().call_later(CLAIM_WITHIN_S, self._release, request.id)
         caller = Caller(request.tenant, request.job, request.id)
         self._by_id[request.id] = Reservation(caller, gate, request.hold, lapse, arrived)
-        return gate.offer.node
+        return Kept(offer=gate.offer)
 
     async def _wait(self, request: Reserve, offers: Sequence[Offer]) -> Gate | None:
         with self._pools.join(request.tenant, offers, for_peer=True) as waiter:
