@@ -20,14 +20,13 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from benchmarks.proxy_peers import MODEL, SLOTS, STARTERS, Contender, install
+from benchmarks.proxy_mock import HELD, HELD_TPS, MODEL, OUTPUT_TOKENS, PACED_TPS
+from benchmarks.proxy_peers import STARTERS, Contender, install
 from tests.support.processes import Daemon, free_port
 from tests.support.proxies import eventually, spooled_calls
 
 CLIENTS = 8
 PACED_STREAMS = 32
-# Slow enough that no contender falls behind, which would let it read several chunks at once.
-PACED_TPS = 25
 
 SMALL = "CPU us, small call"
 ALONE = "CPU us, small call, one at a time"
@@ -81,11 +80,11 @@ async def calls(session, contender, history, *, clients, seconds):
 
     async def client():
         while time.monotonic() < until:
-            data, began = body(history, max_tokens=16), time.perf_counter()
+            data, began = body(history, max_tokens=OUTPUT_TOKENS), time.perf_counter()
             async with post(session, contender, data) as reply:
                 answer = await reply.read()
             latencies.append(time.perf_counter() - began)
-            assert json.loads(answer)["usage"]["completion_tokens"] == 16
+            assert json.loads(answer)["usage"]["completion_tokens"] == OUTPUT_TOKENS
 
     until, cpu_before = time.monotonic() + seconds, contender.cpu_s()
     await asyncio.gather(*(client() for _ in range(clients)))
@@ -93,13 +92,13 @@ async def calls(session, contender, history, *, clients, seconds):
 
 
 @contextlib.asynccontextmanager
-async def streams(session, contender, count, tps):
+async def streams(session, contender, count, tps, **fields):
     """Hold streams open, evenly out of step, and give the number of chunks that each has had."""
     chunks, history = [0] * count, conversation(200)
 
     async def stream(number):
         await asyncio.sleep(number / count / tps)
-        async with post(session, contender, body(history, stream=True, max_tokens=100_000)) as reply:
+        async with post(session, contender, body(history, stream=True, **fields)) as reply:
             async for data in reply.content.iter_any():
                 chunks[number] += data.count(b"\n\n")
 
@@ -119,21 +118,25 @@ async def chunk_cpu_us(session, contender, seconds):
     async with streams(session, contender, PACED_STREAMS, PACED_TPS) as chunks:
         chunks_before, cpu_before = sum(chunks), contender.cpu_s()
         await asyncio.sleep(seconds)
-        return (contender.cpu_s() - cpu_before) / (sum(chunks) - chunks_before) * 1e6
+        cpu_us = (contender.cpu_s() - cpu_before) / (sum(chunks) - chunks_before) * 1e6
+    # What it does about the hang-ups is not part of the next measurement.
+    await asyncio.sleep(seconds / 4)
+    return cpu_us
 
 
 @contextlib.contextmanager
-def mock(port, decode_tps):
-    profile = {"slots": SLOTS, "slowdown": 0, "cached_prompts": 0, "prompt_tps": 1e9, "decode_tps": decode_tps}
-    with Daemon(sys.executable, "-m", "fleetmeter_producers.simulated", json.dumps(profile), port) as daemon:
+def mock():
+    port = free_port()
+    with Daemon(sys.executable, "-m", "benchmarks.proxy_mock", port) as daemon:
         daemon.wait_for_port(port)
         yield Contender("mock", f"http://127.0.0.1:{port}", daemon.pid)
 
 
-async def measure_calls(session, direct, contenders, options, figures):
+async def measure_rounds(session, direct, contenders, options, figures):
     small, large, seconds = conversation(200), conversation(200_000), options.seconds
     for contender in contenders:
-        await calls(session, contender, small, clients=CLIENTS, seconds=seconds)
+        # Node needs this long to compile its hot paths.
+        await calls(session, contender, small, clients=CLIENTS, seconds=2 * seconds)
     for _, contender in itertools.product(range(options.rounds), contenders):
         of = figures[contender.name]
         of[SMALL].append((await calls(session, contender, small, clients=CLIENTS, seconds=seconds))[0])
@@ -141,25 +144,22 @@ async def measure_calls(session, direct, contenders, options, figures):
         cpu_us, through_ms = await calls(session, contender, small, clients=1, seconds=seconds)
         of[ALONE].append(cpu_us)
         of[ADDED].append(through_ms - (await calls(session, direct, small, clients=1, seconds=seconds / 4))[1])
+        # Portkey's streaming fails on Node 20.
+        if contender.name != "Portkey":
+            of[CHUNK].append(await chunk_cpu_us(session, contender, seconds))
 
 
 async def measure(folder, options):
-    figures, port = defaultdict(lambda: defaultdict(list)), free_port()
+    figures = defaultdict(lambda: defaultdict(list))
     async with contextlib.AsyncExitStack() as stack:
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
-        with mock(port, 1e6) as direct:
-            starters = [STARTERS[name] for name in ("fleetmeter", *options.peers)]
-            contenders = [stack.enter_context(start(folder, direct.url)) for start in starters]
-            await measure_calls(session, direct, contenders, options, figures)
-        with mock(port, PACED_TPS):
-            # Portkey's streaming fails on Node 20.
-            for _, contender in itertools.product(range(options.rounds), contenders):
-                if contender.name != "Portkey":
-                    figures[contender.name][CHUNK].append(await chunk_cpu_us(session, contender, options.seconds))
+        direct = stack.enter_context(mock())
+        starters = [STARTERS[name] for name in ("fleetmeter", *options.peers)]
+        contenders = [stack.enter_context(start(folder, direct.url)) for start in starters]
+        await measure_rounds(session, direct, contenders, options, figures)
         ours = contenders[0]
-        with mock(port, 2):
-            async with streams(session, ours, options.streams, 2):
-                figures[ours.name][MEMORY].append(ours.memory_mb())
+        async with streams(session, ours, options.streams, HELD_TPS, user=HELD):
+            figures[ours.name][MEMORY].append(ours.memory_mb())
         for contender in contenders:
             figures[contender.name][START].append(contender.start_s)
         await check_metered(folder / "fleetmeter-data", ours.calls)

@@ -2,18 +2,19 @@
 
 import contextlib
 import json
+import secrets
 import sys
 import time
 from dataclasses import dataclass, field
 
 import psutil
 
+from benchmarks.proxy_mock import MODEL
 from tests.support.processes import FLEETMETER, Daemon, free_port, run
 from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached
 
 LITELLM = "litellm[proxy]==1.108.22"
 PORTKEY = "@portkey-ai/gateway@1.15.2"
-MODEL = "sim"
 SLOTS = 4096
 
 # Portkey has no option for the address to listen on.
@@ -34,8 +35,9 @@ http {{
   upstream mock {{ server {mock}; keepalive 64; keepalive_requests 1000000; }}
   server {{
     listen 127.0.0.1:{port};
-    location / {{ proxy_pass http://mock; proxy_http_version 1.1; proxy_set_header Connection "";
-                  proxy_buffering off; }}
+    location / {{
+      proxy_pass http://mock; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+    }}
   }}
 }}
 """
@@ -104,13 +106,16 @@ def litellm(folder, mock_url):
     (folder / "litellm.yaml").write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": model}]}))
     command = (install()[0] / "bin" / "litellm", "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", port)
     # As its guide to production has it, and without the requests that it would make to the internet.
+    key = f"sk-{secrets.token_hex(32)}"
     env = {
+        "LITELLM_MASTER_KEY": key,
         "LITELLM_MODE": "PRODUCTION",
         "LITELLM_LOG": "ERROR",
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "LITELLM_TELEMETRY_DISABLED": "true",
     }
-    return _started("LiteLLM", port, "/health/liveliness", command, cwd=folder, env=env)
+    headers = {"authorization": f"Bearer {key}"}
+    return _started("LiteLLM", port, "/health/liveliness", command, cwd=folder, env=env, headers=headers)
 
 
 def portkey(folder, mock_url):

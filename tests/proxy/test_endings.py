@@ -50,6 +50,10 @@ def assert_estimated(call, outcome, output_tokens):
     assert call["input_tokens"] > 0 and seconds(call) > 0
 
 
+def no_space(*arguments):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 def queue_depth(proxy):
     return sum(load.queue_depth for load in proxy.admission.loads())
 
@@ -174,9 +178,6 @@ async def test_a_servers_error_passes_and_a_429_or_5xx_is_a_throttle(status, kin
 
 
 async def test_a_full_disk_refuses_new_calls_and_keeps_those_in_flight(server, proxy, http, monkeypatch):
-    def no_space(*arguments):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     release = asyncio.Event()
     server.replies = [chat_reply(77, after=release)]
     running = begin(http, proxy)
@@ -189,6 +190,20 @@ async def test_a_full_disk_refuses_new_calls_and_keeps_those_in_flight(server, p
         assert (len(server.received), proxy.calls()) == (1, [])
     assert [call["input_tokens"] for call in await proxy.recorded()] == [77]
     assert (await begin(http, proxy)).status == 200
+
+
+async def test_a_note_that_a_full_disk_could_not_close_is_no_second_row(tmp_path, server, proxy, http, monkeypatch):
+    release = asyncio.Event()
+    server.replies = [chat_reply(after=release)]
+    running = begin(http, proxy)
+    await eventually(lambda: server.in_flight)
+    (journal,) = (tmp_path / "in-flight").glob("*.ndjson")
+    assert "interrupted" in journal.read_text()
+    with monkeypatch.context() as full:
+        full.setattr("fleetmeter_producers.proxy.journal._write", no_space)
+        release.set()
+        await running
+    await eventually(lambda: "interrupted" not in journal.read_text())
 
 
 async def test_a_nearly_full_disk_refuses_calls(server, proxy, http, monkeypatch):
@@ -207,7 +222,11 @@ async def test_a_killed_proxys_calls_end_at_its_last_heartbeat(tmp_path, server,
     with proxy_process(cwd=tmp_path) as process:
         reply = await three_words(http, process)
         waiting = begin(http, process)
-        await eventually(lambda: journal().count("interrupted") == 2 and 'output_tokens\\":3' in journal())
+        await eventually(
+            lambda: (
+                len({line[:26] for line in journal().splitlines() if line}) == 2 and 'output_tokens\\":3' in journal()
+            )
+        )
         async with RunningProxy(data, server.url) as neighbour:
             assert neighbour.calls() == [], "the calls of a live proxy are its own"
         process.kill()
@@ -227,6 +246,15 @@ async def test_calls_that_ended_just_before_a_kill_are_not_also_interrupted(tmp_
         await asyncio.gather(*(begin(http, process) for _ in range(20)))
     async with RunningProxy(tmp_path / "fleetmeter-data", server.url) as proxy:
         assert [call["outcome"] for call in proxy.calls()] == ["ok"] * 20
+
+
+async def test_the_journal_drops_ended_calls_and_keeps_running_ones(tmp_path, server, proxy, http, never, monkeypatch):
+    monkeypatch.setattr("fleetmeter_producers.proxy.journal.REPLACE_AT_BYTES", 0)
+    server.replies = [stream_reply(WORD, WORD, WORD, never)]
+    running, ended = await three_words(http, proxy), await begin(http, proxy)
+    (journal,) = (tmp_path / "in-flight").glob("*.ndjson")
+    await eventually(lambda: ended.headers["x-fleetmeter-call-id"] not in journal.read_text())
+    assert running.headers["x-fleetmeter-call-id"] in journal.read_text()
 
 
 async def test_ctrl_c_lets_calls_finish_and_records_the_rest(tmp_path, server, http, never):

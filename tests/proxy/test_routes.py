@@ -205,6 +205,11 @@ async def test_a_request_past_a_limit_is_refused_at_once(request_bytes, status, 
     assert not server.received
 
 
+async def test_a_long_body_from_a_caller_who_would_be_refused_is_not_read(proxy):
+    from_a_web_page = post("origin: https://example.com", body=b"x" * 2**21)[:200]
+    assert (await raw(proxy, from_a_web_page)).startswith(b"HTTP/1.1 403")
+
+
 @pytest.mark.parametrize(
     ("request_bytes", "calls"),
     [

@@ -88,7 +88,9 @@ class MeteredCall:
     def on_send(self) -> None:
         assert self._server and self._offer and self._request
         if self._sent_at is None and self._format.generates and not self._server.reports_cache_hits:
-            self._repeated_share = self._server.prompts.repeated_share(self._offer.model, self._request.prompt)
+            self._repeated_share = self._server.prompts.repeated_share(
+                self._offer.model, b"".join(self._request.prompt)
+            )
         self._sent_at = monotonic()
         if not self.note():
             self._sent_at = None

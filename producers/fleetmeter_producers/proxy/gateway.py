@@ -19,6 +19,8 @@ from fleetmeter_producers.wire.errors import error_body
 from fleetmeter_producers.wire.formats import FORMATS, Dialect, Format
 from fleetmeter_producers.wire.request import BadRequest, ModelRequest, parse_request
 
+# After a longer wait the disk is checked again, since it may have filled meanwhile.
+DISK_CHECK_STALE_S = 0.01
 PEER_CONNECT_TIMEOUT_S = 2
 # The peer enforces its upstream's own limits. This one is for a peer whose machine has vanished.
 PEER_STALL_TIMEOUT_S = 3600
@@ -107,7 +109,7 @@ class Gateway:
             await upstreams.ask(unheard)
         elif self._admission.peers_serve(model, format):
             return ()
-        elif not upstreams.answers_to_any_name():
+        elif upstreams.worth_asking():
             await upstreams.ask()
         offers = upstreams.listing(model, format) or upstreams.fallback(model, format)
         if not offers and any(not server.up and not server.models for server in upstreams.servers.values()):
@@ -131,8 +133,7 @@ class Gateway:
             if isinstance(turn, Ticket):
                 await self._send(request, call, parsed, turn)
             else:
-                call.hand_over()
-                await self._forward(request, parsed.format, turn)
+                await self._forward(request, call, parsed.format, turn)
         except Unreachable:
             call.take_back()
             if turn.reroute():
@@ -147,18 +148,23 @@ class Gateway:
     async def _send(self, request: Request, call: MeteredCall, parsed: ModelRequest, ticket: Ticket) -> None:
         server = self._upstreams.servers[ticket.offer.upstream]
         call.aim(ticket.offer, server, ticket)
-        # The disk may have filled while the call waited.
-        if not self._books.recorder.has_room():
+        if ticket.queued_s > DISK_CHECK_STALE_S and not self._books.recorder.has_room():
             raise disk_full()
         relay = Relay(request, server.destination, parsed.format.dialect, call)
         await relay.run(server.target(request.target), parsed.body, streamed=parsed.streamed)
 
-    async def _forward(self, request: Request, format: Format, forward: Forward) -> None:
+    async def _forward(self, request: Request, call: MeteredCall, format: Format, forward: Forward) -> None:
         if forward.url not in self.peers:
             self.peers[forward.url] = Origin(forward.url, connect_timeout_s=PEER_CONNECT_TIMEOUT_S)
         headers = header_lines(forward.headers.items())
         peer = Destination("another node", self.peers[forward.url], headers, None, PEER_STALL_TIMEOUT_S, inf)
-        await Relay(request, peer, format.dialect).run(request.target, request.body, streamed=True)
+        relay = Relay(request, peer, format.dialect)
+        call.hand_over()
+        try:
+            await relay.run(request.target, request.body, streamed=True)
+        finally:
+            if not relay.sent:
+                call.take_back()
 
     async def _count_tokens(self, request: Request, caller: Caller, format: Format) -> None:
         parsed = _parse(request, format)

@@ -16,6 +16,9 @@ import msgspec
 
 from fleetmeter_core.records import Record
 
+# Replacing a file can wait for the disk, which an append does not, so it is done seldom.
+REPLACE_AT_BYTES = 2**20
+
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(tuple[str, str, str]).decode
 
@@ -27,19 +30,31 @@ class Journal:
         folder.mkdir(parents=True, exist_ok=True)
         self._path = folder / f"{secrets.token_hex(8)}.ndjson"
         self._fd = self._replace(b"")
-        self.empty = True
+        self.unsynced = self._outdated = False
 
     def note(self, call_id: str, record: Record) -> None:
         """A record without lines withdraws the call."""
-        self.empty = False
-        _write(self._fd, _line(call_id, record))
+        self.unsynced = True
+        try:
+            _write(self._fd, _line(call_id, record))
+        except OSError:
+            # The call's earlier line now stands, and would be a second row once the spool has its final record.
+            self._outdated = True
+            raise
 
-    def rewrite(self, records: Mapping[str, Record]) -> None:
-        old, self._fd = self._fd, self._replace(b"".join([_line(*entry) for entry in records.items()]))
-        os.close(old)
-        self.empty = not records
+    def renew(self, records: Mapping[str, Record]) -> None:
+        """Note every call that the spool does not have. The lines of all others may then be dropped."""
+        lines = b"".join([_line(*entry) for entry in records.items()])
+        self.unsynced = True
+        if not self._outdated and os.fstat(self._fd).st_size < REPLACE_AT_BYTES:
+            _write(self._fd, lines)
+        else:
+            old, self._fd = self._fd, self._replace(lines)
+            self._outdated = False
+            os.close(old)
 
     def sync(self) -> None:
+        self.unsynced = False
         os.fsync(self._fd)
 
     def close(self, *, keep: bool) -> None:

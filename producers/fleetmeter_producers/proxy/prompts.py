@@ -6,8 +6,12 @@ import os
 import secrets
 import zlib
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import xxhash
+from msgspec import Raw
 
 KEY_VARIABLE = "FLEETMETER_FINGERPRINT_KEY"
 ATTEMPTS_KEPT = 10_000
@@ -31,10 +35,12 @@ class Fingerprints:
         self._keyed = hashlib.sha256(hashlib.sha256(os.fsencode(key)).digest())
         self._attempts: OrderedDict[str, Attempt] = OrderedDict()
 
-    def of(self, tenant: str, model: str, prompt: bytes) -> str:
+    def of(self, tenant: str, model: str, prompt: Sequence[Raw]) -> str:
         digest = self._keyed.copy()
         digest.update(f"{tenant}\n{model}\n".encode())
-        digest.update(prompt)
+        # XXH3 reads a long prompt many times faster than SHA-256, which here only has to hide it.
+        for part in prompt:
+            digest.update(xxhash.xxh3_128_digest(part))
         # Half of the digest cannot be extended without the key.
         return digest.hexdigest()[:32]
 

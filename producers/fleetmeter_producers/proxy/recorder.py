@@ -53,9 +53,9 @@ class Recorder:
         """Bring the journal up to now. A killed proxy's calls end at its last beat."""
         self._recover()
         self._retry()
-        if self._open or not self._journal.empty:
+        if self._open or self._journal.unsynced:
             with contextlib.suppress(OSError):
-                self._journal.rewrite({each: now() for each, now in self._open.items()} | self._unwritten)
+                self._journal.renew({each: now() for each, now in self._open.items()} | self._unwritten)
                 await asyncio.to_thread(self._journal.sync)
 
     def close(self) -> None:
@@ -67,7 +67,7 @@ class Recorder:
                 self._folder,
             )
             with contextlib.suppress(OSError):
-                self._journal.rewrite(self._unwritten)
+                self._journal.renew(self._unwritten)
         self.spool.close()
         self._journal.close(keep=bool(self._unwritten))
 

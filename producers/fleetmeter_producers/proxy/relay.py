@@ -71,6 +71,7 @@ class _Stale(Exception):
 class Relay:
     def __init__(self, request: Request, destination: Destination, dialect: Dialect, tap: Tap | None = None) -> None:
         self._request, self._to, self._dialect, self._tap = request, destination, dialect, tap
+        self.sent = False
         self._status = 0
         self._framing: Framing = "whole"
         self._reply_headers = self._last_written = b""
@@ -171,6 +172,7 @@ class Relay:
                 self.on_failure(ConnectionError("it closed the connection"))
             else:
                 self._connection.send(*self._unsent, self)
+                self.sent = True
             await self._done
         except Refusal as refusal:
             self.break_off(refusal)

@@ -39,7 +39,7 @@ class Proxy:
             metrics = Metrics(Gauges(self.admission.loads, self.upstreams, settings.spool_dir))
             books = Books(settings.node, self.recorder, metrics, Fingerprints(settings.data_dir))
             self._gateway = Gateway(self.admission, self.upstreams, books)
-            self._http = HttpServer(self._gateway.handle, settings.proxy.request_bytes_max)
+            self._http = HttpServer(self._gateway.handle, self.admission.identify, settings.proxy.request_bytes_max)
             await self._listen()
             self._heart = asyncio.create_task(self._beat())
             stack.push_async_callback(self._stop)

@@ -23,7 +23,8 @@ from fleetmeter_producers.proxy.prompts import RecentPrompts
 from fleetmeter_producers.proxy.relay import Destination
 
 DISCOVERY_TIMEOUT_S = 5
-ASK_AGAIN_S = {"down": 2, "local": 30, "remote": 600}
+ASK_AGAIN_S = {"down": 2, "local": 10, "remote": 600}
+ASK_INTERVAL_MIN_S = 1
 UNNAMED_MODEL = "unknown"
 
 log = logging.getLogger(__name__)
@@ -134,7 +135,7 @@ class Server:
             now = monotonic()
             self._asking = None
             # Calls wait for the answer, so a server that is slow to give it is asked seldom.
-            self._rested_at = now + 10 * (now - began)
+            self._rested_at = now + max(10 * (now - began), ASK_INTERVAL_MIN_S if self.up else 0)
             self._due_at = now + ASK_AGAIN_S["down" if not self.up else "local" if upstream.is_local else "remote"]
 
     async def _get(self, path: str) -> Any:
@@ -142,8 +143,9 @@ class Server:
         version = b"anthropic-version: 2023-06-01\r\n" if _is_anthropic(self.upstream) else b""
         query = b"?limit=1000" if version else b""
         status, body = await to.origin.get(self.target(path.encode()) + query, to.headers + version)
-        if status in (502, 503, 504):
-            raise ConnectionError(f"it answers {status}, as a server does while it loads")
+        # A server that is loading or overloaded has not lost its models.
+        if status in (429, 500, 502, 503, 504, 529):
+            raise ConnectionError(f"it answers {status}")
         if status in (401, 403) and path == "/v1/models" and not self.up:
             log.warning("The upstream at %s answers %d. Check its `api_key_env`.", self.upstream.url, status)
         try:
@@ -169,17 +171,19 @@ class Upstreams:
         """The offers of the servers that list this model, in the order of the settings."""
         return self._by_name.get((model, format), ())
 
-    def answers_to_any_name(self) -> bool:
-        """Whether the only upstream is a llama.cpp with one model, which that serves whatever is asked for."""
-        kinds = [(server.findings.kind, len(server.models)) for server in self.servers.values()]
-        return kinds == [("llama.cpp", 1)]
+    def worth_asking(self) -> bool:
+        """Whether newer lists could change where an unlisted name goes, or what a model just pulled is called."""
+        return len(self.servers) != 1 or any(
+            not server.up or server.findings.kind == "ollama" for server in self.servers.values()
+        )
 
     def fallback(self, model: str, format: str) -> Sequence[Offer]:
         """Where a name goes that no server lists. Only a lone upstream can be meant."""
         if len(self.servers) != 1:
             return ()
         (server,) = self.servers.values()
-        if self.answers_to_any_name() or (len(server.models) == 1 and not model):
+        # llama.cpp serves its one model whatever is asked for.
+        if len(server.models) == 1 and (server.findings.kind == "llama.cpp" or not model):
             (offer,) = server.models.values()
         elif server.upstream.models:
             return ()

@@ -39,19 +39,20 @@ class ModelRequest:
     # What to send on, and whether that asks for a usage event that the client did not.
     body: bytes
     added_usage: bool
-    prompt: bytes
+    # The fields that hold it, as views of the client's bytes.
+    prompt: list[msgspec.Raw]
     _input_tokens_guess: int | None = None
 
     def guess_input_tokens(self) -> int | None:
         if self.prompt and self._input_tokens_guess is None:
-            text, attachments = _ATTACHMENT.subn(b"", self.prompt)
+            text, attachments = _ATTACHMENT.subn(b"", b"".join(self.prompt))
             self._input_tokens_guess = -(-len(text) // CHARACTERS_PER_TOKEN) + attachments * ATTACHMENT_TOKENS
         return self._input_tokens_guess
 
     def forget_text(self) -> None:
         """Free the memory of a request that has been sent."""
         self.guess_input_tokens()
-        self.body = self.prompt = b""
+        self.body, self.prompt = b"", []
 
 
 def parse_request(format: Format, body: bytes) -> ModelRequest:
@@ -69,7 +70,7 @@ def parse_request(format: Format, body: bytes) -> ModelRequest:
     added_usage = streamed and format.usage_on_request and options.get("include_usage") is not True
     if added_usage:
         body = msgspec.json.encode(fields | {"stream_options": options | {"include_usage": True}})
-    prompt = b"".join([fields[name] for name in _PROMPT_FIELDS if name in fields])
+    prompt = [fields[name] for name in _PROMPT_FIELDS if name in fields]
     model = control.get("model") or ""
     return ModelRequest(format, model, streamed, body, added_usage, prompt)
 

@@ -37,7 +37,7 @@ class ServerConnection(asyncio.Protocol):
         self._headers: Headers = {}
         self._parts: list[bytes] = []
         self._status = 0
-        self._head_is_new = self._ended = self._keep_alive = False
+        self._head_is_new = self._ended = self._keep_alive = self._held = False
 
     def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
         self._receiver, self._headers = receiver, {}
@@ -52,6 +52,7 @@ class ServerConnection(asyncio.Protocol):
 
     def hold(self, receiver: Receiver, held: bool) -> None:
         if self._receiver is receiver and not self.transport.is_closing():
+            self._held = held
             (self.transport.pause_reading if held else self.transport.resume_reading)()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -118,7 +119,7 @@ class ServerConnection(asyncio.Protocol):
     def _release(self) -> None:
         self._receiver = None
         # A server that answered before it had the whole request would read the rest as another.
-        if self._keep_alive and not self.transport.get_write_buffer_size():
+        if self._keep_alive and not self._held and not self.transport.get_write_buffer_size():
             self.reused = True
             self._idle[self] = monotonic()
         else:

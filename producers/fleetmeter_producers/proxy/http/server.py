@@ -16,6 +16,8 @@ from fleetmeter_producers.proxy.http import HEAD_BYTES_MAX, Headers, add_header,
 IDLE_MAX_S = 120
 # Beyond this much unsent, the reply's source is paused.
 UNSENT_BYTES_MAX = 64 * 2**10
+# A longer body is read only if the server's `screen` passes its headers, so that a stranger cannot fill the memory.
+UNSCREENED_BYTES_MAX = 2**20
 
 _STATUS_LINES = {
     status: b"HTTP/1.1 %d %b\r\n" % (status, responses.get(status, "Unknown").encode()) for status in range(1000)
@@ -166,7 +168,12 @@ class ClientConnection(asyncio.Protocol):
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, part: bytes) -> None:
-        self._body += part
+        # Most bodies come in one read, and are then not copied again.
+        if not self._body:
+            self._body = part
+        else:
+            self._body = bytearray(self._body) if isinstance(self._body, bytes) else self._body
+            self._body += part
         self._check_size(len(self._body))
 
     def on_message_complete(self) -> None:
@@ -177,8 +184,9 @@ class ClientConnection(asyncio.Protocol):
 
     def _expect_request(self) -> None:
         self._request = Request(self)
-        self._body = bytearray()
+        self._body: bytes | bytearray = b""
         self._head_bytes = self._unfinished_head_bytes = 0
+        self._screened = False
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with each request, and httptools then skips the body. Read it again without."""
@@ -194,6 +202,12 @@ class ClientConnection(asyncio.Protocol):
     def _check_size(self, size: int) -> None:
         if size > (limit := self._server.body_bytes_max):
             self._stop(Refusal(413, "request_too_large", f"The request is larger than {limit} bytes."))
+        if size > UNSCREENED_BYTES_MAX and not self._screened:
+            self._screened = True
+            try:
+                self._server.screen(self._request.headers)
+            except Refusal as refusal:
+                self._stop(refusal)
 
     def _stop(self, fault: Refusal) -> None:
         self._refuse(fault)
@@ -237,7 +251,8 @@ class ClientConnection(asyncio.Protocol):
 
 
 class HttpServer:
-    def __init__(self, handler: Handler, body_bytes_max: int) -> None:
+    def __init__(self, handler: Handler, screen: Callable[[Headers], object], body_bytes_max: int) -> None:
+        self.screen = screen
         self.handler = handler
         self.body_bytes_max = body_bytes_max
         self.connections: set[ClientConnection] = set()
