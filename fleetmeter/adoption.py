@@ -12,7 +12,7 @@ from fleetmeter_core.pricing import Scope
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.importing.list_prices import LIST_CURRENCY, NotListed, list_prices
 from fleetmeter_warehouse.ledger import Ledger
-from fleetmeter_warehouse.reports.prices import unpriced_models
+from fleetmeter_warehouse.reports.prices import models_called
 from fleetmeter_warehouse.reports.reader import Database, Reader
 
 
@@ -36,7 +36,8 @@ class Adoption:
         self.changes: list[PriceChange] = []
         self.notes: list[str] = []
         with Reader(Database(ledger)) as reader:
-            unpriced, self._book = unpriced_models(reader), reader.snapshot.price_book
+            unpriced = {scope: first for scope, first in models_called(reader).items() if first}
+            self._book = reader.snapshot.price_book
         named = [Scope(provider, model) for model in models if provider]
         for scope in named or [scope for scope in unpriced if provider in (None, scope.provider)]:
             first_day = _day_start(unpriced[scope], settings) if scope in unpriced else None

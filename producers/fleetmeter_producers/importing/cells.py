@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -29,6 +29,9 @@ _UNIX_TIME = re.compile(r"(\d{10})((?:\d{3}){0,3})(?:\.(\d*))?")
 _CLOCK = r"(?:(?:T|,? +)(\d\d?):(\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AP]M)? ?(Z|[-+][\d:]+)?)?"
 _YEAR_FIRST = re.compile(rf"(\d{{4}})([-/.]) ?(\d\d?)\2 ?(\d\d?)\.?{_CLOCK}")
 _YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2(\d{{4}}){_CLOCK}")
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_MONTH_NAMED = re.compile(rf"(?:(\d\d?)[-. ]+)?({'|'.join(_MONTHS)})[A-Z]*\.?(?: (\d\d?),?)?[- ](\d{{4}}){_CLOCK}")
+_SINCE = re.compile(r"(days|seconds|ms) since (.+)")
 _UTC_WORD = re.compile(r" ?(?:UTC|GMT)$")
 
 
@@ -81,7 +84,7 @@ class Conventions:
         try:
             return self._number(cell, unless_shown={".": self.likely_decimal_mark})
         except ValueError as error:
-            raise ValueError(f"{error} in {self.currency}" if self.currency else error) from None
+            raise ValueError(f"{error} (amounts are in {self.currency})") from None
 
     def time(self, cell: str) -> datetime | None:
         text = _plain(cell)
@@ -90,8 +93,10 @@ class Conventions:
         try:
             time = self._written_time(text)
         except (ValueError, OverflowError):
-            expected = self.time_format or "2026-12-01 10:00:00 or a Unix time. --time-format reads others"
-            raise ValueError(f"is not a time like {expected}") from None
+            if self.time_format:
+                raise ValueError(f"is not a time like {self.time_format}") from None
+            example = "'days since 1899-12-30' in a spreadsheet" if _is_number(text) else "'%d/%m/%y %H:%M'"
+            raise ValueError(f"is not a time like 2026-12-01 10:00. Give a --time-format, such as {example}") from None
         return time if time.tzinfo else time.replace(tzinfo=self.zone)
 
     def _number(self, cell: str, unless_shown: dict[str, str | None]) -> Decimal | None:
@@ -105,11 +110,16 @@ class Conventions:
         for mark in marks or ".,":
             if _NUMBERS[mark].fullmatch(text):
                 return Decimal(re.sub(rf"[^-+\deE{mark}]", "", text).replace(mark, "."))
-        raise ValueError("is not a number")
+        raise ValueError("is not a number" + f" with {marks!r} as its decimal mark" * bool(marks and _is_number(text)))
 
     def _written_time(self, text: str) -> datetime:
         if self.time_format:
-            return datetime.strptime(text, self.time_format)  # noqa: DTZ007
+            # A workbook's own dates come as ISO text, whatever the format of those that were typed.
+            try:
+                return self._formatted_time(text, self.time_format)
+            except ValueError:
+                if not _YEAR_FIRST.fullmatch(text):
+                    raise
         if unix := _UNIX_TIME.fullmatch(text):
             return EPOCH + timedelta(seconds=int(unix[1]), microseconds=int(f"{unix[2]}{unix[3] or ''}000000"[:6]))
         text = _UTC_WORD.sub("Z", text.upper())
@@ -119,9 +129,22 @@ class Conventions:
             day, sign, month, year, *clock = written.groups()
             if not self._is_day_first(int(day), int(month), sign):
                 day, month = month, day
+        elif written := _MONTH_NAMED.fullmatch(text):
+            day_before, name, day_after, year, *clock = written.groups()
+            day, month = day_before or day_after or "", str(_MONTHS.index(name) + 1)
         else:
             return datetime.fromisoformat(text)
         return datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{_iso_clock(*clock)}")
+
+    def _formatted_time(self, text: str, time_format: str) -> datetime:
+        if not (relative := _SINCE.fullmatch(time_format)):
+            return datetime.strptime(text, time_format)  # noqa: DTZ007
+        origin, count = datetime.fromisoformat(relative[2]), float(self._number(text, {".": "."}) or 0)
+        if relative[1] == "days":
+            # A spreadsheet counts days on the wall clock, and its fractions are good to a millisecond.
+            return origin + timedelta(milliseconds=round(count * 86_400_000))
+        start = origin.replace(tzinfo=origin.tzinfo or self.zone).astimezone(UTC)
+        return start + timedelta(seconds=count / 1000 if relative[1] == "ms" else count)
 
     def _is_day_first(self, first: int, second: int, sign: str) -> bool:
         if self.day_first is not None:
@@ -142,6 +165,10 @@ def day_first_shown(cells: Iterable[str]) -> bool | None:
     dates = [(int(date[1]), int(date[3])) for cell in cells if (date := _YEAR_LAST.match(cell.strip()))]
     shown = {first > 12 for first, second in dates if max(first, second) > 12}
     return shown.pop() if len(shown) == 1 else None
+
+
+def _is_number(text: str) -> bool:
+    return any(number.fullmatch(text) for number in _NUMBERS.values())
 
 
 def _plain(cell: str) -> str:

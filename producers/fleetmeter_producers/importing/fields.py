@@ -123,7 +123,7 @@ class FieldReader:
         given = self._layout.conventions
         return replace(
             given,
-            decimal_mark=given.decimal_mark or self._table.decimal_mark or decimal_mark_shown(sample(*_NUMERIC)),
+            decimal_mark=self._table.decimal_mark or given.decimal_mark or decimal_mark_shown(sample(*_NUMERIC)),
             likely_decimal_mark=self._table.likely_decimal_mark,
             day_first=day_first_shown(sample("time")),
         )

@@ -111,7 +111,7 @@ def _text(value: object) -> str | None:
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() else f"{value:.15g}"
     if isinstance(value, CellError):
-        return "#ERROR"
+        return value.value
     return value.isoformat() if isinstance(value, date) else str(value)
 
 
@@ -181,7 +181,7 @@ def _sheet_header(sheet: CalamineSheet, expected: frozenset[str]) -> tuple[tuple
 
 def _filled_rows(sheet: CalamineSheet) -> list[list[Any]]:
     """A cell that is merged down over several rows holds for each of them."""
-    rows: list[list[Any]] = sheet.to_python(skip_empty_area=False)
+    rows: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]

@@ -45,10 +45,10 @@ def _list_rows(price: Price, until: datetime | None) -> Iterator[dict[str, Any]]
         yield shared | {name: getattr(tier, name) for name in ("above_input_tokens", *TOKEN_RATES)}
 
 
-def unpriced_models(reader: Reader) -> dict[Scope, datetime]:
-    """The remote models with calls that have no cost, and when the first of those ended."""
-    rows = reader.query(render(template("unpriced_models"), reader.snapshot)).to_pylist()
-    return {Scope(row["provider"], row["model"]): row["first_at"] for row in rows}
+def models_called(reader: Reader) -> dict[Scope, datetime | None]:
+    """Each model that has calls, and when its first call without a cost ended, if it has one."""
+    rows = reader.query(render(template("models_called"), reader.snapshot)).to_pylist()
+    return {Scope(row["provider"], row["model"]): row["first_unpriced_at"] for row in rows}
 
 
 def calls_before(reader: Reader, scopes: Collection[Scope], until: datetime) -> tuple[int, datetime | None]:
