@@ -1,0 +1,119 @@
+"""The monthly statement, and what the hardware cost."""
+
+from datetime import date
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from fleetmeter_api import auth
+from fleetmeter_api.answers import Money, Range, Respond, Rows, documented, freshness, refuse_stray_parameters
+from fleetmeter_core.events import NAME_LENGTH_MAX
+from fleetmeter_warehouse.reports.formats import encode_json
+from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.reports.selection import parse_list
+from fleetmeter_warehouse.reports.statements import gpu_cost
+from fleetmeter_warehouse.reports.statements.exports import Format, export, file_name
+from fleetmeter_warehouse.reports.statements.rows import Idle
+from fleetmeter_warehouse.reports.statements.statement import statement
+
+_MEDIA_TYPES = {
+    "csv": "text/csv",
+    "focus": "text/csv",
+    "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    "parquet": "application/vnd.apache.parquet",
+}
+
+router = APIRouter(prefix="/v1", tags=["finance"])
+
+
+class GpuCostRow(BaseModel):
+    """It has the columns of `by`. Idle time on a node that nobody used has a null tenant and model."""
+
+    day: date | None = None
+    node: str | None = None
+    tenant: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    gpu_seconds: float = Field(description="While calls ran")
+    idle_gpu_seconds: float = Field(description="Each node's idle time is shared among its users, by GPU-seconds")
+    utilization: float | None = Field(description="The busy part of the time, from 0 to 1")
+    busy_cost: Money
+    idle_cost: Money
+    cost: Money = Field(description="Busy and idle together")
+    tokens: int = Field(description="Input and output")
+    cost_per_million_tokens: Money | None = Field(description="With idle time included")
+
+
+class StatementRow(BaseModel):
+    month: str
+    line: Literal["usage", "idle", "correction"]
+    corrects: str | None = Field(description="The closed month that a correction is for")
+    tenant: str | None = Field(description="Null for idle time, as are provider and model")
+    provider: str | None
+    model: str | None
+    calls: int
+    input_tokens: int
+    cached_tokens: int
+    cache_write_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
+    call_seconds: float = Field(description="From send to end, for each call in full")
+    gpu_seconds: float | None = Field(description="The share of the nodes' time, times their GPUs")
+    charges: Money = Field(description="The calls at their prices")
+    allocated_gpu_cost: Money = Field(description="The share of what the hardware cost. Never add it to the charges")
+    of_which_idle: Money
+    currency: str
+    unpriced_calls: int = Field(description="Remote calls with no price, which the charges leave out")
+    estimated_calls: int = Field(description="Calls whose server gave no token count")
+    estimated_tokens: int
+
+
+class StatementAnswer(Rows[StatementRow]):
+    closed: bool
+
+
+@router.get("/gpu-cost", summary="What the hardware cost", responses=documented(Rows[GpuCostRow]))
+async def get_gpu_cost(
+    period: Range,
+    respond: Respond,
+    by: Annotated[str, Query(description=f"Any of {', '.join(gpu_cost.DIMENSIONS)}")] = gpu_cost.DEFAULT_BY,
+) -> Response:
+    """Only time for which a node has a cost counts. Days are those of the billing zone."""
+    keys = parse_list("by", by, gpu_cost.DIMENSIONS)
+    return await respond(lambda reader: gpu_cost.gpu_cost(reader, period, keys), period)
+
+
+@router.get(
+    "/export",
+    summary="A month's statement",
+    responses={200: {"model": StatementAnswer, "content": {media_type: {} for media_type in _MEDIA_TYPES.values()}}},
+)
+async def get_export(
+    request: Request,
+    viewer: auth.Viewer,
+    month: Annotated[str, Query(description="In the billing zone", examples=["2026-12"])],
+    format: Annotated[Format, Query(description="`focus` is CSV in FOCUS 1.2")] = "json",
+    idle: Annotated[
+        Idle, Query(description="Idle GPU cost on its own line, or shared among each node's users")
+    ] = "line",
+    tenant: Annotated[str | None, Query(max_length=NAME_LENGTH_MAX, description="Only this tenant's lines")] = None,
+) -> Response:
+    """A closed month is the same ever after. A tenant's key gets its own lines only."""
+    refuse_stray_parameters(request)
+    confined = auth.confine(viewer, tenant)
+
+    def respond(reader: Reader) -> Response:
+        stated = statement(reader, month)
+        contents = export(stated, format, idle, confined)
+        headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+        if format != "json":
+            headers["Content-Disposition"] = f'attachment; filename="{file_name(month, format)}"'
+            return Response(contents, headers=headers, media_type=_MEDIA_TYPES[format])
+        fields = freshness(reader.snapshot) | {"currency": stated.closing.currency, "closed": stated.closed}
+        body = encode_json({"data": msgspec.Raw(contents), **fields})
+        return Response(body, headers=headers, media_type="application/json")
+
+    response: Response = await request.app.state.reports.run(respond)
+    return response

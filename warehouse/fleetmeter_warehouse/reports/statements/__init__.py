@@ -1,0 +1,1 @@
+"""What the hardware cost, and the monthly statement."""
