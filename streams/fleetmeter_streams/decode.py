@@ -116,7 +116,7 @@ class _Reader:
     ) -> None:
         first_call = len(calls)
         strays: list[tuple[int, Timing]] = []
-        previous = None
+        previous: Any = None
         for line, event in enumerate(events, start):
             if type(event) is Call:
                 calls.append(event)

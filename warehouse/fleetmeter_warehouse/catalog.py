@@ -156,7 +156,7 @@ def _comments(view: View, columns: list[str]) -> str:
 
 
 def _parse_view(name: str, source: str) -> View:
-    comments = {}
+    comments: dict[str, str] = {}
     for kind in reversed([kind for kind in re.findall(r"\{(\w+)\}", source) if kind in all_kinds()]):
         comments |= {
             field.name: field.metadata[b"comment"].decode() for field in all_kinds()[kind].schema if field.metadata

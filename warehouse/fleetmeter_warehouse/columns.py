@@ -26,7 +26,7 @@ def flags(values: pa.ChunkedArray | pa.Array) -> Flags:
 
 def differ(left: pa.ChunkedArray | pa.Array, right: pa.ChunkedArray | pa.Array) -> Flags:
     """Null is the same as null, and differs from any value."""
-    return flags(pc.not_equal(left, right)) | (flags(left.is_null()) != flags(right.is_null()))
+    return flags(pc.not_equal(left, right)) | (flags(left.is_null()) ^ flags(right.is_null()))
 
 
 def duration_microseconds(calls: pa.Table) -> Integers:
