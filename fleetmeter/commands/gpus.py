@@ -12,8 +12,13 @@ if TYPE_CHECKING:
     from fleetmeter_warehouse.reports.ranges import TimeRange
 
 _TABLE_PLACES = {
-    "gpu_seconds": 1, "idle_gpu_seconds": 1, "utilization": 3,
-    "busy_cost": 2, "idle_cost": 2, "cost": 2, "cost_per_million_tokens": 4,
+    "gpu_seconds": 1,
+    "idle_gpu_seconds": 1,
+    "utilization": 3,
+    "busy_cost": 2,
+    "idle_cost": 2,
+    "cost": 2,
+    "cost_per_million_tokens": 4,
 }
 
 

@@ -52,14 +52,14 @@ def test_remote_and_unserved_calls_take_no_gpu(books):
 @pytest.mark.parametrize(
     ("zone", "day", "hours"),
     [
-        ("Europe/Budapest", "2026-10-25", 25),
-        pytest.param("America/Havana", "2026-11-01", 25, id="midnight comes twice"),
-        pytest.param("America/Santiago", "2026-09-06", 23, id="midnight never comes"),
+        ("Europe/Budapest", "2025-10-26", 25),
+        pytest.param("America/Havana", "2025-11-02", 25, id="midnight comes twice"),
+        pytest.param("America/Santiago", "2025-09-07", 23, id="midnight never comes"),
     ],
 )
 def test_a_day_with_no_calls_is_idle_for_as_long_as_it_lasts(tmp_path, zone, day, hours):
     books = Books(tmp_path, billing={"timezone": zone})
-    books.store(node_cost("2026-09-01T00:00", per_gpu_hour="1", gpus=2))
+    books.store(node_cost("2025-09-01T00:00", per_gpu_hour="1", gpus=2))
     assert books.rows(f"SELECT tenant, gpu_seconds, cost FROM gpu_cost WHERE day = '{day}'") == [
         (None, hours * 7200, hours * 2)
     ]
