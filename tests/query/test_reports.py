@@ -1,5 +1,6 @@
 """Whatever mix of summaries, calls and cached rollups an answer comes from, it is what plain SQL over `calls` gives."""
 
+import random
 from datetime import datetime, timedelta
 from decimal import Decimal
 from zoneinfo import ZoneInfo
@@ -164,6 +165,22 @@ def test_top_keeps_the_costliest_rows_and_the_whole_total(api):
     every, top = get(api, "usage", by="tenant,job"), get(api, "usage", by="tenant,job", top=3)
     assert top["data"] == sorted(every["data"], key=lambda row: -Decimal(row["cost"]))[:3]
     assert top["total"] == every["total"] == get(api, "usage", by="")["data"][0]
+
+
+@pytest.mark.parametrize("per_token", ["0", "0.000001", "1000"])
+def test_top_finds_jobs_that_are_costly_only_in_sum(books, per_token):
+    choose = random.Random(per_token)
+    days = [f"2026-12-{day:02}T10:00:00Z" for day in range(1, 9)]
+    brief = [
+        call(job=f"brief-{n}", input_tokens=choose.randrange(50), ended_at=choose.choice(days)) for n in range(900)
+    ]
+    steady = [call(job=f"steady-{n}", input_tokens=n, ended_at=day) for n in range(12) for day in days]
+    books.store(price(per_million_input=per_token), *brief, *steady)
+    pack(books)
+    ranked = books.rows("SELECT job FROM calls GROUP BY job ORDER BY sum(cost) DESC, count(*) DESC, job")
+    with client_of(books) as api:
+        for top in (1, 20, 5_000):
+            assert [(row["job"],) for row in get(api, "usage", by="job", top=top)["data"]] == ranked[:top]
 
 
 def test_answers_follow_packing_late_calls_and_new_prices(books):

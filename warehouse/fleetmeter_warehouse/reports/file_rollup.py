@@ -4,7 +4,7 @@ It comes from the file's best summary that has the columns. Only the hours that 
 through, and files without such a summary, are read as calls.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -17,7 +17,7 @@ from fleetmeter_warehouse.kinds import summary_kinds
 from fleetmeter_warehouse.ledger import DataFile
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.selection import Filters
-from fleetmeter_warehouse.rollups import START, Summary, call_columns, roll_up, rollup_schema
+from fleetmeter_warehouse.rollups import START, Summary, call_columns, roll_up
 
 # From a time up to another, in microseconds.
 Span = tuple[int, int]
@@ -30,6 +30,8 @@ class Shape:
     keys: tuple[str, ...]
     measures: tuple[str, ...]
     filters: Filters
+    # The keys of the groups among which only the costliest are wanted.
+    ranked_by: tuple[str, ...] = ()
 
     @cached_property
     def summaries(self) -> list[Summary]:
@@ -37,12 +39,6 @@ class Shape:
         wanted = {*self.keys, *self.measures}
         stored = (kind.summarize for kind in summary_kinds() if not self.filters.values)
         return [one for one in stored if isinstance(one, Summary) and wanted <= {*one.keys, *one.measures}]
-
-    def joined(self, parts: Sequence[pa.Table]) -> pa.Table:
-        return pa.concat_tables(parts or [rollup_schema(self.keys, self.measures).empty_table()]).combine_chunks()
-
-    def added(self, rollups: pa.Table) -> pa.Table:
-        return roll_up(rollups, integers(rollups[START]), self.keys, self.measures)
 
 
 @dataclass(frozen=True)
@@ -54,21 +50,13 @@ class FileRollup:
     span: Span
     starts: tuple[int, ...]
 
-    def parts(self) -> list[pa.Table]:
-        """Files never change, so what was worked out for all of one is kept for the next report."""
-        if not self._whole:
-            return list(self._parts())
-        return [self.reader.database.cache.get((self.file.name, self.starts, self.shape), self._in_one)]
-
     @property
-    def _whole(self) -> bool:
+    def whole(self) -> bool:
         return self.span == (self.file.first_us, self.file.last_us + 1)
 
-    def _in_one(self) -> pa.Table:
-        parts = list(self._parts())
-        return parts[0] if len(parts) == 1 else self.shape.added(self.shape.joined(parts))
-
-    def _parts(self) -> Iterator[pa.Table]:
+    def parts(self) -> Iterator[pa.Table]:
+        """Rollups that add up to it."""
+        self.reader.check_not_stopped()
         since_us, until_us = self.span
         ragged = [self.span]
         if best := self._best_summary():
@@ -80,7 +68,7 @@ class FileRollup:
             # No cut lies within a grain that is kept, so any of the file's time in it tells its bucket.
             times_us = np.maximum(grains_us := integers(rows[START]), self.file.first_us)
             kept = (times_us >= since_us) & (times_us < until_us) & ~np.isin(grains_us, cut_grains)
-            yield self._by_bucket(only(kept, rows), times_us[kept])
+            yield self._by_bucket(_only(kept, rows), times_us[kept])
         if ragged:
             with self.reader.snapshot.store.open(self.file) as parquet:
                 for group in range(parquet.num_row_groups):
@@ -112,11 +100,11 @@ class FileRollup:
             others = sorted({*self.shape.keys, *call_columns(self.shape.measures)}.difference(tested.column_names))
             rest = self._read((self.file, group), others, read)
             calls = pa.table([*tested.columns, *rest.columns], [*tested.column_names, *others])
-            yield self._by_bucket(only(kept, calls), times_us[kept])
+            yield self._by_bucket(_only(kept, calls), times_us[kept])
 
     def _read(self, place: object, columns: list[str], read: Callable[[list[str]], pa.Table]) -> pa.Table:
         """A page's panels all end their ranges in the same rows, and will again at its next refresh."""
-        if self._whole:
+        if self.whole:
             return read(columns)
         return self.reader.database.cache.get((place, *columns), partial(read, columns))
 
@@ -126,7 +114,7 @@ class FileRollup:
         return roll_up(rows, of_row, self.shape.keys, self.shape.measures)
 
 
-def only(kept: Flags, rows: pa.Table) -> pa.Table:
+def _only(kept: Flags, rows: pa.Table) -> pa.Table:
     """A stretch of a sorted file is one run of rows, which needs no copy."""
     first, count = int(kept.argmax()) if len(kept) else 0, np.count_nonzero(kept)
     return rows.slice(first, count) if kept[first : first + count].all() else rows.filter(kept)

@@ -3,6 +3,8 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from functools import partial
+from itertools import groupby
 
 import pyarrow as pa
 
@@ -10,40 +12,39 @@ from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.columns import integers
 from fleetmeter_warehouse.ledger import DataFile
 from fleetmeter_warehouse.reports.buckets import Bucket, bucket_starts
-from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape, only
+from fleetmeter_warehouse.reports.costliest import contenders, with_ranking
+from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.selection import Filters, Selection
-from fleetmeter_warehouse.rollups import START, roll_up
+from fleetmeter_warehouse.rollups import START, roll_up, rollup_schema
 
 # Rollups are added together whenever they come to this much more, which bounds a long range's memory.
 _PENDING_BYTES_MAX = 32 * 2**20
 
 
 def totals(
-    reader: Reader, selection: Selection, by: Sequence[str], bucket: Bucket | None, measures: Sequence[str]
+    reader: Reader,
+    selection: Selection,
+    by: Sequence[str],
+    bucket: Bucket | None,
+    measures: Sequence[str],
+    top: int | None = None,
 ) -> pa.Table:
-    """The measures for each bucket and set of keys, in no order. The buckets are in the column `bucket`."""
-    filters = selection.filters
+    """The measures for each bucket and set of keys, in no order. The buckets are in the column `bucket`.
+
+    With `top`, groups that cannot be among so many costliest may be left out.
+    """
+    filters, ranked_by = selection.filters, tuple(by) if top else ()
     # A summary's rollups are small enough to keep unfiltered, and then serve every tenant's page alike.
-    shape = Shape(tuple(sorted({*by, *filters.columns})), tuple(measures), Filters())
+    shape = Shape(tuple(sorted({*by, *filters.columns})), tuple(measures), Filters(), ranked_by)
     if not shape.summaries:
-        shape, filters = Shape(tuple(by), tuple(measures), filters), Filters()
-
-    def added(sums: list[pa.Table], pending: list[pa.Table]) -> pa.Table:
-        rows = shape.joined(pending)
-        rows = only(filters.passes(rows), rows).select([START, *by, *measures])
-        rows = pa.concat_tables([*sums, rows]).combine_chunks()
-        return roll_up(rows, integers(rows[START]), by, measures)
-
-    sums, pending, room_bytes = list[pa.Table](), [], _PENDING_BYTES_MAX
-    for part in _rollups(reader, selection.period, bucket, shape):
-        pending.append(part)
-        if (room_bytes := room_bytes - part.get_total_buffer_size()) < 0:
-            sums, pending = [added(sums, pending)], []
-            reader.check_memory(size_bytes := sums[0].get_total_buffer_size())
-            room_bytes = _PENDING_BYTES_MAX + 3 * size_bytes
-    return added(sums, pending).rename_columns({START: "bucket"}).drop_columns([] if bucket else ["bucket"])
+        shape, filters = Shape(tuple(by), tuple(measures), filters, ranked_by), Filters()
+    parts = _rollups(reader, selection.period, bucket, shape)
+    if filters.values:
+        parts = (part.filter(filters.passes(part)) for part in parts)
+    rows = _added_as_they_come(reader, _contending(reader, parts, top) if top and by else parts, by, measures)
+    return rows.rename_columns({START: "bucket"}).drop_columns([] if bucket else ["bucket"])
 
 
 def in_order(rows: pa.Table, by: Sequence[str], bucket: Bucket | None) -> pa.Table:
@@ -51,17 +52,76 @@ def in_order(rows: pa.Table, by: Sequence[str], bucket: Bucket | None) -> pa.Tab
     return rows.sort_by([(key, "ascending") for key in keys]) if keys else rows
 
 
+def _contending(reader: Reader, parts: Iterator[pa.Table], top: int) -> Iterator[pa.Table]:
+    held, size_bytes = [], 0
+    for part in parts:
+        held.append(part)
+        reader.check_memory(size_bytes := size_bytes + part.get_total_buffer_size())
+    if held:
+        rows = pa.concat_tables(held)
+        yield rows.filter(contenders(rows, top))
+
+
+def _added_as_they_come(
+    reader: Reader, parts: Iterator[pa.Table], keys: Sequence[str], measures: Sequence[str]
+) -> pa.Table:
+    held, room_bytes = [], _PENDING_BYTES_MAX
+    for part in parts:
+        held.append(part)
+        if (room_bytes := room_bytes - part.get_total_buffer_size()) < 0:
+            held = [_added(held, keys, measures)]
+            reader.check_memory(size_bytes := held[0].get_total_buffer_size())
+            room_bytes = _PENDING_BYTES_MAX + 3 * size_bytes
+    return _added(held, keys, measures)
+
+
+def _added(rollups: list[pa.Table], keys: Sequence[str], measures: Sequence[str]) -> pa.Table:
+    if not rollups:
+        return rollup_schema(keys, measures).empty_table()
+    rows = pa.concat_tables([rollup.select([START, *keys, *measures]) for rollup in rollups]).combine_chunks()
+    return roll_up(rows, integers(rows[START]), keys, measures)
+
+
 def _rollups(reader: Reader, period: TimeRange, bucket: Bucket | None, shape: Shape) -> Iterator[pa.Table]:
+    """Files never change, so the rollup of whole ones is kept for the next report."""
+    for run in _runs(list(_file_rollups(reader, period, bucket, shape))):
+        if run[0].whole:
+            key = (shape, *((one.file.name, one.starts) for one in run))
+            yield reader.database.cache.get(key, partial(_rollup_of, run, shape))
+        else:
+            yield _rollup_of(run, shape)
+
+
+def _runs(rollups: list[FileRollup]) -> Iterator[list[FileRollup]]:
+    """A day's packed files together, and the rest singly. The range's first and last days differ each time."""
+    for day, of_day in groupby(rollups, lambda one: one.file.day):
+        inner = rollups[0].file.day < day < rollups[-1].file.day
+        together = []
+        for one in of_day:
+            if inner and one.whole and one.file.packed and one.shape.summaries:
+                together.append(one)
+            else:
+                yield [one]
+        if together:
+            yield together
+
+
+def _rollup_of(run: list[FileRollup], shape: Shape) -> pa.Table:
+    parts = [part for one in run for part in one.parts()]
+    rollup = parts[0] if len(parts) == 1 else _added(parts, shape.keys, shape.measures)
+    return with_ranking(rollup, shape.ranked_by) if shape.ranked_by else rollup
+
+
+def _file_rollups(reader: Reader, period: TimeRange, bucket: Bucket | None, shape: Shape) -> Iterator[FileRollup]:
     files = reader.snapshot.files("call", period.since, period.until)
     starts = _starts(bucket, period, files) if bucket else [0]
     since_us = to_microseconds(period.since) if period.since else 0
     until_us = to_microseconds(period.until) if period.until else 2**63
     for file in files:
-        reader.check_not_stopped()
         span = max(since_us, file.first_us), min(until_us, file.last_us + 1)
         if span[0] < span[1]:
             own_starts = tuple(starts[bisect_right(starts, span[0]) - 1 : bisect_left(starts, span[1])])
-            yield from FileRollup(reader, file, shape, span, own_starts).parts()
+            yield FileRollup(reader, file, shape, span, own_starts)
 
 
 def _starts(bucket: Bucket, period: TimeRange, files: list[DataFile]) -> list[int]:

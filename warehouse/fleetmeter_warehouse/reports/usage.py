@@ -22,9 +22,10 @@ def usage(
     """The rows, and one more that is their total. `top` keeps the costliest rows, and leaves the total whole."""
     if top and bucket:
         raise BadParameter("top", "cannot be used with bucket.")
-    rows = totals(reader, selection, by, bucket, USAGE)
+    rows = totals(reader, selection, by, bucket, USAGE, top)
     reader.check_size(min(len(rows), top or len(rows)))
-    total = pa.table({name: pa.array([pc.sum(rows[name], min_count=0)], rows[name].type) for name in USAGE})
+    every = totals(reader, selection, (), None, USAGE) if top else rows
+    total = pa.table({name: pa.array([pc.sum(every[name], min_count=0)], every[name].type) for name in USAGE})
     if top and len(rows):
         order = [("cost", "descending"), ("calls", "descending"), *((key, "ascending") for key in by)]
         rows = rows.take(pc.select_k_unstable(rows, top, order))
