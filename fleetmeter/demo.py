@@ -27,9 +27,9 @@ from fleetmeter_producers.simulated import SimulatedServer, agents
 from fleetmeter_producers.simulated.fleet import GATEWAY, SERVERS, Server
 from fleetmeter_producers.simulated.history import history
 from fleetmeter_warehouse.ledger import Ledger
-from fleetmeter_warehouse.reports.ranges import parse_range
+from fleetmeter_warehouse.reports.ranges import TimeRange
 
-BANNER = "Simulated data: the fleet, its tenants and its prices are made up."
+BANNER = "Simulated data: this fleet and its prices are made up."
 
 _STORING_TIMEOUT_S = 60
 
@@ -51,10 +51,9 @@ async def _run(folder: Path, ports: tuple[int, int], stop: threading.Event, *, t
             return
         addresses = await stack.enter_async_context(_fleetmeter_running(settings, config))
         session = await stack.enter_async_context(aiohttp.ClientSession(addresses.proxy))
-        (await session.get(f"{addresses.api}/healthz")).close()
         await _make_live_calls(session, ledger)
         with reading(settings) as reader:
-            click.echo(f"\nUsage over the last 7 days:\n\n{usage_text(reader, parse_range('168h', None, 'UTC'))}")
+            click.echo(f"\nUsage over the week:\n\n{usage_text(reader, TimeRange())}")
         if then_exit:
             return
         click.echo(

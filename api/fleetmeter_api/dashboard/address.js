@@ -4,7 +4,9 @@ export const setting = (name) => new URLSearchParams(location.search).get(name) 
 
 /** The current address with some settings changed. An empty value removes its setting. */
 export function address(changes, kept) {
-  const query = new URLSearchParams([...new URLSearchParams(location.search)].filter(([name]) => !kept || kept.includes(name)));
+  const query = new URLSearchParams(
+    [...new URLSearchParams(location.search)].filter(([name]) => !kept || kept.includes(name)),
+  );
   for (const [name, value] of Object.entries(changes)) {
     if (value) query.set(name, value);
     else query.delete(name);
@@ -29,6 +31,7 @@ export function followLinks() {
     const link = event.target.closest("a[href^='?']");
     if (!link || event.button || event.metaKey || event.ctrlKey || event.shiftKey) return;
     event.preventDefault();
+    scrollTo(0, 0);
     go(link.getAttribute("href"));
   });
 }

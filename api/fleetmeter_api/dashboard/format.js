@@ -16,13 +16,13 @@ const threeDigits = numbers({ maximumSignificantDigits: 3 });
 export const count = measured(whole);
 export const figure = measured((value) => (Math.abs(value) >= 100 ? whole(value) : threeDigits(value)));
 export const compact = measured(numbers({ notation: "compact", maximumSignificantDigits: 3 }));
-export const percent = measured(numbers({ style: "percent", maximumSignificantDigits: 2, maximumFractionDigits: 1, roundingPriority: "lessPrecision" }));
+export const percent = measured(numbers({ style: "percent", maximumFractionDigits: 1 }));
 export const rate = measured((tokensPerSecond) => `${figure(tokensPerSecond)} tok/s`);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const words = (name) => name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " ");
 
 export const duration = measured((ms) => {
-  if (ms === 0) return "0";
+  if (ms === 0) return "0 s";
   if (ms < 10) return `${+ms.toFixed(1)} ms`;
   if (ms < 999.5) return `${whole(ms)} ms`;
   if (ms < 600_000) return `${figure(ms / 1000)} s`;
@@ -35,26 +35,44 @@ export const bytes = measured((value) => {
   return `${figure(value / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 });
 
-let cents, fractions, ticks;
+let cents, fractions, ticks, fourPlaces;
 
 export function useCurrency(currency) {
   const style = { style: "currency", currency };
   cents = numbers(style);
   fractions = numbers({ ...style, maximumSignificantDigits: 2 });
+  fourPlaces = numbers({ ...style, minimumFractionDigits: 4 });
   ticks = numbers({ ...style, trailingZeroDisplay: "stripIfInteger" });
 }
 
 // The API's money is a decimal string, which Intl rounds without passing it through a float.
 export const money = measured((amount) => (+amount && Math.abs(amount) < 0.01 ? fractions(amount) : cents(amount)));
+export const smallMoney = measured((amount) => (+amount && amount < 0.0001 ? fractions(amount) : fourPlaces(amount)));
 export const moneyTick = (amount) => (amount && amount < 0.1 ? fractions(amount) : ticks(amount));
 
 export const clock = times({ hour: "2-digit", minute: "2-digit" });
 export const second = times({ hour: "2-digit", minute: "2-digit", second: "2-digit" });
 export const day = times({ month: "short", day: "numeric" });
+export const date = times({ month: "short", day: "numeric", year: "numeric" });
+export const shortMonth = times({ month: "short", year: "numeric" });
 export const month = times({ month: "long", year: "numeric" });
 export const minute = times({ month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
 export const instant = times({ month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit" });
 export const weekday = times({ weekday: "short", month: "short", day: "numeric" });
+
+export function between({ since, until }) {
+  const wholeDays = [since, until].every((time) => +d3.time.day.floor(time) === +time);
+  const short = !wholeDays && until - since < 2 * 86_400_000;
+  const year = since.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
+  const parts = {
+    year,
+    month: "short",
+    day: "numeric",
+    ...(short && { hour: "2-digit", minute: "2-digit", hourCycle: "h23" }),
+  };
+  // A range excludes its end, so one that ends at midnight ends with the day before.
+  return new Intl.DateTimeFormat(LOCALE, parts).formatRange(since, short ? until : until - 1);
+}
 
 export const ago = measured((time) => {
   const elapsed = Math.max(0, Date.now() - new Date(time)) / 1000;

@@ -25,7 +25,8 @@ let timer;
 function openPage() {
   const name = Object.hasOwn(PAGES, setting("page")) ? setting("page") : "fleet";
   const page = PAGES[name];
-  const link = ([other, { tab, title }]) => h("a", { href: pageAddress(other), "aria-current": other === name && "page" }, tab ?? title);
+  const link = ([other, { tab, title }]) =>
+    h("a", { href: pageAddress(other), "aria-current": other === name && "page" }, tab ?? title);
   document.querySelector("nav").replaceChildren(...Object.entries(PAGES).map(link));
   document.title = `${page.title} · Fleetmeter`;
   byId("title").textContent = page.title;
@@ -48,6 +49,7 @@ async function refresh() {
   }
   if (opened !== open) return;
   byId("panels").ariaBusy = "false";
+  byId("panels").style.minHeight = "";
   // Counted from the end of this refresh, so that a slow API is not asked faster than it answers.
   clearTimeout(timer);
   timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
@@ -57,19 +59,26 @@ async function showPanels(opened, viewer) {
   showViewer(viewer);
   const view = new View(viewer, opened.page.filters);
   if (!opened.panels) {
-    opened.panels = opened.page.panels(view).filter(Boolean).map((spec) => new Panel(spec));
-    showPage(view, opened.panels.map((panel) => panel.element));
+    opened.panels = opened.page
+      .panels(view)
+      .filter(Boolean)
+      .map((spec) => new Panel(spec));
+    showPage(
+      view,
+      opened.panels.map((panel) => panel.element),
+    );
   }
   await Promise.all(opened.panels.map((panel) => panel.refresh(view)));
   showFreshness(`Updated ${format.second(new Date())}`);
 }
 
 function showPage(view, panels) {
-  // Making the toolbar anew must not cost the keyboard its place.
-  const focused = byId("toolbar").querySelector("select:focus")?.name;
+  // Making the page anew must not cost the reader their place, while it loads or after.
+  const focused = byId("page").querySelector("[name]:focus")?.name;
+  byId("panels").style.minHeight = scrollY ? `${byId("panels").offsetHeight}px` : "";
   byId("toolbar").replaceChildren(...toolbar(view));
   byId("panels").replaceChildren(...panels);
-  if (focused) byId("toolbar").querySelector(`[name=${focused}]`)?.focus();
+  if (focused) byId("page").querySelector(`[name=${focused}]`)?.focus({ preventScroll: true });
   [byId("key-form").hidden, byId("page").hidden] = [true, false];
 }
 

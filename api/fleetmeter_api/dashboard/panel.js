@@ -6,7 +6,8 @@ import { state } from "./parts.js";
  *
  * Its spec has a `title`, a `note` on how to read it, a `width` in twelfths, and `show(view)`, which gives its
  * content or nothing. With nothing it says `empty`. A panel without a title has no card, and stays quiet when empty.
- * `controls()` stay in place through refreshes. What is slow to work out is loaded only `once`.
+ * One that is seldom needed starts `hidden`. `controls()` stay in place through refreshes.
+ * What is slow to work out is loaded only `once`.
  */
 export class Panel {
   #spec;
@@ -16,16 +17,26 @@ export class Panel {
   #filled = false;
 
   constructor(spec) {
-    const { title, note, width = 12, controls } = (this.#spec = spec);
+    const { title, note, width = 12, controls, hidden } = (this.#spec = spec);
     const head = title && h("div.head", h("h2", title), note && h("p", note));
     const selector = `section.panel.width-${width}${title ? ".card" : ""}`;
-    this.element = h(selector, { "aria-label": title, "aria-busy": "true" }, head, controls?.(), this.#problem, this.#body);
+    this.element = h(
+      selector,
+      { "aria-label": title, "aria-busy": "true", hidden },
+      head,
+      controls?.(),
+      this.#problem,
+      this.#body,
+    );
   }
 
   async refresh(view) {
     if (this.#spec.once && this.#filled) return;
     this.#latest = view;
-    const outcome = await this.#spec.show(view).then((content) => ({ content }), (error) => ({ error }));
+    const outcome = await this.#spec.show(view).then(
+      (content) => ({ content }),
+      (error) => ({ error }),
+    );
     if (this.#latest !== view || (this.#filled && this.#inUse())) return;
     if (outcome.error) this.#fail(outcome.error);
     else this.#fill(outcome.content);
@@ -34,7 +45,8 @@ export class Panel {
 
   #fill(content) {
     const scrolled = this.#body.querySelector(".scroller")?.scrollLeft;
-    this.#body.replaceChildren(...[content ?? state(...(this.#spec.empty ?? ["Nothing to show"]))].flat().filter(Boolean));
+    const shown = content ?? (this.#spec.empty && state(...this.#spec.empty));
+    this.#body.replaceChildren(...[shown].flat().filter(Boolean));
     if (scrolled) this.#body.querySelector(".scroller")?.scrollTo({ left: scrolled });
     this.element.hidden = !content && !this.#spec.title;
     this.#problem.hidden = true;
@@ -45,7 +57,9 @@ export class Panel {
     // What has no status is the dashboard's own fault, and the console should have its stack.
     if (error.status === undefined) reportError(error);
     if (error.status === 403) return this.#fill(this.#spec.title && state("Not for this key", error.message));
-    this.#problem.textContent = this.#filled ? `These figures are out of date. ${error.message}` : `Could not load this. ${error.message}`;
+    this.#problem.textContent = this.#filled
+      ? `These figures are out of date. ${error.message}`
+      : `Could not load this. ${error.message}`;
     this.#problem.hidden = false;
     if (!this.#filled) this.#body.replaceChildren();
   }

@@ -25,15 +25,30 @@ export function legend(series) {
 
 /** A bar of parts, each { share, color }. */
 export const meter = (...parts) =>
-  h("span.meter", parts.map(({ share, color }) => h("i", { style: { width: `${100 * Math.min(share || 0, 1)}%`, background: color } })));
+  h(
+    "span.meter",
+    parts.map(({ share, color }) =>
+      h("i", { style: { width: `${100 * Math.min(share || 0, 1)}%`, background: color } }),
+    ),
+  );
 
 /** Headline figures, each [name, figure, detail]. */
 export const tiles = (...figures) =>
-  h("dl.tiles", figures.filter(Boolean).map(([name, figure, detail]) => h("div", h("dt", name), h("dd", figure), h("dd.detail", detail))));
+  h(
+    "dl.tiles",
+    figures
+      .filter(Boolean)
+      .map(([name, figure, detail]) => h("div", h("dt", name), h("dd", figure), h("dd.detail", detail))),
+  );
 
 /** Names and their values. Those without a value are left out. */
 export const facts = (entries) =>
-  h("dl.facts", Object.entries(entries).filter(([, value]) => value != null).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    Object.entries(entries)
+      .filter(([, value]) => value != null)
+      .map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 
 export const text = (head, cell) => ({ head, cell, selector: "" });
 export const number = (head, cell) => ({ head, cell, selector: ".number" });
@@ -42,26 +57,48 @@ export const number = (head, cell) => ({ head, cell, selector: ".number" });
 export function table(rows, columns, rowAttributes = () => ({})) {
   if (!rows.length) return null;
   const shown = columns.filter(Boolean);
-  const line = (row) => h("tr", rowAttributes(row), shown.map(({ head, cell, selector }) => h(`td${selector}`, { "data-head": typeof head === "string" ? head : "" }, cell(row))));
+  const line = (row) =>
+    h(
+      "tr",
+      rowAttributes(row),
+      shown.map(({ head, cell, selector }) =>
+        h(`td${selector}`, { "data-head": typeof head === "string" ? head : "" }, cell(row)),
+      ),
+    );
   const heads = shown.map(({ head, selector }) => h(`th${selector}`, { scope: "col" }, head));
   return h("div.scroller", h("table", h("thead", h("tr", heads)), h("tbody", rows.map(line))));
 }
 
 /** What a panel says in place of its content. Backticks mark a command. */
 export const state = (headline, advice = "") =>
-  h("div.state", h("strong", headline), h("p", advice.split("`").map((part, index) => (index % 2 ? h("code", part) : part))));
+  h(
+    "div.state",
+    h("strong", headline),
+    h(
+      "p",
+      advice.split("`").map((part, index) => (index % 2 ? h("code", part) : part)),
+    ),
+  );
 
 export const field = (name, control) => h("label.field", h("span", name), control);
 
 /** Choices are [value, text] pairs. */
 export const select = (attributes, choices, chosen) =>
-  h("select", attributes, choices.map(([value, text]) => h("option", { value, selected: value === chosen }, text)));
+  h(
+    "select",
+    attributes,
+    choices.map(([value, text]) => h("option", { value, selected: value === chosen }, text)),
+  );
 
 /** A form that hands its fields to `submit` as an object. */
 export const form = (selector, submit, ...content) =>
-  h(`form${selector}`, {
-    onsubmit(event) {
-      event.preventDefault();
-      submit(Object.fromEntries(new FormData(event.target, event.submitter)));
+  h(
+    `form${selector}`,
+    {
+      onsubmit(event) {
+        event.preventDefault();
+        submit(Object.fromEntries(new FormData(event.target, event.submitter)));
+      },
     },
-  }, content);
+    content,
+  );

@@ -29,6 +29,7 @@ function instant(name, text, now) {
   const ago = count * { m: 60_000, h: HOUR_MS, d: DAY_MS }[unit];
   // Without a time of day, JavaScript would read a date as UTC.
   const time = new Date(unit ? now - ago : /^\d{4}-\d\d-\d\d$/.test(text) ? `${text}T00:00` : text);
-  if (isNaN(time)) throw new RangeError(`The address says ${name}=${text}. Write a date, a time, or a span such as 24h.`);
+  if (isNaN(time))
+    throw new RangeError(`The address says ${name}=${text}. Write a date, a time, or a span such as 24h.`);
   return time;
 }

@@ -9,7 +9,7 @@ const remembered = new Map();
 export function colorsOf(dimension, names) {
   if (!remembered.has(dimension)) remembered.set(dimension, new Map());
   const known = remembered.get(dimension);
-  for (const name of names.toSorted()) if (!known.has(name)) known.set(name, known.size % COLORS);
+  for (const name of names) if (!known.has(name)) known.set(name, known.size % COLORS);
   const taken = new Map();
   for (const name of names.slice(0, COLORS)) {
     let index = known.get(name);
@@ -23,29 +23,42 @@ export function colorsOf(dimension, names) {
 export const sum = (rows, value) => rows.reduce((total, row) => total + Number(value(row) ?? 0), 0);
 
 /** The groups of rows that share a name, the heaviest first. */
-export const ranked = (rows, name, weight) =>
+const ranked = (rows, name, weight) =>
   [...Map.groupBy(rows, name)]
     .map(([name, rows]) => ({ name, rows, weight: sum(rows, weight) }))
     .sort((a, b) => b.weight - a.weight);
 
+/** Colour the busiest names in the order of the alphabet, which stays the same when one overtakes another. */
+export function reserveColors(rows, { dimension, name }) {
+  const busiest = ranked(rows, name, (row) => row.calls).slice(0, COLORS);
+  colorsOf(dimension, busiest.map(({ name }) => name).sort());
+}
+
 const bucketOf = (row) => +new Date(row.bucket);
 
 /** For figures that add up. What the palette cannot tell apart is summed into one grey series. */
-export function stackedSeries(rows, { dimension, name = (row) => row[dimension], value, x = bucketOf }) {
+export function stackedSeries(rows, { dimension, name, value, x = bucketOf }) {
   const groups = ranked(rows, name, value).filter((group) => group.weight > 0);
   const shown = groups.slice(0, COLORS);
-  const color = colorsOf(dimension, shown.map((group) => group.name));
+  const color = colorsOf(
+    dimension,
+    shown.map((group) => group.name),
+  );
   const rest = groups.slice(COLORS);
   const points = (rows) => new Map([...Map.groupBy(rows, x)].map(([at, rows]) => [at, sum(rows, value)]));
   const series = shown.map(({ name, rows }) => ({ name, color: color(name), points: points(rows) }));
-  if (rest.length) series.push({ name: `${rest.length} more`, color: GREY, points: points(rest.flatMap((group) => group.rows)) });
+  if (rest.length)
+    series.push({ name: `${rest.length} more`, color: GREY, points: points(rest.flatMap((group) => group.rows)) });
   return series;
 }
 
 /** For figures that do not add up. The lightest series are drawn in grey. */
-export function lineSeries(rows, { dimension, name = (row) => row[dimension], value, x = bucketOf, weight = (row) => row.calls }) {
+export function lineSeries(rows, { dimension, name, value, x = bucketOf, weight = (row) => row.calls }) {
   const groups = ranked(rows, name, weight);
-  const color = colorsOf(dimension, groups.map((group) => group.name));
+  const color = colorsOf(
+    dimension,
+    groups.map((group) => group.name),
+  );
   return groups
     .map(({ name, rows }) => ({
       name,

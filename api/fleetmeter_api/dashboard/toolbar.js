@@ -20,28 +20,37 @@ function ranges(range) {
   const links = Object.entries(PRESETS).map(([since, text]) =>
     h("a", { href: address({ since, until: null, cursor: null }), "aria-current": since === preset && "true" }, text),
   );
-  const when = range?.bucket === "minute" ? format.clock : format.day;
-  const summary = custom ? `${range.bucket === "minute" ? format.minute(range.since) : when(range.since)} – ${when(range.until)}` : "Custom";
+  const summary = custom ? format.between(range) : "Custom";
   const details = h("details", h("summary", { "aria-current": custom && "true" }, summary), customRange(range));
   return h("div.ranges", { role: "group", "aria-label": "Range" }, links, details);
 }
 
 function customRange({ since, until } = { since: new Date(Date.now() - DAY_MS), until: new Date() }) {
   const input = (name, time) => h("input", { name, type: "datetime-local", required: true, value: localInput(time) });
-  const apply = ({ since, until }) => change({ since: new Date(since).toISOString(), until: new Date(until).toISOString(), cursor: null });
-  return form(".custom-range", apply, field("From", input("since", since)), field("To", input("until", until)), h("button.primary", "Apply"));
+  const apply = ({ since, until }) =>
+    change({ since: new Date(since).toISOString(), until: new Date(until).toISOString(), cursor: null });
+  return form(
+    ".custom-range",
+    apply,
+    field("From", input("since", since)),
+    field("To", input("until", until)),
+    h("button.primary", "Apply"),
+  );
 }
 
 function filter(view, name) {
   const chosen = view.filters[name];
   const onchange = ({ target }) => change({ [name]: target.value, cursor: null });
-  const element = select({ name, "aria-label": format.words(name), class: chosen && "chosen", onchange }, [["", `All ${name}s`]]);
+  const element = select({ name, "aria-label": format.words(name), class: chosen && "chosen", onchange }, [
+    ["", `All ${name}s`],
+  ]);
   const offer = (value) => element.append(h("option", { value, selected: value === chosen }, value));
   if (chosen) offer(chosen);
-  view.get("usage", { ...view.period, by: name }).then(
-    ({ data }) => data.map((row) => row[name]).filter((value) => value !== chosen).forEach(offer),
-    // The panels ask the same route, and say what is wrong.
-    () => {},
+  view.unfiltered(name).then((rows) =>
+    [...new Set(rows.map((row) => row[name]))]
+      .filter((value) => value !== chosen)
+      .sort()
+      .forEach(offer),
   );
   return element;
 }

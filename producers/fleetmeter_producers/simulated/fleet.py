@@ -25,8 +25,8 @@ class Server:
     hardware: str | None = None
     quantization: str | None = None
     per_gpu_hour: Decimal | None = None
-    # Its part of its model's runs.
-    share: float = 1
+    # Its turns at its model's runs, against the other servers'.
+    share: int = 1
     # For so long its retries have been doing their whole prefill again.
     retries_miss_cache_for: timedelta = timedelta()
 
@@ -80,23 +80,22 @@ SERVERS = (
         hardware="H200",
         quantization="Q8_0",
         per_gpu_hour=Decimal("4.40"),
-        share=0.62,
+        share=11,
     ),
     Server(
         name="h200-2",
-        profile=Profile(models=(CODER,), slots=3, prompt_tps=2200, decode_tps=50, slowdown=0.04),
+        profile=Profile(models=(CODER,), slots=2, prompt_tps=2000, decode_tps=45, slowdown=0.04),
         hardware="H200",
         quantization="Q8_0",
         per_gpu_hour=Decimal("4.40"),
-        share=0.31,
+        share=5,
     ),
     Server(
         name="l4-1",
-        profile=Profile(models=(CODER,), slots=4, prompt_tps=520, decode_tps=11.5, slowdown=0.06),
+        profile=Profile(models=(CODER,), slots=8, prompt_tps=520, decode_tps=11.5, slowdown=0.06),
         hardware="L4",
         quantization="Q8_0",
         per_gpu_hour=Decimal("0.80"),
-        share=0.07,
     ),
     Server(
         name="a100-1",
@@ -162,5 +161,5 @@ def decisions(since: datetime) -> list[ControlEvent]:
         Budget(tenant="acme", per="month", limit=Decimal(3500)),
         Budget(tenant="acme", job="nightly-refactor", limit=Decimal(400)),
         Budget(tenant="globex", per="day", limit=Decimal(60)),
-        Budget(tenant="northwind", job="research", limit=Decimal(150)),
+        Budget(tenant="northwind", job="research", limit=Decimal(140)),
     ]

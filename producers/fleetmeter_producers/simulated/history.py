@@ -7,6 +7,7 @@ import random
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from statistics import NormalDist
 
 from fleetmeter_core import aimd
 from fleetmeter_core.events import Call, Event, Outcome, Throttle, Timing, encode_lines
@@ -68,14 +69,18 @@ class _Week:
                 heapq.heappush(due, (wakes_at, next(order), agent))
 
     def _agents(self, work: Workload) -> Iterator[tuple[float, Process]]:
-        servers = [server for server in SERVERS if server.model == work.model]
+        turns = [server for server in SERVERS if server.model == work.model for _ in range(server.share)]
+        servers = itertools.cycle(self._random.sample(turns, len(turns)))
+        hours = NormalDist(work.peak_hour, work.spread_hours)
         first_midnight = int(self._start // _DAY_S - 1) * _DAY_S
         for midnight in range(first_midnight, int(self._end) + _DAY_S, _DAY_S):
             share = work.weekend_share if _time(midnight).weekday() >= 5 else 1
-            for _ in range(round(work.runs_per_day * share * self._random.uniform(0.85, 1.15))):
-                start = midnight + self._random.gauss(work.peak_hour, work.spread_hours) * 3600
+            runs = round(work.runs_per_day * share * self._random.uniform(0.85, 1.15))
+            for run in range(runs):
+                # One run in each equally likely stretch of the day, so that the rhythm shows through the noise.
+                start = midnight + hours.inv_cdf((run + self._random.uniform(0.01, 0.99)) / runs) * 3600
                 # A run keeps to one server, where its prompts are cached.
-                [server] = self._random.choices(servers, [server.share for server in servers])
+                server = next(servers)
                 if start >= self._start:
                     for _ in range(work.agents):
                         yield start + self._random.uniform(0, 20), self._agent(work, server)

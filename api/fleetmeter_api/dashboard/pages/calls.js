@@ -1,16 +1,25 @@
 import { address, change, setting } from "../address.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
+import { modelName } from "../names.js";
 import { badge, facts, field, form, label, number, select, table, text } from "../parts.js";
 import { GREY } from "../series.js";
-import { modelName, NO_CALLS } from "./shared.js";
+import { CALLS_ELSEWHERE } from "./shared.js";
 
 const CALLS_PER_PAGE = 25;
-const TONES = { ok: "good", cancelled: "quiet", refused: "warn", queue_timeout: "warn", interrupted: "bad", error: "bad" };
+const TONES = {
+  ok: "good",
+  cancelled: "quiet",
+  refused: "warn",
+  queue_timeout: "warn",
+  interrupted: "bad",
+  error: "bad",
+};
 const SORTS = ["newest", "oldest", "slowest", "costliest"];
 
-const outcome = (call) => badge(call.outcome.replace("_", " ") + (call.status >= 400 ? ` ${call.status}` : ""), TONES[call.outcome]);
-const cost = (call) => (call.cost === null ? "unpriced" : format.money(call.cost));
+const outcome = (call) =>
+  badge(call.outcome.replace("_", " ") + (call.status >= 400 ? ` ${call.status}` : ""), TONES[call.outcome]);
+const cost = (call) => (call.cost === null ? "unpriced" : format.smallMoney(call.cost));
 const callAddress = ({ id, node, ended_at }) => address({ call: id, call_node: node, call_ended: ended_at });
 
 // A search may read every call in the range, so it is not asked again and again.
@@ -19,11 +28,27 @@ const isSearch = () => ["search", "job", "sort", "cursor"].some((name) => settin
 function searchForm() {
   const submit = ({ target }) => target.form.requestSubmit();
   const choice = (name, choices) => select({ name, onchange: submit }, choices, setting(name));
-  return form(".controls", (fields) => change({ ...fields, cursor: null }),
-    field("Search", h("input", { name: "search", type: "search", placeholder: "Id, tenant, job, node or model", value: setting("search") })),
+  return form(
+    ".controls",
+    (fields) => change({ ...fields, cursor: null }),
+    field(
+      "Search",
+      h("input", {
+        name: "search",
+        type: "search",
+        placeholder: "Id, tenant, job, node or model",
+        value: setting("search"),
+      }),
+    ),
     field("Job", h("input", { name: "job", placeholder: "Exact name", value: setting("job") })),
     field("Outcome", choice("outcome", [["", "Any"], ...Object.keys(TONES).map((name) => [name, format.words(name)])])),
-    field("Order", choice("sort", SORTS.map((name) => [name, `${format.words(name)} first`]))),
+    field(
+      "Order",
+      choice(
+        "sort",
+        SORTS.map((name) => [name, `${format.words(name)} first`]),
+      ),
+    ),
     h("button", "Search"),
   );
 }
@@ -44,16 +69,32 @@ async function list(view) {
     number("Ran", (call) => format.seconds(call.seconds)),
     number("Cost", cost),
   ];
-  const pager = (asked.cursor || next_cursor) && h("div.pager",
-    asked.cursor && h("a.button", { href: address({ cursor: null }) }, "First page"),
-    next_cursor && h("a.button", { href: address({ cursor: next_cursor, call: null, call_node: null, call_ended: null }) }, "Next page"),
-  );
-  return data.length ? [table(data, columns, (call) => ({ "aria-current": call.id === setting("call") && "true" })), pager] : null;
+  const pager =
+    (asked.cursor || next_cursor) &&
+    h(
+      "div.pager",
+      asked.cursor && h("a.button", { href: address({ cursor: null }) }, "First page"),
+      next_cursor &&
+        h(
+          "a.button",
+          { href: address({ cursor: next_cursor, call: null, call_node: null, call_ended: null }) },
+          "Next page",
+        ),
+    );
+  return data.length
+    ? [table(data, columns, (call) => ({ "aria-current": call.id === setting("call") && "true" })), pager]
+    : null;
 }
 
 /** An id alone names no call: two nodes may mint the same. */
 async function detail(view) {
-  const { data } = await view.get("calls", { id: setting("call"), node: setting("call_node"), since: setting("call_ended"), sort: "oldest", limit: 1 });
+  const { data } = await view.get("calls", {
+    id: setting("call"),
+    node: setting("call_node"),
+    since: setting("call_ended"),
+    sort: "oldest",
+    limit: 1,
+  });
   const [call] = data;
   if (!call) return null;
   const close = h("a.button", { href: address({ call: null, call_node: null, call_ended: null }) }, "Close");
@@ -63,7 +104,9 @@ async function detail(view) {
 function phases(call) {
   const ranMs = call.seconds === null ? null : call.seconds * 1000;
   const promptMs = call.prompt_ms ?? call.first_token_ms;
-  const decodeMs = call.decode_ms ?? (ranMs === null || call.first_token_ms === null ? null : Math.max(ranMs - call.first_token_ms, 0));
+  const decodeMs =
+    call.decode_ms ??
+    (ranMs === null || call.first_token_ms === null ? null : Math.max(ranMs - call.first_token_ms, 0));
   // The server's own timings leave out the network, and any wait inside it.
   const restMs = ranMs === null ? null : Math.max(ranMs - promptMs - decodeMs, 0);
   const measured = promptMs !== null || decodeMs !== null;
@@ -84,7 +127,11 @@ function timeline(call) {
     return [
       h("span", name),
       h("span.track", ms !== null && h("i", { style: { marginLeft: start, width: width(ms), background: color } })),
-      h("span.number", speed != null && h("span.detail", `${format.rate(speed)} · `), ms === null ? h("span.quiet", "not measured") : format.duration(ms)),
+      h(
+        "span.number",
+        speed != null && h("span.detail", `${format.rate(speed)} · `),
+        ms === null ? h("span.quiet", "not measured") : format.duration(ms),
+      ),
     ];
   };
   return h("div.timeline", parts.map(line));
@@ -92,7 +139,9 @@ function timeline(call) {
 
 function callFacts(call) {
   const tokens = (all, part, partName) =>
-    all === null ? null : `${call.tokens_estimated ? "about " : ""}${format.count(all)}${part ? `, ${format.count(part)} ${partName}` : ""}`;
+    all === null
+      ? null
+      : `${call.tokens_estimated ? "about " : ""}${format.count(all)}${part ? `, ${format.count(part)} ${partName}` : ""}`;
   const ifKnown = (value, shown) => (value === null ? null : shown(value));
   return facts({
     Ended: format.instant(call.ended_at),
@@ -115,7 +164,20 @@ export default {
   question: "Find a call, and see where its time went.",
   filters: ["tenant", "node", "model"],
   panels: () => [
-    setting("call") && { title: "One call", show: detail, once: true, empty: ["No such call", "It may belong to another tenant, or to an import that was undone."] },
-    { title: "Calls", note: "Choose a call's time to see its timeline", controls: searchForm, show: list, once: isSearch(), empty: ["No calls match", NO_CALLS[1]] },
+    CALLS_ELSEWHERE,
+    setting("call") && {
+      title: "One call",
+      show: detail,
+      once: true,
+      empty: ["No such call", "It may belong to another tenant, or to an import that was undone."],
+    },
+    {
+      title: "Calls",
+      note: "Choose a call's time to see its timeline",
+      controls: searchForm,
+      show: list,
+      once: isSearch(),
+      empty: ["No calls match", "Widen the range, or clear the search and the filters."],
+    },
   ],
 };

@@ -17,7 +17,11 @@ async function headline(view) {
   return [
     report.problem && h("p.problem", { role: "alert" }, report.kafka_error ?? report.problem),
     tiles(
-      ["Pipeline", report.healthy ? h("span.good", "Healthy") : h("span.bad", "Stuck"), report.healthy ? "nothing is held up" : "events wait until it moves"],
+      [
+        "Pipeline",
+        report.healthy ? h("span.good", "Healthy") : h("span.bad", "Stuck"),
+        report.healthy ? "nothing is held up" : "events wait until it moves",
+      ],
       lag("records", "Lag in Kafka", "not yet in the ledger"),
       lag("bytes", "Lag in the spool", "on the API's machine"),
       ["Last commit", format.ago(report.committed_at), "an idle pipeline commits nothing"],
@@ -27,11 +31,14 @@ async function headline(view) {
 }
 
 const lags = async (view) =>
-  table((await view.report("pipeline")).lags.toSorted((a, b) => b.stalled_s - a.stalled_s), [
-    text("Log", (lag) => h("strong", label(lag.log))),
-    number("Waiting", (lag) => (lag.waiting ? waiting(lag) : badge("Caught up", "good"))),
-    number("Unmoved for", (lag) => (lag.stalled_s ? format.seconds(lag.stalled_s) : format.NOT_MEASURED)),
-  ]);
+  table(
+    (await view.report("pipeline")).lags.toSorted((a, b) => b.stalled_s - a.stalled_s),
+    [
+      text("Log", (lag) => h("strong", label(lag.log))),
+      number("Waiting", (lag) => (lag.waiting ? waiting(lag) : badge("Caught up", "good"))),
+      number("Unmoved for", (lag) => (lag.stalled_s ? format.seconds(lag.stalled_s) : format.NOT_MEASURED)),
+    ],
+  );
 
 const reasons = async (view) =>
   table((await view.report("pipeline")).rejects_by_reason, [
@@ -45,7 +52,9 @@ const latest = async (view) =>
     text("When", (row) => format.instant(row.rejected_at)),
     text("Reason", (row) => prose(row.reason)),
     text("Origin", (row) => prose(row.origin)),
-    text("Known fields", (row) => prose(row.fields ? h("samp", row.fields) : format.NOT_MEASURED)),
+    text("Known fields", (row) =>
+      prose(row.fields ? h("samp", row.fields.replaceAll(',"', ', "')) : format.NOT_MEASURED),
+    ),
   ]);
 
 export default {
@@ -55,7 +64,13 @@ export default {
   filters: [],
   panels: () => [
     { show: headline },
-    { title: "Lag", note: "Now, for each log", width: 5, show: lags, empty: ["No log to read", "A log appears once a proxy has written to the spool, or Kafka is set."] },
+    {
+      title: "Lag",
+      note: "Now, for each log",
+      width: 5,
+      show: lags,
+      empty: ["No log to read", "A log appears once a proxy has written to the spool, or Kafka is set."],
+    },
     { title: "Rejects by reason", width: 7, show: reasons, empty: NO_REJECTS },
     { title: "Latest rejects", note: "The lines beside them were stored", show: latest, empty: NO_REJECTS },
   ],
