@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from string import ascii_uppercase
 from zoneinfo import ZoneInfo
 
 from fleetmeter_core.times import EPOCH
@@ -14,6 +15,7 @@ from fleetmeter_core.times import EPOCH
 _NOT_MEASURED = frozenset(("", "-", "n/a", "na", "nan", "none", "null", "\\n"))
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _CURRENCY_SIGNS = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
+_AROUND_AMOUNTS = f" {ascii_uppercase}{''.join(_CURRENCY_SIGNS.values())}"
 
 _NUMBERS = {
     mark: re.compile(
@@ -156,7 +158,8 @@ class Conventions:
 
 def decimal_mark_shown(cells: Iterable[str]) -> str | None:
     """The mark that most of the numbers with only one reading have."""
-    readings = ([mark for mark, number in _NUMBERS.items() if number.fullmatch(_plain(cell))] for cell in cells)
+    marked = (_plain(cell).strip(_AROUND_AMOUNTS) for cell in cells if "." in cell or "," in cell)
+    readings = ([mark for mark, number in _NUMBERS.items() if number.fullmatch(text)] for text in marked)
     votes = Counter(marks[0] for marks in readings if len(marks) == 1)
     return None if votes["."] == votes[","] else max(".,", key=votes.__getitem__)
 

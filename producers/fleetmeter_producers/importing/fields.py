@@ -1,6 +1,6 @@
 """A file's columns as named, typed fields. Both importers read through this."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -93,7 +93,7 @@ class FieldReader:
             return None
         taken = {spelling(column) for column in mapped.values()} if name not in mapped else set()
         header = {place: text for place, text in enumerate(self._table.header) if spelling(text) not in taken}
-        tests = [str.strip, spelling]
+        tests: list[Callable[[str], str]] = [str.strip, spelling]
         if name.endswith("_tokens"):
             tests.append(lambda text: spelling(text.rpartition(".")[2]))
         for wanted in [mapped[name]] if name in mapped else [name, *self._fields[name].aliases]:

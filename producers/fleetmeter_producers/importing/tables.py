@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, MergedCellsNotSupported
 
 from fleetmeter_producers.importing.delimited import delimited_table
 from fleetmeter_producers.importing.source import (
@@ -75,7 +75,7 @@ def _json_table(source: Source) -> Table:
 
 def _flattened(row: dict[str, Any], prefix: str = "", depth: int = 1) -> dict[str, Any]:
     """With names such as `usage.prompt_tokens`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in row.items():
         if type(value) is dict and depth < _JSON_DEPTH_MAX:
             flat |= _flattened(value, f"{prefix}{name}.", depth + 1)
@@ -153,7 +153,8 @@ def _workbook_table(source: Source, expected: frozenset[str]) -> Table:
             workbook = CalamineWorkbook.from_filelike(file)
         if source.sheet not in (None, *workbook.sheet_names):
             raise source.refusal(f"there is no sheet {source.sheet!r}, only {workbook.sheet_names}.")
-        sheets = [workbook.get_sheet_by_name(name) for name in workbook.sheet_names if source.sheet in (None, name)]
+        names = [name for name in workbook.sheet_names if source.sheet in (None, name)]
+        sheets = [_sheet(workbook, name) for name in names]
     except CalamineError as error:
         raise source.refusal(f"the workbook cannot be read: {error}") from None
     headers = [(sheet, *_sheet_header(sheet, expected)) for sheet in sheets]
@@ -171,6 +172,13 @@ def _workbook_table(source: Source, expected: frozenset[str]) -> Table:
             yield _as_text(cells, len(places), [], (start + len(cells)) / len(rows))
 
     return Table([_text(cell) or "" for cell in rows[header_row]], read)
+
+
+def _sheet(workbook: CalamineWorkbook, name: str) -> CalamineSheet:
+    try:
+        return workbook.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:
+        return workbook.get_sheet_by_name(name, load_merged_cells=False)
 
 
 def _sheet_header(sheet: CalamineSheet, expected: frozenset[str]) -> tuple[tuple[int, int], int]:
