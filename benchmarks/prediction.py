@@ -77,13 +77,11 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--probe-s", type=int, default=24)
     parser.add_argument("--run-s", type=int, default=30)
-    parser.add_argument("workloads", nargs="*", default=["3,120,24,0"])
+    parser.add_argument("workloads", nargs="*", default=["3,150,20,0"])
     options = parser.parse_args()
     with llama_cpp() as url, tempfile.TemporaryDirectory() as folder:
-        asyncio.run(control_tps(url))
-        controls = [asyncio.run(control_tps(url))]
         print(fleetmeter("probe", url, "--seconds", options.probe_s, cwd=folder).stdout)
-        controls.append(asyncio.run(control_tps(url)))
+        controls = [asyncio.run(control_tps(url))]
         for text in options.workloads:
             workload = [int(number) for number in text.split(",")]
             predicted_tps, predicted_s = predict(folder, *workload)
@@ -92,7 +90,7 @@ def main():
             for name, predicted, ran in (("tok/s", predicted_tps, tps), ("p95 seconds", predicted_s, latency_s)):
                 print(f"  {name:12} predicted {predicted:6.2f}, ran {ran:6.2f} ({predicted / ran - 1:+.1%})")
             controls.append(asyncio.run(control_tps(url)))
-        print("The same call alone, before the probe and after each step, in tok/s:", *controls)
+        print("The same call alone, after the probe and after each run, in tok/s:", *controls)
 
 
 if __name__ == "__main__":

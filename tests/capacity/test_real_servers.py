@@ -4,6 +4,8 @@ import asyncio
 
 import aiohttp
 
+from fleetmeter_core.settings.proxy import Upstream
+from fleetmeter_producers.probe import Limits, Probe
 from fleetmeter_producers.probe.prompts import STORY, fresh_prompt
 from fleetmeter_producers.spool import lanes
 from fleetmeter_streams.embedded import drain
@@ -52,3 +54,11 @@ async def test_on_ollama_reuse_is_estimated_from_the_first_token(tmp_path, ollam
     assert (row["retries"], row["estimated"]) == (1, True)
     assert row["retry_prompt_tokens"] > 400
     assert row["reprocessed_share"] < 0.7
+
+
+async def test_a_probe_of_llama_cpp_finds_its_slots_and_its_cache(llama_server):
+    limits = Limits(seconds=200, concurrency=2, prompt_tokens=64)
+    profile = await Probe(Upstream(name="llama", url=llama_server), None, limits, lambda step, done: None).run()
+    assert (profile.model, [level.concurrency for level in profile.levels]) == ("smol", [1, 2])
+    assert profile.retry.estimated is False
+    assert profile.retry.reprocessed_tokens < profile.retry.prompt_tokens

@@ -99,7 +99,7 @@ class Client:
             "model": self._model,
             "messages": [{"role": "user", "content": prompt}],
             "max_tokens": reply_tokens,
-            "temperature": 0,
+            # No temperature is set, since the sampling that real calls get takes time too.
             # llama.cpp and vLLM then write all the tokens that were asked for. Other servers ignore it.
             "ignore_eos": True,
             "stream": True,

@@ -20,6 +20,7 @@ from fleetmeter_producers.proxy.upstreams import Server
 UNITS_PER_LEVEL = 4.5
 LONG_PROMPT_UNITS = 5
 OTHER_UNITS = 22
+TRIES_MAX = 3
 WORDS_MIN = 16
 # Servers take a slower path for a shorter prompt: llama.cpp on a CPU runs at half its speed under 64 tokens.
 LEVEL_WORDS_MIN = 80
@@ -29,6 +30,8 @@ REPLY_TOKENS_MAX = 512
 CONTEXT_WINDOW = 4096
 # A long context must slow a token by more than this to be told from noise.
 DRAG_SLOWDOWN_MIN = 1.1
+# Attention is only part of a token's time, so that grows less than the context does.
+DRAG_SLOWDOWN_SHARE_MAX = 0.75
 
 
 @dataclass(frozen=True)
@@ -137,12 +140,14 @@ class Probe:
         """Return the words in a long prompt."""
         # The first call may load the model. The second then costs only what every call does.
         await self._client.call(STORY, 1)
-        warm = await self._client.call(STORY, REPLY_TOKENS_MIN)
+        [warm] = await self._timed_replies([STORY], REPLY_TOKENS_MIN)
         self._overhead_s, self._decode_guess_tps = warm.first_token_s, _decode_speed([warm]).tps
         window = self._server.findings.context_window(self._model) or CONTEXT_WINDOW
-        self._reply_tokens_max = max(min(REPLY_TOKENS_MAX, window // 8), REPLY_TOKENS_MIN)
+        self._reply_tokens_max = max(
+            min(REPLY_TOKENS_MAX, window // 8, self._limits.prompt_tokens // 4), REPLY_TOKENS_MIN
+        )
         tokens_max = min(self._limits.prompt_tokens, 0.9 * window - self._reply_tokens_max)
-        words = WORDS_MIN
+        words = max(min(LEVEL_WORDS_MIN, int(tokens_max) // 4), WORDS_MIN)
         while True:
             reply = await self._client.call(fresh_prompt(words), 1)
             words_max = words * (tokens_max - warm.prompt_tokens) / max(reply.prompt_tokens - warm.prompt_tokens, 1)
@@ -153,25 +158,26 @@ class Probe:
 
     async def _level(self, count: int) -> bool:
         """Return whether the server ran that many at once."""
-        replies = await self._client.together([STORY] * count, self._reply_tokens(2 * self._unit_s / count))
-        first_end = min(reply.meter.last_output_at for reply in replies)
-        running = [reply for reply in replies if reply.meter.first_output_at < first_end] or replies[:1]
-        if len(running) > max(self._levels, default=0):
-            decode = _decode_speed(running)
-            self._decode_guess_tps = decode.tps * len(running)
-            self._levels[len(running)] = await self._prompt_speed(len(running)), decode
-        return len(running) == count
-
-    async def _prompt_speed(self, count: int) -> _Speed:
-        tokens = seconds = 0.0
         words = max(2 * self._words // max(count, 2), min(LEVEL_WORDS_MIN, self._words))
+        tokens = seconds = 0.0
         for _ in range(2 if count == 1 else 1):
             prompts = [fresh_prompt(words) for _ in range(count)]
             replies = await self._client.together(prompts, 1)
-            tokens += statistics.fmean(reply.uncached_tokens for reply in replies)
+            tokens += sum(reply.uncached_tokens for reply in replies)
             seconds += self._net_s(max(reply.ended_at for reply in replies) - replies[0].sent_at)
-        self._prompt_tokens_max = max(self._prompt_tokens_max, replies[0].prompt_tokens)
-        return _Speed(tokens / seconds, replies[0].prompt_tokens / 2)
+        # The cache now holds these prompts, so the replies begin together, and with a real context behind them.
+        replies = await self._timed_replies(prompts, self._reply_tokens(2 * self._unit_s / count))
+        first_end = min(reply.meter.last_output_at for reply in replies)
+        running = [reply for reply in replies if reply.meter.first_output_at < first_end] or replies[:1]
+        if len(running) > max(self._levels, default=0):
+            prompt, decode = (
+                _Speed(tokens / seconds / len(running), running[0].prompt_tokens / 2),
+                _decode_speed(running),
+            )
+            self._levels[len(running)] = prompt, decode
+            self._decode_guess_tps = decode.tps * len(running)
+            self._prompt_tokens_max = max(self._prompt_tokens_max, running[0].prompt_tokens)
+        return len(running) == count
 
     async def _long_prompt(self, words: int) -> Reply:
         reply = await self._client.call(fresh_prompt(words), self._reply_tokens(self._unit_s))
@@ -212,6 +218,14 @@ class Probe:
                 tps = (neighbour.meter.reading.outputs - outputs_before) / (monotonic() - sent_at)
         self._stall = round(max(1 - tps / self._levels[2][1].tps, 0), 3)
 
+    async def _timed_replies(self, prompts: list[str], tokens: int) -> list[Reply]:
+        """A model that may stop when it likes sometimes stops at once, and is then asked again."""
+        for _ in range(TRIES_MAX):
+            replies = await self._client.together(prompts, tokens)
+            if all(reply.decode_tps for reply in replies):
+                break
+        return replies
+
     def _reply_tokens(self, seconds: float) -> int:
         return min(max(int(seconds * self._decode_guess_tps), REPLY_TOKENS_MIN), self._reply_tokens_max)
 
@@ -229,8 +243,7 @@ def _decode_speed(replies: list[Reply]) -> _Speed:
 
 def _drag(short: _Speed, long: _Speed) -> float:
     """Solve slowdown = (1 + drag * long context) / (1 + drag * short context)."""
-    # Attention cannot cost more than the context grew.
-    slowdown = min(short.tps / long.tps, long.context / short.context / 2)
+    slowdown = min(short.tps / long.tps, DRAG_SLOWDOWN_SHARE_MAX * long.context / short.context)
     if slowdown < DRAG_SLOWDOWN_MIN:
         return 0
     return min((slowdown - 1) / (long.context - slowdown * short.context), 1)
