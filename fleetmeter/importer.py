@@ -1,5 +1,6 @@
 """Running an import against the ledger, and undoing one."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Callable, Iterator
@@ -15,15 +16,17 @@ import pyarrow.compute as pc
 from fleetmeter.writing import Writer
 from fleetmeter_core.control.prices import Void
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_producers.importing.ahead import read_ahead
 from fleetmeter_producers.importing.events import event_shipments, holds_events
 from fleetmeter_producers.importing.fields import Layout
 from fleetmeter_producers.importing.shipment import Shipment
 from fleetmeter_producers.importing.source import Lines, Source
-from fleetmeter_producers.importing.usage import UsageLog
+from fleetmeter_producers.importing.usage import FAULTS_MAX, UsageLog
 from fleetmeter_streams.rejects import known_fields
 from fleetmeter_streams.step import BATCH_BYTES_MAX, Reject, Result
 from fleetmeter_warehouse.columns import Flags
-from fleetmeter_warehouse.ledger import Snapshot
+from fleetmeter_warehouse.ledger import Ledger, Snapshot
+from fleetmeter_warehouse.upkeep import Upkeep
 
 # Told what the import is doing, and what share of that is done.
 Progress = Callable[[str, float], None]
@@ -62,9 +65,12 @@ class Import:
             shipments = event_shipments(self._source, summary.import_id, BATCH_BYTES_MAX)
         else:
             shipments = self.log.shipments(summary.import_id, BATCH_BYTES_MAX, lambda share: progress("Reading", share))
-        for shipment in _read_ahead(shipments):
-            self._store(writer, shipment, summary, earlier, dry_run)
-            progress("Checking" if dry_run else "Storing", shipment.share_done)
+        with _packing_meanwhile(writer.step.ledger) as pack:
+            for shipment in read_ahead(shipments):
+                self._store(writer, shipment, summary, earlier, dry_run)
+                progress("Checking" if dry_run else "Storing", shipment.share_done)
+                if summary.stored and not dry_run:
+                    pack()
         return summary
 
     @cached_property
@@ -90,6 +96,12 @@ class Import:
         summary.note_repeats(shipment.lines[result.repeated_lines])
         for reject in result.rejects:
             summary.rejected.setdefault(int(_by_line(reject).origin), reject.reason)
+        if len(summary.rejected) > FAULTS_MAX and shipment.share_done < 1:
+            line = min(summary.rejected)
+            kept = f" The {summary.stored:,} rows stored so far are import {summary.import_id}." * (not dry_run)
+            raise self._source.refusal(
+                f"stopped after {FAULTS_MAX:,} rejects. Line {line}: {summary.rejected[line]}.{kept}"
+            )
 
     def _earlier_rejects(self, snapshot: Snapshot) -> set[Reject]:
         """Those of this file under any name, and of a shorter copy under this name."""
@@ -156,12 +168,18 @@ def _by_line(reject: Reject) -> Reject:
     return Reject(reject.reason, reject.origin.rpartition(" ")[2], fields)
 
 
-def _read_ahead(shipments: Iterator[Shipment]) -> Iterator[Shipment]:
-    """DuckDB makes the next shipment while the stream takes this one."""
-    # The first reads the whole file, which Ctrl-C can only stop in the main thread.
-    shipment = next(shipments, None)
+@contextlib.contextmanager
+def _packing_meanwhile(ledger: Ledger) -> Iterator[Callable[[], None]]:
+    """Gives a way to start a round of packing on another core, unless one is under way."""
+    upkeep = Upkeep(ledger)
     with ThreadPoolExecutor(1) as pool:
-        while shipment is not None:
-            upcoming = pool.submit(next, shipments, None)
-            yield shipment
-            shipment = upcoming.result()
+        running = pool.submit(bool)
+
+        def pack() -> None:
+            nonlocal running
+            if running.done():
+                running.result()
+                running = pool.submit(upkeep.work)
+
+        yield pack
+    running.result()

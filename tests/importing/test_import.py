@@ -55,6 +55,15 @@ def test_identical_rows_stay_apart_across_commits(desk, monkeypatch):
     assert desk.books.rows("SELECT count(DISTINCT id), sum(queued_ms) FROM calls") == [(4, 6)]
 
 
+def test_a_flood_of_rejects_stops_the_import(desk, monkeypatch):
+    monkeypatch.setattr(usage, "_ROWS_PER_FETCH", 2)
+    monkeypatch.setattr(importer, "BATCH_BYTES_MAX", 1)
+    monkeypatch.setattr(importer, "FAULTS_MAX", 1)
+    desk.write("log.csv", "ended_at,tenant\n" + "2001-01-01,a\n" * 9)
+    assert "stopped after 1 rejects. Line 2: ended_at is before 2015" in desk.error("import", "log.csv", *SET)
+    assert len(desk.books.rejects()) == 2
+
+
 def test_a_dry_run_stores_nothing(desk):
     desk.write("log.csv", LOG)
     assert "3 would be stored, 0 repeated, 2 rejected" in desk.run("import", "log.csv", "--dry-run", *SET)

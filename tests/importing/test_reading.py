@@ -129,6 +129,8 @@ def test_so_are_they_in_other_formats(tmp_path, clean):
         ("when,tenant\n2026-12-01,a\n", "no column for ended_at. Add --map ended_at=COLUMN"),
         ("ended_at,tenant,Tenant ,tenant\n2026-12-01,a,b,c\n", "could each be tenant"),
         ("ended_at,tenant\n46357.5,a\n", "no row can be read.*days since 1899-12-30"),
+        ('ended_at,tenant,note\n2026-12-01,a,"oh\n2026-12-01,b,\n', "line 2 opens a quote that is never closed"),
+        ('ended_at,tenant,note\n2026-12-01,a,\n2026-12-01,"b,\n2026-12-01,c,', "line 3 opens a quote"),
         ('[{"tenant": "a"}]', "not JSON Lines"),
         (b"PAR1 and no more", "damaged"),
         (b"PK\x03\x04 and no more", "workbook cannot be read"),

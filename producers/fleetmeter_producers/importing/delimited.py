@@ -81,6 +81,7 @@ def _read(source: Source, header: _Header, places: Sequence[int]) -> Iterator[Ro
                 if ragged:
                     yield _ragged_rows(ragged, header, places, share_read())
             yield _ragged_rows(numbering.rest(), header, places, 1)
+            _check_last_row(source, numbering)
         except (pa.ArrowInvalid, UnicodeError) as error:
             if isinstance(error, UnicodeError) or "UTF8" in str(error):
                 raise source.wrong_encoding() from None
@@ -89,11 +90,20 @@ def _read(source: Source, header: _Header, places: Sequence[int]) -> Iterator[Ro
             ) from None
 
 
+def _check_last_row(source: Source, numbering: "_Numbering") -> None:
+    """Arrow takes a quote that is never closed to hold the rest of the file."""
+    if numbering.line > numbering.row_line:
+        last_row = islice(source.text_lines(), numbering.row_line - 1, None)
+        if sum(line.count('"') for line, _ in last_row) % 2:
+            raise source.refusal(f"line {numbering.row_line} opens a quote that is never closed.")
+
+
 class _Numbering:
     """Arrow counts rows and leaves out ragged ones. People count lines, and a quoted cell may hold several."""
 
     def __init__(self, header_line: int) -> None:
-        self.line = self._row = header_line
+        # The last line so far, and the one on which its row starts.
+        self.line = self.row_line = self._row = header_line
         self._ragged: deque[tuple[int, str]] = deque()
 
     def set_aside(self, row: pyarrow.csv.InvalidRow) -> str:
@@ -116,13 +126,15 @@ class _Numbering:
         all_heights[is_whole], all_heights[~is_whole] = heights, [text.count("\n") + 1 for text in ragged.values()]
         lines = self.line + 1 + np.cumsum(all_heights) - all_heights
         self._row += len(lines)
+        self.row_line = int(lines.max(initial=self.row_line))
         self.line += int(all_heights.sum())
         return lines[is_whole], [(int(lines[place]), text) for place, text in ragged.items()]
 
     def rest(self) -> list[tuple[int, str]]:
         rows = []
         for _, text in self._ragged:
-            rows.append((self.line + 1, text))
+            self.row_line = self.line + 1
+            rows.append((self.row_line, text))
             self.line += text.count("\n") + 1
         return rows
 

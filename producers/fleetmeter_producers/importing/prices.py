@@ -79,6 +79,8 @@ class PriceSheet:
     def _change(self, row: dict[str, Any], default_start: datetime | None) -> PriceChange:
         if (row.get("currency") or self._currency).upper() != self._currency:
             raise ValueError(f"the price is in {row['currency'].upper()}, and the books are in {self._currency}")
+        if row.get("valid_from") and not 1900 <= row["valid_from"].year < 3000:
+            raise ValueError("valid_from is not between the years 1900 and 3000")
         threshold = row.get("above_input_tokens")
         stated: dict[str, Any] = {name: row[name] and Decimal(row[name]) for name in RATES if name in row}
         for name, rate in stated.items():

@@ -52,6 +52,8 @@ def first_objects(source: Source) -> list[dict[str, Any]]:
 
 
 def _mark(source: Source) -> bytes:
+    if source.path.exists() and not source.path.is_file():
+        raise source.refusal("a pipe cannot be imported, since it is read more than once. Save it as a file.")
     with source.path.open("rb") as file:
         return file.read(4)
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from fleetmeter_core.events import Call, Event, Timing
 from fleetmeter_core.records import Record
+from fleetmeter_producers.importing.ahead import read_ahead
 from fleetmeter_producers.importing.columns import CellKind
 from fleetmeter_producers.importing.fields import Field, FieldReader, Layout
 from fleetmeter_producers.importing.shipment import RECORD_BYTES, Shipment
@@ -94,7 +95,7 @@ class UsageLog:
         values = ", ".join(f'{value} AS "{name}"' for name, value in self._values.items())
         staging = _sql("stage").format(values=values, contents=_contents_sql(self._values))
         count, faults = 0, list[Fault]()
-        for rows, new_faults, share_read in self._reader.batches():
+        for rows, new_faults, share_read in read_ahead(self._reader.batches()):
             if len(rows):
                 database.register("batch", rows)
                 database.execute(f"{'INSERT INTO staged' if count else 'CREATE TABLE staged AS'} {staging}")
