@@ -1,12 +1,13 @@
 """The dashboard's 30-day questions: Fleetmeter over HTTP, beside ClickHouse in process, on the same calls.
 
-python -m benchmarks.queries.peers [--calls 50000000] [--rounds 5] [--only WORD]
+python -m benchmarks.queries.peers [--calls 50000000] [--rounds 5] [--only PATTERN]
 """
 
 import argparse
 import contextlib
 import json
 import random
+import re
 import statistics
 import time
 from decimal import Decimal
@@ -84,7 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=50_000_000)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="Only the questions with this in their title")
+    parser.add_argument("--only", default="", help="Only the questions whose title matches this pattern")
     options = parser.parse_args()
     settings = traffic.ledger_of(options.calls)
     with clickhouse_of(settings) as clickhouse, api_of(settings.data_dir) as url:
@@ -93,7 +94,7 @@ def main():
         print(" | --- | ---: | ---: | ---: | ---: | ---: | ---: |")
         with httpx.Client(base_url=url, timeout=60) as client:
             for question in (*FLEET_PAGE, *COST_PAGE, *SINGLE_FIGURES):
-                if options.only in question.title:
+                if re.search(options.only, question.title):
                     race(question, client, clickhouse, options.rounds)
 
 

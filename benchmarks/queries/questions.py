@@ -17,12 +17,14 @@ USAGE = {
     "seconds": "toDecimal128(sum(microseconds), 6) / 1000000",
 }
 COST = {"cost": "sum(cost)"}
-P95 = {"first_token_ms_p95": "quantile{exact}(0.95)(first_token_ms)"}
+P95 = {"first_token_ms_p95": "quantile{exact}(0.95{less})(first_token_ms)"}
 SPEED = {"calls": "count()", "concurrency_mean": "avg(concurrency)"}
 for figure in FIGURES:
     SPEED |= {f"{figure}_count": f"count({figure})", f"{figure}_mean": f"avg({figure})"}
     for place, percent in enumerate((50, 95, 99), 1):
-        SPEED[f"{figure}_p{percent}"] = f"quantiles{{exact}}(0.5, 0.95, 0.99)({figure})[{place}]"
+        SPEED[f"{figure}_p{percent}"] = (
+            f"quantiles{{exact}}(0.5{{less}}, 0.95{{less}}, 0.99{{less}})({figure})[{place}]"
+        )
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Question:
     def sql(self, since, until, *, exact=False):
         """Percentiles come from ClickHouse's default sample, which is quicker, unless `exact`."""
         keys = [f"toDate(ended_at, '{ZONE}') AS bucket" if key == "bucket" else key for key in self.keys]
-        values = [f"{sql.format(exact='Exact' * exact)} AS _{name}" for name, sql in self.columns.items()]
+        # Where a percentile falls right between two calls, ClickHouse takes the upper and Fleetmeter the lower.
+        way = {"exact": "Exact" * exact, "less": " - 1e-12" * exact}
+        values = [f"{sql.format(**way)} AS _{name}" for name, sql in self.columns.items()]
         where = f"ended_at >= '{since:%F %T.%f}' AND ended_at < '{until:%F %T.%f}'"
         if tenant := self.options.get("tenant"):
             where += f" AND tenant = '{tenant}'"

@@ -1,3 +1,4 @@
+import os
 from typing import TYPE_CHECKING
 
 import click
@@ -18,6 +19,9 @@ def command(settings: "Settings", host: str | None, port: int | None) -> None:
     \b
     fleetmeter api --kafka kafka-1:9092 --port 8401
     """
+    # Arrow's own allocator keeps a heap for each report's thread, and faults pages in anew: twice the CPU a report.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+
     import logging
 
     from msgspec.structs import replace
