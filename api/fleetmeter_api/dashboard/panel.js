@@ -6,8 +6,8 @@ import { state } from "./parts.js";
  *
  * Its spec has a `title`, a `note` on how to read it, a `width` in twelfths, and `show(view)`, which gives its
  * content or nothing. With nothing it says `empty`. A panel without a title has no card, and stays quiet when empty.
- * One that is seldom needed starts `hidden`. `controls()` stay in place through refreshes.
- * What is slow to work out is loaded only `once`.
+ * One that is seldom needed starts `hidden`, and one that can grow long `scrolls`.
+ * Its `controls()` stay in place through refreshes. What is slow to work out is loaded only `once`.
  */
 export class Panel {
   #spec;
@@ -17,7 +17,8 @@ export class Panel {
   #filled = false;
 
   constructor(spec) {
-    const { title, note, width = 12, controls, hidden } = (this.#spec = spec);
+    const { title, note, width = 12, controls, hidden, scrolls } = (this.#spec = spec);
+    this.#body.classList.toggle("scrolls", scrolls === true);
     const head = title && h("div.head", h("h2", title), note && h("p", note));
     const selector = `section.panel.width-${width}${title ? ".card" : ""}`;
     this.element = h(

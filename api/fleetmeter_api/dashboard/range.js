@@ -6,6 +6,7 @@ export const DEFAULT_SINCE = "168h";
 export const PRESETS = { "1h": "1 h", "24h": "24 h", "168h": "7 d", "720h": "30 d" };
 export const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 
+const POINTS_MAX = 6500;
 // The finest bucket that keeps a chart to about 200 bars.
 const BUCKETS = [
   ["minute", 4 * HOUR_MS],
@@ -22,6 +23,13 @@ export function currentRange() {
   if (since >= until) throw new RangeError("The range must begin before it ends.");
   const [bucket] = BUCKETS.find(([, spanMaxMs]) => until - since <= spanMaxMs);
   return { since, until, bucket };
+}
+
+/** The range with the next bucket up, if so many series would otherwise have too many points between them. */
+export function coarsened(range, seriesCount) {
+  const points = seriesCount * d3.time[range.bucket].range(range.since, range.until).length;
+  const next = BUCKETS[BUCKETS.findIndex(([bucket]) => bucket === range.bucket) + 1];
+  return points > POINTS_MAX && next ? { ...range, bucket: next[0] } : range;
 }
 
 function instant(name, text, now) {

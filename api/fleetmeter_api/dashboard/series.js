@@ -37,8 +37,8 @@ export function reserveColors(rows, { dimension, name }) {
 const bucketOf = (row) => +new Date(row.bucket);
 
 /** For figures that add up. What the palette cannot tell apart is summed into one grey series. */
-export function stackedSeries(rows, { dimension, name, value, x = bucketOf }) {
-  const groups = ranked(rows, name, value).filter((group) => group.weight > 0);
+export function stackedSeries(rows, { dimension, name, value, x = bucketOf, weight = value }) {
+  const groups = ranked(rows, name, weight).filter((group) => sum(group.rows, value) > 0);
   const shown = groups.slice(0, COLORS);
   const color = colorsOf(
     dimension,

@@ -53,10 +53,6 @@ export class View {
     return (await this.report(route, parameters)).data;
   }
 
-  rowsOverTime(route, parameters) {
-    return this.rows(route, { ...parameters, bucket: this.range.bucket });
-  }
-
   /** Whether a row from a route that takes no filters passes the page's. */
   admits(row) {
     return Object.entries(this.filters).every(([name, value]) => !value || !(name in row) || row[name] === value);

@@ -183,7 +183,7 @@ export default {
   filters: ["node", "model"],
   panels: ({ viewer }) => [
     CALLS_ELSEWHERE,
-    { title: "Verdicts", note: "Worst first", show: verdicts, empty: NO_LOCAL_CALLS },
+    { title: "Verdicts", note: "Worst first", show: verdicts, scrolls: true, empty: NO_LOCAL_CALLS },
     !viewer.tenant && {
       title: "Speed of one call",
       note: "Decode tokens a second, against calls at once",

@@ -193,6 +193,7 @@ export default {
       note: "Now, whatever the range",
       width: 5,
       show: budgets,
+      scrolls: true,
       empty: ["No budgets", "Set one with `fleetmeter budget set --tenant NAME --limit 5`."],
     },
     !view.viewer.tenant && {

@@ -4,6 +4,7 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 import { BY_SERVER, modelName } from "../names.js";
 import { badge, label, meter, named, number, pair, table, text, tiles } from "../parts.js";
+import { coarsened } from "../range.js";
 import { colorsOf, lineSeries, stackedSeries, sum } from "../series.js";
 import { doWithout } from "../view.js";
 import { CALLS_ELSEWHERE, costOf, NO_CALLS, share } from "./shared.js";
@@ -108,36 +109,46 @@ function slots(node) {
   );
 }
 
+/** A report for each server and bucket. A large fleet gets coarser buckets, or each refresh would take megabytes. */
+async function overTime(view, route) {
+  const range = coarsened(view.range, (await view.rows("speed", { by: SERVERS })).length);
+  return { range, rows: await view.rows(route, { by: SERVERS, bucket: range.bucket }) };
+}
+
 const speedOverTime = (column, figures) => async (view) => {
-  const rows = await view.rowsOverTime("speed", { by: SERVERS });
-  return lineChart(lineSeries(rows, { ...BY_SERVER, value: (row) => row[column] }), { range: view.range, ...figures });
+  const { range, rows } = await overTime(view, "speed");
+  return lineChart(lineSeries(rows, { ...BY_SERVER, value: (row) => row[column] }), { range, ...figures });
 };
 
 async function slotsOverTime(view) {
-  const { since, until, bucket } = view.range;
+  const { range, rows } = await overTime(view, "usage");
+  const { since, until, bucket } = range;
   // The first and the last bucket are only partly in the range.
   const secondsIn = (start) => (Math.min(d3.time[bucket].offset(start, 1), until) - Math.max(start, since)) / 1000;
   const value = (row) => row.seconds / Math.max(secondsIn(new Date(row.bucket)), 60);
-  const series = stackedSeries(await view.rowsOverTime("usage", { by: SERVERS }), { ...BY_SERVER, value });
-  return barChart(series, { range: view.range, value: format.figure });
+  return barChart(stackedSeries(rows, { ...BY_SERVER, value, weight: (row) => row.calls }), {
+    range,
+    value: format.figure,
+  });
 }
 
 export default {
   title: "Fleet",
   question: "How fast each node and model is, and how busy.",
   filters: ["tenant", "node", "model"],
-  panels: ({ range }) => [
+  panels: () => [
     CALLS_ELSEWHERE,
     { show: headline },
     {
       title: "Nodes and models",
       note: "Slots and waiting are the node's, now. Speeds are medians over the range.",
       show: servers,
+      scrolls: true,
       empty: NO_CALLS,
     },
     {
       title: "Slots in use",
-      note: `Mean calls at once, by ${range.bucket}`,
+      note: "Mean calls at once",
       width: 6,
       show: slotsOverTime,
       empty: NOT_MEASURED,
