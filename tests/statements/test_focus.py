@@ -81,7 +81,7 @@ def test_a_correction_takes_back_the_old_price_and_names_its_period(rows):
 def test_it_adds_up_to_the_statement_and_the_ledger(books, idle):
     rows, lines = (rows_of(books, "2026-11", name, idle=idle) for name in ("focus", "csv"))
     for tenant in ("a", "b", "acme"):
-        billed = total([row for row in rows if row["BillingAccountId"] == tenant], "BilledCost")
+        billed = total([row for row in rows if row["InvoiceId"] == f"2026-11/{tenant}"], "BilledCost")
         assert billed == total([line for line in lines if line["tenant"] == tenant], "charges")
     assert (total(rows, "x_AllocatedGpuCost"), total(rows, "x_UnpricedCalls")) == (Decimal("8.80"), 1)
     october = total(rows_of(books, "2026-10", "focus"), "ListCost")

@@ -102,7 +102,7 @@ def test_unpriced_calls_and_estimated_tokens_show(books):
 
 
 def test_names_stay_text_and_amounts_are_numbers(books):
-    names = ["=1+1", "{=1+1}", "https://example.com", "007"]
+    names = ["=1+1", "{=1+1}", "https://example.com", "<r>&</r>"]
     books.store(
         price(per_million_output="2"), *(call(tenant=name, ended_at=OCTOBER, output_tokens=10**6) for name in names)
     )
@@ -154,6 +154,14 @@ def test_late_calls_and_new_prices_are_corrections_in_the_next_open_month(books)
     assert rows_of(books, "2026-11") == rows_of(books, "2027-01") == []
     close(books, "2026-12")
     assert rows_of(books, "2027-01") == []
+
+
+def test_an_undone_import_is_taken_back_however_large(books):
+    books.store(price(per_million_output="1000"), call(ended_at=OCTOBER, output_tokens=10**12, import_id="mistake"))
+    close(books, "2026-10")
+    books.store({"type": "void", "import_id": "mistake"})
+    assert columns(rows_of(books, "2026-10"), "calls", "charges") == [("1", "1000000000.00")]
+    assert columns(rows_of(books, "2026-11"), "calls", "charges") == [("-1", "-1000000000.00")]
 
 
 def test_an_untouched_closed_month_is_not_added_up_again(books, monkeypatch):

@@ -25,7 +25,7 @@ _TEXTS = (
     *("BillingAccountId", "BillingAccountName", "BillingCurrency", "BillingPeriodStart", "BillingPeriodEnd"),
     *("ChargePeriodStart", "ChargePeriodEnd", "ChargeCategory", "ChargeClass", "ChargeFrequency", "ChargeDescription"),
     *("InvoiceIssuerName", "ProviderName", "PublisherName", "ServiceCategory", "ServiceSubcategory", "ServiceName"),
-    *("SkuId", "SkuPriceId", "SkuMeter", "PricingUnit", "ConsumedUnit"),
+    *("SkuId", "SkuPriceId", "SkuMeter", "PricingUnit", "ConsumedUnit", "InvoiceId"),
 )
 _OWN = {"x_Model": pa.string(), "x_AllocatedGpuCost": CENTS, "x_IdleGpuCost": CENTS}
 _CAVEATS = dict.fromkeys(("x_UnpricedCalls", "x_EstimatedTokens"), pa.int64())
@@ -48,10 +48,11 @@ def focus_rows(statement: Statement, idle: Idle = "line", tenant: str | None = N
 
 def _of_line(statement: Statement, line: Line) -> dict[str, Any]:
     closing, period = statement.closing, statement.periods[line.month]
+    account = line.payer.tenant or closing.issuer
     assert period.since and period.until
     return {
-        "BillingAccountId": line.payer.tenant or closing.issuer,
-        "BillingAccountName": line.payer.tenant or closing.issuer,
+        "BillingAccountId": account,
+        "BillingAccountName": account,
         "BillingCurrency": closing.currency,
         "BillingPeriodStart": _time(closing.since),
         "BillingPeriodEnd": _time(closing.until),
@@ -60,6 +61,7 @@ def _of_line(statement: Statement, line: Line) -> dict[str, Any]:
         "ChargeCategory": "Usage",
         "ChargeClass": None if line.month == closing.month else "Correction",
         "ChargeFrequency": "Usage-Based",
+        "InvoiceId": f"{closing.month}/{account}",
         "InvoiceIssuerName": closing.issuer,
         "ProviderName": closing.issuer,
         "PublisherName": line.payer.provider or closing.issuer,

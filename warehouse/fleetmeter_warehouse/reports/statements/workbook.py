@@ -136,14 +136,17 @@ def _add_sheet(
 
 
 def _add_column(book: Workbook, sheet: Any, index: int, column: Column, values: Sequence[Any]) -> None:
-    style = (
-        {"num_format": column.number_format, "align": "right"} if column.number_format else {"indent": min(index, 1)}
-    )
+    text = {"align": "left", "indent": min(index, 1)}
+    style = {"num_format": column.number_format, "align": "right"} if column.number_format else text
     heading = {"bold": True, "font_color": "white", "bg_color": "#1F3A5F", "text_wrap": True, "valign": "top"}
     sheet.write_string(_HEADING_ROW, index, column.heading, book.add_format(style | heading))
     cell = book.add_format(style | {"bottom": 1, "bottom_color": "#E0E0E0"})
     for row, value in enumerate(values, start=_HEADING_ROW + 1):
-        (sheet.write_string if isinstance(value, str) else sheet.write)(row, index, value, cell)
+        if isinstance(value, str) and value.startswith("<r>"):
+            # XlsxWriter would take this for its own markup and leave it unescaped. In two runs, it is text.
+            sheet.write_rich_string(row, index, value[:1], cell, value[1:], cell)
+        else:
+            (sheet.write_string if isinstance(value, str) else sheet.write)(row, index, value, cell)
     last, bold = _HEADING_ROW + len(values), book.add_format(style | {"bold": True, "top": 1})
     total = None
     if column.number_format and column.summed and values:
