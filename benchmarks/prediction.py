@@ -80,7 +80,7 @@ def main():
     parser.add_argument("workloads", nargs="*", default=["3,150,20,0"])
     options = parser.parse_args()
     with llama_cpp() as url, tempfile.TemporaryDirectory() as folder:
-        print(fleetmeter("probe", url, "--seconds", options.probe_s, cwd=folder).stdout)
+        print(fleetmeter("probe", url, "--seconds", options.probe_s, cwd=folder, timeout_s=options.probe_s + 60).stdout)
         controls = [asyncio.run(control_tps(url))]
         for text in options.workloads:
             workload = [int(number) for number in text.split(",")]

@@ -21,7 +21,7 @@ def cache_state(reused: Sequence[bool]) -> tuple[CacheState | None, int | None]:
     """From whether each retry reused the cache, oldest first: the state and, if it stopped, at which retry."""
     lead = list(accumulate((1 if hit else -1 for hit in reused), initial=0))
     # Hits lead misses by the most just before the change.
-    change = max(range(len(lead)), key=lambda index: (lead[index], index))
+    change = len(reused) - lead[::-1].index(max(lead))
     hits_before, hits_after, after = sum(reused[:change]), sum(reused[change:]), len(reused) - change
     if after < RETRIES_MIN or hits_after > STOPPED_SHARE_MAX * after:
         return ("reused" if any(reused) else None), None

@@ -14,8 +14,8 @@ chains AS (
         lag(number) OVER attempts AS earlier_number,
         lag(CASE WHEN served THEN ended_at END IGNORE NULLS) OVER attempts AS last_served_at
     FROM paced
-    WHERE fingerprint IS NOT NULL
-    WINDOW attempts AS (PARTITION BY hash(tenant, fingerprint) ORDER BY began_at, ended_at)
+    WHERE request IS NOT NULL
+    WINDOW attempts AS (PARTITION BY request ORDER BY began_at, ended_at)
 ),
 retries AS (
     SELECT

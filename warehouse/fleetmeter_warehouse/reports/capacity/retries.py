@@ -1,6 +1,7 @@
 """What retries cost, and whether they reuse the cache."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -77,15 +78,18 @@ def parse_groups(by: str) -> Sequence[str]:
 def retries(reader: Reader, period: TimeRange, by: Sequence[str] = GROUPS, tenant: str | None = None) -> Answer:
     """Most retries first, with each node and model's `caches` beside them. `by` comes from `parse_groups`."""
     since, until = recorded_range(reader.snapshot, period)
-    attempts = _attempts(reader, since, until, tenant)
     selection = Selection(
         TimeRange(min(since, until), until), Filters.of({"tenant": None if tenant is None else [tenant]})
     )
+    # The totals use one core and no SQL, so they are added up while DuckDB reads the calls.
+    with ThreadPoolExecutor(1) as beside:
+        summed = beside.submit(totals, reader, selection, GROUPS, None, ("calls", "microseconds", "cost"))
+        attempts = _attempts(reader, since, until, tenant)
     caches = table_of(Cache, list(_caches(attempts)))
     rows = reader.query(
         render(template("capacity/retry_sums"), reader.snapshot, by=", ".join(by)),
         {"worst_first": list(get_args(CacheState))},
-        totals=totals(reader, selection, GROUPS, None, ("calls", "microseconds", "cost")),
+        totals=summed.result(),
         retries=attempts,
         rates=table_of(_Rate, list(_rates(reader.snapshot.controls(NodeCost), since, until))),
         caches=caches,

@@ -5,7 +5,8 @@ WITH calls AS NOT MATERIALIZED (
     WHERE ended_at >= $since AND ended_at < $until AND ($tenant IS NULL OR tenant = $tenant)
 )
 SELECT
-    node, model, tenant, fingerprint, declared, streamed, ended_at, cost, input_tokens, duration_ms, prefill_ms,
+    node, model, tenant, declared, streamed, ended_at, cost, input_tokens, duration_ms, prefill_ms,
+    CASE WHEN fingerprint IS NOT NULL THEN hash(tenant, fingerprint) END AS request,
     locality = 'local' AS is_local,
     outcome <> 'ok' AS failed,
     coalesce(sent_at, ended_at) AS began_at,
@@ -16,6 +17,7 @@ SELECT
     -- A server that reports no hits may still say 0.
     CASE WHEN cached_tokens > 0 OR inferred_cached_tokens IS NULL THEN cached_tokens END AS reported_hits
 FROM calls
-SEMI JOIN (SELECT fingerprint AS troubled FROM calls WHERE outcome <> 'ok' OR declared)
-    ON fingerprint IS NOT DISTINCT FROM troubled
+-- Hashes join faster than text, and null has one too.
+SEMI JOIN (SELECT hash(fingerprint) AS troubled FROM calls WHERE outcome <> 'ok' OR declared)
+    ON hash(fingerprint) = troubled
 WHERE fingerprint IS NOT NULL OR declared
