@@ -117,13 +117,15 @@ Prices for 2026;;;
 Provider;Model;Tenant;Effective date;Above input tokens;Input per 1M;Output per 1M
 local;smol;;01.12.2026;;$1,250;$2,5
 local;smol;;01.12.2026;200k;$4;
-local;smol;acme;01.12.2026;;$1;$0
+local;smol;=1+1;01.12.2026;;$1;$0
 """
 
 
 def test_a_price_list_is_imported_once_and_reads_back_from_its_listing(desk):
     tokens = {"input_tokens": 1_000_000, "output_tokens": 1_000_000}
-    desk.books.store(call(tenant="globex", **tokens), call(**tokens), call(tenant="x", input_tokens=200_000))
+    desk.books.store(
+        call(tenant="globex", **tokens), call(tenant="=1+1", **tokens), call(tenant="x", input_tokens=200_000)
+    )
     desk.write("prices.csv", SHEET)
     assert "dry run" in desk.run("prices", "import", "prices.csv", "--dry-run")
     assert "Re-priced 3 calls" in desk.run("prices", "import", "prices.csv")

@@ -24,6 +24,12 @@ from fleetmeter_producers.importing.source import (
 )
 
 _SEPARATORS = ",;\t|"
+_WRAPPINGS = {
+    # Arrow keeps the quotes of a cell that has a space before them.
+    " ": r'^ +"(.*)" *$',
+    # An export, ours included, puts an apostrophe before what a spreadsheet would run as a formula.
+    "'": r"^'([-=+@])",
+}
 
 
 class _Header(NamedTuple):
@@ -155,7 +161,7 @@ def _ragged_rows(ragged: list[tuple[int, str]], header: _Header, places: Sequenc
 
 
 def _unquoted(cells: pa.Array) -> pa.Array:
-    """Arrow keeps the quotes of a cell that has a space before them."""
-    if not pc.any(pc.starts_with(cells, " ")).as_py():
-        return cells
-    return pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
+    for start, wrapped in _WRAPPINGS.items():
+        if pc.starts_with(cells, start).true_count:
+            cells = pc.replace_substring_regex(cells, wrapped, r"\1")
+    return cells

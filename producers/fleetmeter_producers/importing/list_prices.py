@@ -41,7 +41,8 @@ def list_prices(scope: Scope, listed_provider: str, start: datetime | None, now:
         raise NotListed(f"the list has no such model of {provider.name}")
     history = model.prices if isinstance(model.prices, list) else [ConditionalPrice(prices=model.prices)]
     dates = [price.constraint.start_date for price in history if isinstance(price.constraint, StartDateConstraint)]
-    later = sorted({at for day in dates if (at := datetime.combine(day, time(), UTC)) > (start or now)})
+    midnights = {datetime.combine(day, time(), UTC) for day in dates}
+    later = sorted(midnight for midnight in midnights if midnight > (start or now))
     changes, left_out = [], set()
     for at in (start, *later):
         prices = _in_force(history, at or now)

@@ -28,7 +28,7 @@ _LIST_SCHEMA = pa.schema(
 
 def price_list(book: PriceBook, *, at: datetime | None) -> pa.Table:
     """The prices that hold at a time, or all that stand. Each tier is a row, as `prices import` takes them."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for scope in sorted(book.histories, key=lambda scope: [name or "" for name in scope]):
         history = book.histories[scope]
         for price, until in zip(history, [*(later.valid_from for later in history[1:]), None], strict=True):
