@@ -36,23 +36,28 @@ def command() -> None:
 @click.option("--limit", required=True, metavar="AMOUNT", help="In the billing currency, such as 5 or 0.25.")
 @per_option
 @with_settings
-def set_budget(settings: "Settings", **fields: str | None) -> None:
+def set_budget(settings: "Settings", limit: str, **fields: str | None) -> None:
     """Set a budget, or change its limit. What was already spent in the period counts.
 
     \b
     fleetmeter budget set --tenant acme --job nightly --limit 5 --per day
     """
+    from fleetmeter.price_text import amount
+    from fleetmeter.tenant_names import warn_of_near_miss
     from fleetmeter.writing import Writer
     from fleetmeter_core.budgets import amount_text, name_of
     from fleetmeter_core.pricing import to_picos
     from fleetmeter_warehouse.reports.budgets import booked_budget_rows
 
-    budget = _budget(fields)
+    if (number := amount(limit, "--limit")) is None:
+        raise click.UsageError("--limit needs an amount. `fleetmeter budget remove` lifts a budget.")
+    budget = _budget({**fields, "limit": number})
     with Writer(settings) as writer:
         writer.store_events([budget])
         spent = booked_budget_rows(writer.step.ledger.snapshot(), [budget])["spent"][0].as_py()
-    limit = f"{amount_text(budget.limit_picos)} {settings.billing.currency}"
-    click.echo(harmless(f"The {name_of(budget)} is {limit}, of which {amount_text(to_picos(spent))} is spent."))
+    money = f"{amount_text(budget.limit_picos)} {settings.billing.currency}"
+    click.echo(harmless(f"The {name_of(budget)} is {money}, of which {amount_text(to_picos(spent))} is spent."))
+    warn_of_near_miss(budget.tenant, writer.step.ledger)
 
 
 @command.command("remove")
@@ -74,8 +79,10 @@ def remove_budget(settings: "Settings", **fields: str | None) -> None:
     lifted = _budget({**fields, "limit": None})
     with Writer(settings) as writer:
         standing = policy_of(writer.step.ledger.snapshot()).budgets_by_tenant.get(lifted.tenant, [])
-        if not any((budget.job, budget.per) == (lifted.job, lifted.per) for budget in standing):
-            raise FleetmeterError(harmless(f"There is no {name_of(lifted)}. See `fleetmeter budget list`."))
+        periods = [budget.per for budget in standing if budget.job == lifted.job]
+        if lifted.per not in periods:
+            advice = f"Give --per {' or '.join(periods)}." if periods else "See `fleetmeter budget list`."
+            raise FleetmeterError(harmless(f"There is no {name_of(lifted)}. {advice}"))
         writer.store_events([lifted])
     click.echo(harmless(f"The {name_of(lifted)} is lifted."))
 
@@ -98,7 +105,7 @@ def list_budgets(settings: "Settings", tenant: str | None, output_format: str) -
         print_rows(booked_budget_rows(reader.snapshot, budgets), output_format, settings.billing.zone)
 
 
-def _budget(fields: dict[str, str | None]) -> "Budget":
+def _budget(fields: dict[str, object]) -> "Budget":
     import msgspec
 
     from fleetmeter_core.control.admission import Budget

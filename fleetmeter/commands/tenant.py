@@ -24,6 +24,7 @@ def command(settings: "Settings", tenant: str, providers: list[str]) -> None:
     fleetmeter tenant acme --data any
     """
     from fleetmeter.ledgers import open_ledger
+    from fleetmeter.tenant_names import warn_of_near_miss
     from fleetmeter.writing import Writer
     from fleetmeter_core.control.admission import DataRule
     from fleetmeter_core.policy import policy_of
@@ -32,9 +33,11 @@ def command(settings: "Settings", tenant: str, providers: list[str]) -> None:
         named = None if providers == [ANY] else tuple(name for name in providers if name != LOCAL)
         with Writer(settings) as writer:
             writer.store_events([DataRule(tenant=tenant, providers=named)])
-    allowed = policy_of(open_ledger(settings).snapshot()).providers_by_tenant.get(tenant)
+    ledger = open_ledger(settings)
+    allowed = policy_of(ledger.snapshot()).providers_by_tenant.get(tenant)
     where = "any provider" if allowed is None else f"{', '.join(('local models', *allowed))} only"
     click.echo(harmless(f"Tenant {tenant} may use {where}."))
+    warn_of_near_miss(tenant, ledger)
 
 
 def _split_data(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:

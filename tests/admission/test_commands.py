@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 from fleetmeter.cli import main
 from fleetmeter_producers.simulated import SimulatedServer
+from tests.support.books import Books, call
 from tests.support.processes import fleetmeter_daemon, free_port, wait_until
 from tests.support.proxies import CHAT, RunningProxy, in_background
 
@@ -28,14 +29,31 @@ def test_budgets_are_set_listed_and_lifted(run):
     run("budget set --tenant acme --job j --limit 1 --per day")
     rows = json.loads(run("budget list --format json"))
     assert [(row["job"], row["per"], float(row["limit"])) for row in rows] == [(None, "total", 7.5), ("j", "day", 1)]
-    assert "no total budget of job j" in run("budget remove --tenant acme --job j", fails=True)
+    refusal = run("budget remove --tenant acme --job j", fails=True)
+    assert "no total budget of job j of tenant acme. Give --per day." in refusal
     run("budget remove --tenant acme --job j --per day")
     assert len(json.loads(run("budget list --format json"))) == 1
 
 
-@pytest.mark.parametrize("limit", ["-1", "5,00", "NaN", "1e99", "0.0000000000001"])
+@pytest.mark.parametrize("limit", ["-1", "5,00", "NaN", "1e99", "0.0000000000001", "none"])
 def test_a_limit_that_is_no_amount_is_named(run, limit):
     assert "limit" in run(f"budget set --tenant acme --limit {limit}", fails=True)
+
+
+def test_a_limit_with_a_currency_sign_gets_an_example(run):
+    assert "--limit: '$5' is not an amount such as 4.40." in run("budget set --tenant acme --limit $5", fails=True)
+
+
+@pytest.mark.parametrize("line", ["budget set --limit 5 --tenant", "tenant --data local"])
+def test_a_tenant_that_is_spelt_unlike_its_calls_gets_a_warning(tmp_path, line):
+    def warning(tenant):
+        result = CliRunner().invoke(main, f"--data {tmp_path} {line} {tenant}", catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stderr
+
+    Books(tmp_path).store(call(tenant="acme-labs"))
+    assert "no call is of tenant Acme_Labs, but some are of acme-labs." in warning("Acme_Labs")
+    assert warning("acme-labs") == warning("globex") == ""
 
 
 def test_tenant_takes_data_as_the_rule_and_a_path_as_the_folder(run, tmp_path):
