@@ -27,6 +27,8 @@ def command(settings: "Settings", since: str | None) -> None:
     from fleetmeter_warehouse.reports.ranges import parse_time
 
     start = None if since is None else parse_time("since", since, settings.billing.zone, datetime.now(UTC))
+    if not (settings.ledger.url or settings.data_dir.exists()):
+        raise click.ClickException(f"There are no books to check: {settings.data_dir} does not exist.")
     ledger = open_ledger(settings)
     if settings.kafka.servers:
         from fleetmeter_streams.kafka.losses import losses_ahead

@@ -90,3 +90,9 @@ def test_a_gap_is_found_before_and_after_a_worker_has_passed_it(books, run):
     assert code == 1
     assert "were deleted before they were read" in output
     assert "Kafka dropped offsets 0 to 8" in output
+
+
+def test_a_folder_that_does_not_exist_does_not_pass(tmp_path):
+    result = CliRunner().invoke(main, ["verify", "--data", str(tmp_path / "typo")])
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert "typo does not exist" in result.output

@@ -16,6 +16,13 @@ from fleetmeter_core.settings.proxy import ProxySettings, Upstream, check_upstre
 from fleetmeter_core.settings.section import Section
 
 
+def time_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f"{name!r} is not a time zone; use a name such as UTC or Europe/Budapest") from None
+
+
 class LedgerSettings(Section, kw_only=True, frozen=True):
     # s3://BUCKET/PREFIX. Without it the ledger is in the data folder.
     url: Annotated[str, Meta(pattern="^s3://[^/]+")] | None = None
@@ -35,6 +42,10 @@ class BillingSettings(Section, kw_only=True, frozen=True):
         return time_zone(self.timezone)
 
 
+# The very object that settings hold when they have no [billing] table.
+DEFAULT_BILLING = BillingSettings()
+
+
 class Settings(Section, kw_only=True, frozen=True):
     data: str = "fleetmeter-data"
     node: Name = msgspec.field(default_factory=socket.gethostname)
@@ -46,7 +57,7 @@ class Settings(Section, kw_only=True, frozen=True):
     aimd: AimdSettings = AimdSettings()
     kafka: KafkaSettings = KafkaSettings()
     ledger: LedgerSettings = LedgerSettings()
-    billing: BillingSettings = msgspec.field(default_factory=BillingSettings)
+    billing: BillingSettings = DEFAULT_BILLING
 
     def __post_init__(self) -> None:
         check_upstreams(self.upstream)
@@ -59,9 +70,7 @@ class Settings(Section, kw_only=True, frozen=True):
     def spool_dir(self) -> Path:
         return self.data_dir / "spool"
 
-
-def time_zone(name: str) -> ZoneInfo:
-    try:
-        return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError(f"{name!r} is not a time zone; use a name such as UTC or Europe/Budapest") from None
+    @property
+    def billing_note(self) -> Path:
+        """Where the data folder remembers the last [billing] table that it was used with."""
+        return self.data_dir / "billing.json"

@@ -1,17 +1,19 @@
 import contextlib
 import json
+import os
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import msgspec
 import pyarrow as pa
 from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 from deltalake.transaction import AddAction, CommitProperties, RemoveAction, Transaction
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.settings import Settings
+from fleetmeter_core.settings import DEFAULT_BILLING, Settings
 from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore
@@ -66,6 +68,7 @@ class Ledger:
                 f"The ledger in {self.storage.url} has format {stored_version}, and this Fleetmeter reads format "
                 f"{FORMAT_VERSION}. Upgrade Fleetmeter to open it."
             )
+        _remember_billing(settings)
 
     def snapshot(self) -> Snapshot:
         """The newest snapshot: the same object as before if nothing was committed since."""
@@ -154,6 +157,19 @@ class Ledger:
         except (DeltaError, OSError) as error:
             cause = " ".join(str(error).split())
             raise FleetmeterError(f"Cannot use the ledger in {self.storage.url}: {cause}") from error
+
+
+def _remember_billing(settings: Settings) -> None:
+    note, billing = settings.billing_note, msgspec.json.encode(settings.billing)
+    # A folder that cannot be written can still be read.
+    with contextlib.suppress(OSError):
+        if settings.billing is not DEFAULT_BILLING and not (note.exists() and note.read_bytes() == billing):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            draft = note.with_suffix(f".{os.getpid()}")
+            with draft.open("wb", buffering=0) as file:
+                file.write(billing)
+                os.fsync(file)
+            draft.replace(note)
 
 
 def _union_schema() -> pa.Schema:
