@@ -32,6 +32,7 @@ _OFFSET_COMMIT_TIMEOUT_S = 5
 
 class _ConsumeOnly(BootStrategy):
     enable_kafka_producer = False
+    enable_sensors = False
     enable_web = False
 
 
@@ -50,6 +51,8 @@ class App(faust.App):
             # A position out of range must raise, not skip.
             consumer_auto_offset_reset="none",
             TableManager=_NoTables,
+            # Faust gets no acknowledgements, so it never has offsets to commit.
+            broker_commit_interval=86_400,
             **options,
         )
 
@@ -139,6 +142,8 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
         fetcher._fetch_max_wait_ms = _FETCH_WAIT_MS
         # During a commit it would soon give up on the busy partitions, and sit in a long poll of the idle ones.
         fetcher._prefetch_backoff = _PREFETCH_PATIENCE_S
+        # It would wake five times a second with nothing to do.
+        fetcher._fetcher_timeout = RETRY_INTERVAL_S
 
     async def on_thread_stop(self) -> None:
         # aiokafka lets the cancellation of its own fetch escape if the broker is down.
