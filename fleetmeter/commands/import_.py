@@ -49,6 +49,9 @@ def command(settings: Settings, source: Source, layout: Layout, dry_run: bool, u
         progress("Packing", 1)
     for line in (*_summary_lines(summary, dry_run), *_column_notes(job.log)):
         click.echo(harmless(line))
+    zone_is_default = click.get_current_context().get_parameter_source("tz") is click.core.ParameterSource.DEFAULT
+    if job.log and job.log.times_lack_zone and zone_is_default and (zone := settings.billing.timezone) != "UTC":
+        click.echo(f"Its times name no zone, and were taken as UTC. If they are local, undo this and give --tz {zone}.")
     if summary.stored and not dry_run:
         click.echo(f"To take its calls out again: fleetmeter import --undo {summary.import_id}")
 

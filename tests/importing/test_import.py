@@ -64,6 +64,15 @@ def test_a_flood_of_rejects_stops_the_import(desk, monkeypatch):
     assert len(desk.books.rejects()) == 2
 
 
+def test_it_says_when_it_took_times_as_utc_and_the_books_are_in_another_zone(desk):
+    desk.write("fleetmeter.toml", '[billing]\ntimezone = "Europe/Budapest"\n')
+    desk.write("log.csv", LOG)
+    desk.write("zoned.csv", LOG.replace(":00,", ":00Z,"))
+    assert "taken as UTC" in desk.run("import", "log.csv", "--dry-run", *SET)
+    assert "taken as UTC" not in desk.run("import", "log.csv", "--dry-run", "--tz", "UTC", *SET)
+    assert "taken as UTC" not in desk.run("import", "zoned.csv", "--dry-run", *SET)
+
+
 def test_a_dry_run_stores_nothing(desk):
     desk.write("log.csv", LOG)
     assert "3 would be stored, 0 repeated, 2 rejected" in desk.run("import", "log.csv", "--dry-run", *SET)

@@ -101,6 +101,12 @@ class Conventions:
             raise ValueError(f"is not a time like 2026-12-01 10:00. Give a --time-format, such as {example}") from None
         return time if time.tzinfo else time.replace(tzinfo=self.zone)
 
+    def lacks_zone(self, cell: str) -> bool:
+        try:
+            return self._written_time(_plain(cell)).tzinfo is None
+        except (ValueError, OverflowError, Ambiguous):
+            return False
+
     def _number(self, cell: str, unless_shown: dict[str, str | None]) -> Decimal | None:
         """`unless_shown` gives the decimal mark to assume for 1.234 and for 1,234, by the sign in it."""
         text = _plain(cell)

@@ -68,7 +68,7 @@ def _read(source: Source, header: _Header, places: Sequence[int]) -> Iterator[Ro
                 stream,
                 pyarrow.csv.ReadOptions(
                     use_threads=False,
-                    block_size=LINE_BYTES_MAX // 2,
+                    block_size=LINE_BYTES_MAX,
                     skip_rows=header.line,
                     column_names=names,
                     encoding=source.encoding,

@@ -51,6 +51,8 @@ class FieldReader:
                 raise FleetmeterError(f"There is no field {name!r}. The fields are {', '.join(fields)}.")
         if both := layout.mapped.keys() & layout.constants.keys():
             raise FleetmeterError(f"Give --map or --set for {both.pop()}, not both.")
+        # Known once the first rows have been read.
+        self.times_lack_zone = False
         self._constants = {name: self._constant(name, text) for name, text in layout.constants.items()}
         aliases = (alias for field in fields.values() for alias in field.aliases)
         self._table = open_table(source, frozenset(map(spelling, (*fields, *aliases, *layout.mapped.values()))))
@@ -77,6 +79,13 @@ class FieldReader:
             cells = dict(zip(self._places, map(blanks_to_nulls, rows.columns), strict=True))
             if conventions is None and len(rows.lines):
                 conventions = self._conventions_shown(cells)
+                times = (
+                    cell
+                    for name in cells
+                    if self._fields[name].kind == "time"
+                    for cell in cells[name][:100].to_pylist()
+                )
+                self.times_lack_zone = any(map(conventions.lacks_zone, filter(None, times)))
             yield self._values(rows, cells, conventions or self._layout.conventions)
 
     def _constant(self, name: str, text: str) -> pa.Scalar:

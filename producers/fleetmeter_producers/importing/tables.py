@@ -95,7 +95,7 @@ def _read_json(source: Source, header: list[str], places: Sequence[int]) -> Iter
             if (row := _object(line)) is not None:
                 rows[number] = list(map(_flattened(row).get, names))
             elif not line.isspace():
-                faults.append(Fault(number, "the line is not a JSON object"))
+                faults.append(Fault(number, "the line is not a JSON object, or is nested too deeply"))
         if share_read is None:
             return
         yield _as_text(rows, len(names), faults, share_read)

@@ -72,6 +72,10 @@ class UsageLog:
         self.unread_columns = self._reader.unread_columns
         self.has_tokens = not self._values.keys().isdisjoint(("input_tokens", "output_tokens"))
 
+    @property
+    def times_lack_zone(self) -> bool:
+        return self._reader.times_lack_zone
+
     def shipments(self, import_id: str, bytes_max: int, on_read: Callable[[float], None]) -> Iterator[Shipment]:
         """The calls in order of time, which keeps the ledger's files few."""
         with _scratch_database() as database:
