@@ -1,6 +1,7 @@
 """The app on a port."""
 
 import socket
+import sys
 import threading
 from collections.abc import Callable
 
@@ -12,6 +13,8 @@ from fleetmeter_core.errors import FleetmeterError
 # Longer than the proxies keep an idle connection to the edge.
 _KEEP_ALIVE_S = 75
 _SHUTDOWN_WAIT_S = 5
+# How long a report may keep Python from a budget check. The default is 5 ms.
+_TURN_S = 0.0005
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -38,6 +41,7 @@ def serve(app: FastAPI, listener: socket.socket, stop: threading.Event, on_ready
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_SHUTDOWN_WAIT_S,
     )
+    sys.setswitchinterval(_TURN_S)
     app.state.listening_at = listener.getsockname()[:2]
     _Server(config, stop, on_ready).run([listener])
 

@@ -15,6 +15,7 @@ from fleetmeter_warehouse.columns import Flags, integers
 _CALL_WEIGHT = 1e-24
 # Far more than adding floats can be off by.
 _MARGIN = 1e-6
+_SAMPLE_STEP = 64
 
 
 def with_ranking(rollup: pa.Table, by: Sequence[str]) -> pa.Table:
@@ -26,10 +27,12 @@ def with_ranking(rollup: pa.Table, by: Sequence[str]) -> pa.Table:
 
 def contenders(rows: pa.Table, top: int) -> Flags:
     """All rows of the `top` costliest groups, and those of a few others."""
-    cell_count = 2 ** max(len(rows), top).bit_length()
+    cell_count = 2 ** len(rows).bit_length()
     cells, weights = integers(rows["hash"]) & (cell_count - 1), rows["weight"].to_numpy()
-    heaviest = np.zeros(cell_count)
-    np.maximum.at(heaviest, cells, weights)
-    heaviest.partition(-top)
-    in_reach = np.bincount(cells, weights, cell_count) >= heaviest[-top] * (1 - _MARGIN)
+    # Any rows give a true bound. Those as heavy as a sample's own top give a close one, and are few.
+    heavy = np.flatnonzero(weights >= np.sort(weights[::_SAMPLE_STEP])[-top:].min(initial=np.inf))
+    heavy_cells, places = np.unique(cells[heavy], return_inverse=True)
+    heaviest = np.zeros(max(len(heavy_cells), top))
+    np.maximum.at(heaviest, places, weights[heavy])
+    in_reach = np.bincount(cells, weights, cell_count) >= np.sort(heaviest)[-top] * (1 - _MARGIN)
     return in_reach[cells]

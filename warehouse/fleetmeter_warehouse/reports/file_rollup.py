@@ -64,7 +64,8 @@ class FileRollup:
             cut_grains = self._cut_grains(grain_us)
             ragged = [(max(start, since_us), min(start + grain_us, until_us)) for start in cut_grains]
             columns = [START, *self.shape.keys, *self.shape.measures]
-            rows = self._read(summary, columns, partial(self.reader.snapshot.store.read, summary))
+            with self.reader.snapshot.store.open(summary) as parquet:
+                rows = self._read(summary, columns, partial(parquet.read, use_threads=False))
             # No cut lies within a grain that is kept, so any of the file's time in it tells its bucket.
             times_us = np.maximum(grains_us := integers(rows[START]), self.file.first_us)
             kept = (times_us >= since_us) & (times_us < until_us) & ~np.isin(grains_us, cut_grains)
@@ -106,7 +107,8 @@ class FileRollup:
         """A page's panels all end their ranges in the same rows, and will again at its next refresh."""
         if self.whole:
             return read(columns)
-        return self.reader.database.cache.get((place, *columns), partial(read, columns))
+        cache = self.reader.database.rows_at_ends
+        return pa.table([cache.get((place, name), partial(read, [name]))[0] for name in columns], columns)
 
     def _by_bucket(self, rows: pa.Table, times_us: Integers) -> pa.Table:
         starts_us = np.array(self.starts, np.int64)

@@ -87,7 +87,7 @@ def _rollups(reader: Reader, period: TimeRange, bucket: Bucket | None, shape: Sh
     for run in _runs(list(_file_rollups(reader, period, bucket, shape))):
         if run[0].whole:
             key = (shape, *((one.file.name, one.starts) for one in run))
-            yield reader.database.cache.get(key, partial(_rollup_of, run, shape))
+            yield reader.database.rollups.get(key, partial(_rollup_of, run, shape))
         else:
             yield _rollup_of(run, shape)
 

@@ -42,8 +42,10 @@ class Database:
         self.ledger = ledger
         self.rows_max = rows_max
         self.memory_mb_max = memory_mb_max
-        # A command, which sets no limit, asks one question and has no use for it.
-        self.cache = TableCache((memory_mb_max or 0) * 10**6 // 2)
+        # A command, which sets no limit, asks one question and has no use for these. They are apart so that rows,
+        # which are large and quick to read again, never push out rollups, which are slow to make.
+        self.rollups = TableCache((memory_mb_max or 0) * 10**6 * 3 // 8)
+        self.rows_at_ends = TableCache((memory_mb_max or 0) * 10**6 // 8)
         self.connection = open_duckdb(ledger.storage)
         self.connection.execute("SET GLOBAL parquet_metadata_cache = true")
         if memory_mb_max is None:
