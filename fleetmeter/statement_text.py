@@ -9,7 +9,7 @@ from fleetmeter_warehouse.reports.statements.statement import Statement
 
 def statement_text(statement: Statement, idle: Idle = "line", tenant: str | None = None) -> str:
     closing, lines = statement.closing, list(shown_lines(statement, idle, tenant))
-    state = f"{closing.month} is {'closed' if statement.closed else 'open'}"
+    state = f"{closing.month} ({closing.timezone}) is {'closed' if statement.closed else 'open'}"
     if not lines:
         return harmless(f"{state}, and has no lines{f' for tenant {tenant}' if tenant else ''}.")
     total = Figures(*map(sum, zip(*(line.figures for line in lines), strict=True)))

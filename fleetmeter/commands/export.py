@@ -61,6 +61,9 @@ def command(
     if output in (None, "-"):
         click.echo(harmless_lines(contents.decode()) if sys.stdout.isatty() else contents, nl=False)
     else:
-        Path(str(output)).write_bytes(contents)
+        try:
+            Path(str(output)).write_bytes(contents)
+        except OSError as error:
+            raise click.FileError(str(output), error.strerror) from None
         click.echo(harmless(f"Wrote {output}."), err=True)
     click.echo(statement_text(stated, idle, tenant), err=True)

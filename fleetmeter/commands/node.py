@@ -30,18 +30,21 @@ def command(
     fleetmeter node gpu-1 --until 2027-03-01
     """
     from fleetmeter.ledgers import open_ledger
-    from fleetmeter.node_costs import history_lines, node_record
+    from fleetmeter.node_costs import history_lines, near_miss, node_record
     from fleetmeter.writing import Writer
     from fleetmeter_core.control.finance import NodeCost
 
     if (per_gpu_hour, gpus, since, until) == (None,) * 4:
-        snapshot = open_ledger(settings).snapshot()
+        ledger = open_ledger(settings)
     else:
         with Writer(settings) as writer:
-            costs = writer.step.ledger.snapshot().controls(NodeCost)
+            ledger = writer.step.ledger
+            costs = ledger.snapshot().controls(NodeCost)
             writer.store_events([node_record(costs, settings, name, per_gpu_hour, gpus, since, until)])
-            snapshot = writer.step.ledger.snapshot()
-    for line in history_lines(snapshot.controls(NodeCost), settings, name):
+    costs = ledger.snapshot().controls(NodeCost)
+    for line in history_lines(costs, settings, name):
         click.echo(harmless(line))
-    if per_gpu_hour and not since and len([cost for cost in snapshot.controls(NodeCost) if cost.node == name]) == 1:
+    if hint := near_miss(ledger, name):
+        click.echo(harmless(hint))
+    if per_gpu_hour and not since and sum(cost.node == name for cost in costs) == 1:
         click.echo("Time before now has no cost. To count it, run this again with --from and a date.")

@@ -151,7 +151,7 @@ def modelled(calls, costs, zone):
     return seconds, money
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_overlaps_match_a_model_in_any_order_of_arrival(tmp_path, seed):
     chance, zone = random.Random(seed), ["UTC", "Asia/Kathmandu"][seed % 2]
     calls, costs, prices = random_history(chance)

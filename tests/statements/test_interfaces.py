@@ -35,14 +35,20 @@ def test_from_a_nodes_cost_to_a_closed_month(books, tmp_path):
     assert draft.stdout_bytes == exported(books, "2026-10")
     assert "Allocated GPU cost: 8.80 USD, of which 5.50 USD is idle." in draft.stderr
 
-    assert "2026-10 is open" in run("close 2026-10 --dry-run").stdout
+    assert "2026-10 (UTC) is open" in run("close 2026-10 --dry-run").stdout
     closing = run("close 2026-10").stdout
-    assert "2026-10 is closed" in closing
+    assert "2026-10 (UTC) is closed" in closing
     assert "gpu-1: last call 2026-10-01 10:45" in closing
     assert "gpu-2" not in closing
     assert "already closed" in run("close 2026-10", 1).stderr
     run("export --month 2026-10 --output october.xlsx")
     assert (tmp_path / "october.xlsx").read_bytes() == exported(books, "2026-10", "xlsx")
+
+
+def test_a_node_that_no_call_names_is_pointed_out(books):
+    books.store(call())
+    assert "no call is on gpu1, but some are on gpu-1" in run("node gpu1 --per-gpu-hour 1").stdout
+    assert "no call" not in run("node gpu-1 --per-gpu-hour 1").stdout
 
 
 def test_a_node_keeps_what_is_left_out(books):

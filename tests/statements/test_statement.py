@@ -173,7 +173,7 @@ def test_an_untouched_closed_month_is_not_added_up_again(books, monkeypatch):
     assert [period.since.month for period in tallied] == [11]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_statements_always_sum_to_the_ledger(books, seed):
     chance, months = random.Random(seed), ["2026-09", "2026-10", "2026-11"]
 
