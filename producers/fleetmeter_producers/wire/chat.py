@@ -68,7 +68,8 @@ class ChatParser(Parser):
         reading = self.reading
         if output := choice.delta or choice.message:
             reading.add_output(output.content or output.refusal or output.function_call)
-            reading.add_reasoning(output.reasoning_content or output.reasoning)
+            if reasoning := output.reasoning_content or output.reasoning:
+                reading.add_reasoning(reasoning)
             for call in output.tool_calls or ():
                 reading.add_output(member(call, "function", "arguments") or member(call, "function", "name") or call)
         else:

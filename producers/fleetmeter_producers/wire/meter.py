@@ -31,6 +31,10 @@ class Meter:
 
     def feed(self, data: bytes, now: float) -> bytes:
         """Return what the client gets: `data` itself or, where usage is hidden, the other whole lines so far."""
+        if self.streamed and not self._unread and data.endswith(b"\n"):
+            # Nearly every piece of a stream is whole lines.
+            shown = self._read_lines(data, now)
+            return shown if self.hides_usage else data
         lines_end = data.rfind(b"\n") + 1 if self.streamed else 0
         lines = data[:lines_end]
         if lines and self._unread:
