@@ -6,11 +6,8 @@ python -m benchmarks.interfaces [--calls 50000 5000000 50000000] [--skip rebuild
 """
 
 import argparse
-import os
 import shlex
-import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -18,8 +15,9 @@ from pathlib import Path
 import httpx
 
 from benchmarks import traffic
+from benchmarks.timing import timed
 from tests.support.books import call, ndjson
-from tests.support.processes import child_environment, fleetmeter_daemon, free_port
+from tests.support.processes import fleetmeter_daemon, free_port
 
 MONTH = "since=2026-12-01T00:17:00Z&until=2026-12-30T23:11:00Z"
 SETUP = [
@@ -59,18 +57,6 @@ ROUTES = [
 ]
 
 
-def time_command(command, folder):
-    began = time.monotonic()
-    arguments = [sys.executable, "-m", "fleetmeter", *shlex.split(command)]
-    with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(arguments, cwd=folder, env=child_environment(None), stdout=output, stderr=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        assert process.returncode == 0, f"{command}: {output.read().decode()}"
-    return f"{time.monotonic() - began:.2f} s, {usage.ru_maxrss // 1024} MB"
-
-
 def time_routes(folder):
     port = free_port()
     with fleetmeter_daemon("api", "--port", port, cwd=folder) as api, httpx.Client(timeout=120) as client:
@@ -94,10 +80,10 @@ def measure(calls, skipped):
     with traffic.scratch_copy(calls) as folder:
         rows = (f"2026-12-15T10:{second // 60:02}:{second % 60:02}Z,{second},9\n" for second in range(1000))
         (folder / "usage.csv").write_text("ended_at,input_tokens,output_tokens\n" + "".join(rows))
-        yield from ((command, time_command(command, folder)) for command in SETUP)
+        yield from ((command, timed(folder, *shlex.split(command))) for command in SETUP)
         yield from time_routes(folder)
         yield from (
-            (command, time_command(command, folder)) for command in COMMANDS if command.split()[0] not in skipped
+            (command, timed(folder, *shlex.split(command))) for command in COMMANDS if command.split()[0] not in skipped
         )
 
 
