@@ -35,4 +35,4 @@ def contenders(rows: pa.Table, top: int) -> Flags:
     heaviest = np.zeros(max(len(heavy_cells), top))
     np.maximum.at(heaviest, places, weights[heavy])
     in_reach = np.bincount(cells, weights, cell_count) >= np.sort(heaviest)[-top] * (1 - _MARGIN)
-    return in_reach[cells]
+    return np.asarray(in_reach[cells], bool)
