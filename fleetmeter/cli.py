@@ -28,7 +28,8 @@ class Commands(click.Group):
             raise
         except OSError as error:
             # A missing folder, a full disk or a permission is the user's to mend, and no traceback helps with it.
-            raise click.ClickException(str(error)) from error
+            cause = f"{error.filename}: {error.strerror}." if error.filename and error.strerror else str(error)
+            raise click.ClickException(cause) from error
 
     @staticmethod
     def _modules() -> dict[str, str]:

@@ -51,3 +51,5 @@ def warn_of_unread_events(settings: Settings, ledger: Ledger) -> None:
             f"{unread_bytes:,}",
             settings.spool_dir,
         )
+    elif not (snapshot.version or positions):
+        log.warning("Nothing has been stored in %s yet. Is that the right --data?", ledger.storage.url)
