@@ -121,6 +121,18 @@ def test_a_write_that_fills_the_disk_leaves_no_half_record(tmp_path, monkeypatch
     assert read_all(lanes(tmp_path)[0])[0] == [("a", b"kept\n")]
 
 
+def test_the_notes_of_calls_in_flight_are_on_disk_before_a_record_is_passed_on(tmp_path, monkeypatch):
+    journal = tmp_path / "in-flight" / "proxy.ndjson"
+    journal.parent.mkdir()
+    journal.touch()
+    with SpoolWriter(tmp_path / "spool") as spooler:
+        spooler.append("a", b"1\n")
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda fd: flushed.append(os.fstat(fd).st_ino))
+    read_all(lanes(tmp_path / "spool")[0])
+    assert flushed == [journal.stat().st_ino, journal.parent.stat().st_ino]
+
+
 def test_a_newer_format_is_refused_by_name(tmp_path):
     SpoolWriter(tmp_path).close()
     (lanes(tmp_path)[0].path / "000000001.v2.ndjson").touch()

@@ -9,6 +9,7 @@ from fleetmeter_core.records import Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.journal import Journal, orphans
 from fleetmeter_producers.spool import SpoolFull, SpoolWriter
+from fleetmeter_producers.spool.layout import journal_folder
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ _WITHDRAWN = Record("", b"")
 class Recorder:
     def __init__(self, settings: Settings) -> None:
         self.spool = SpoolWriter(settings.spool_dir)
-        self._folder = settings.data_dir / "in-flight"
+        self._folder = journal_folder(settings.spool_dir)
         self._journal = Journal(self._folder)
         # For each call in flight, what gives its record as of now.
         self._open: dict[str, Callable[[], Record]] = {}

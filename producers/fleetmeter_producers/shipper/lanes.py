@@ -79,7 +79,8 @@ class _Claim:
     async def ship_some(self, topic: Topic) -> bool:
         """Ship one read, and say whether more may be waiting."""
         start = self._position
-        read = self._lane.read(start, READ_BYTES_MAX)
+        # Reading waits for the disk, and this loop may be a proxy's.
+        read = await asyncio.to_thread(self._lane.read, start, READ_BYTES_MAX) if self.bytes_waiting else None
         if read is None:
             return False
         await publish(topic, map(Record, read.keys, read.records))
@@ -93,7 +94,7 @@ class _Claim:
         # A lane that was never shipped has lost its first segments to the embedded worker, which stored them.
         if read.gap and start:
             log.error("Events may be lost: %s.", read.gap)
-        return read.end - start >= READ_BYTES_MAX
+        return read.cut_short
 
 
 class _Claims:

@@ -37,5 +37,10 @@ def segment_numbers(lane: Path) -> list[int]:
     return sorted(numbers)
 
 
+def journal_folder(spool: Path) -> Path:
+    """Where proxies note their calls in flight."""
+    return spool.with_name("in-flight")
+
+
 def lane_paths(spool: Path) -> list[Path]:
     return sorted(spool.glob("lane-*"))

@@ -1,4 +1,5 @@
 import contextlib
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from fleetmeter_producers.spool.layout import (
     HEADER_START,
     SEGMENT_SPAN,
     Header,
+    journal_folder,
     lane_paths,
     segment_numbers,
     segment_path,
@@ -65,6 +67,8 @@ class Lane:
             read.cut_short = bytes_max <= 0
             if read.cut_short or read.end // SEGMENT_SPAN == number:
                 break
+        if read.records:
+            _flush_journals(journal_folder(self.path.parent))
         return read if read.end != position else None
 
     def read_chunk(self, position: int, bytes_max: int) -> Chunk | None:
@@ -138,6 +142,21 @@ class Lane:
                 else:
                     break
         return read.end - start
+
+
+def _flush_journals(folder: Path) -> None:
+    """A proxy notes a call's end before it spools it, and that note must be on disk before the call goes further.
+
+    Otherwise a power cut could leave the call both in the ledger and in flight, to be recorded again as interrupted.
+    """
+    for path in (*folder.glob("*.ndjson"), folder):
+        # Neither a proxy that has just stopped nor a full disk may hold up the records.
+        with contextlib.suppress(OSError):
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
 
 
 def lanes(spool: Path) -> list[Lane]:
