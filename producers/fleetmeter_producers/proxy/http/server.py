@@ -92,6 +92,8 @@ class _Stop(Exception):
 class ClientConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
+    _body: bytes | bytearray
+
     def __init__(self, server: "HttpServer") -> None:
         self.task: asyncio.Task[None] | None = None
         self.active_at = monotonic()
@@ -184,7 +186,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _expect_request(self) -> None:
         self._request = Request(self)
-        self._body: bytes | bytearray = b""
+        self._body = b""
         self._head_bytes = self._unfinished_head_bytes = 0
         self._screened = False
 
