@@ -1,7 +1,9 @@
 """Records to columns. A line that cannot be used is set aside, and its neighbours go on."""
 
+import struct
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from io import BytesIO
@@ -29,6 +31,7 @@ REJECTS_PER_RECORD_MAX = 10_000
 _LINES_PER_PASS = 1_200
 _CALL_SCHEMA = pa.schema([*CALL_COLUMNS, *TIMING_COLUMNS, (LINE, pa.int64())])
 _THROTTLE_SCHEMA = pa.schema([*throttle.KIND.schema, (LINE, pa.int64())])
+_STRUCT_CODES = {pa.int64().id: "q", pa.float64().id: "d"}
 _NO_TIMING = Timing(id="")
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -170,6 +173,11 @@ def _rows(lines: list[int], *sides: Sequence[Event], schema: pa.Schema) -> pa.Re
 def _array(values: list[Any], arrow_type: pa.DataType) -> pa.Array:
     if not values or (values[0] is None and values.count(None) == len(values)):
         return pa.nulls(len(values), arrow_type)
+    if code := _STRUCT_CODES.get(arrow_type.id):
+        # Three times as fast as Arrow's own conversion, but only where no value is null.
+        with suppress(struct.error):
+            packed = struct.pack(f"{len(values)}{code}", *values)
+            return pa.Array.from_buffers(arrow_type, len(values), [None, pa.py_buffer(packed)])
     if arrow_type != TIME:
         return pa.array(values, arrow_type, from_pandas=False)
     # Arrow takes a duration five times as fast as a time with a zone.

@@ -25,13 +25,14 @@ from fleetmeter_warehouse.upkeep import Upkeep
 
 __all__ = ["BATCH_BYTES_MAX", "GAP_REASON", "Reject", "Result", "StalePosition", "Step"]
 
-BATCH_BYTES_MAX = 48 * 2**20
+BATCH_BYTES_MAX = 64 * 2**20
 GAP_REASON = "records were lost"
 
 # While batches come this full there is a backlog, and all that can wait does.
 _BACKLOG_BYTES = BATCH_BYTES_MAX // 8
 _BACKLOG_MEMORY_S = 3
-_CATALOG_INTERVAL_IN_BACKLOG_S = 3
+_FREED_PAGES_KEPT_MS = 10_000
+_CATALOG_INTERVAL_IN_BACKLOG_S = 10
 
 
 class StalePosition(Exception):
@@ -42,6 +43,7 @@ class Step:
     def __init__(self, settings: Settings) -> None:
         if "jemalloc" in pa.supported_memory_backends():
             # With the default pool, a sixth of the CPU time goes to the kernel clearing pages for each batch anew.
+            pa.jemalloc_set_decay_ms(_FREED_PAGES_KEPT_MS)
             pa.set_memory_pool(pa.jemalloc_memory_pool())
         self.ledger = Ledger(settings)
         self._aimd = settings.aimd

@@ -33,7 +33,7 @@ class DataFile:
 
     @property
     def path(self) -> str:
-        return f"kind={self.kind}/day={self.day}/{self.name}"
+        return _path(self.kind, self.day, self.name)
 
     @property
     def packed(self) -> bool:
@@ -64,28 +64,31 @@ class FileStore:
         return files
 
     def write_file(self, kind: Kind, day: date, name: str, rows: pa.Table) -> DataFile:
-        sink = pa.BufferOutputStream()
-        pq.write_table(
-            rows.select(kind.schema.names).cast(kind.schema),
-            sink,
-            row_group_size=kind.rows_per_group,
-            compression="zstd" if name.startswith(_PACKED_PREFIX) else "snappy",
-            use_dictionary=kind.dictionary_columns is None or list(kind.dictionary_columns),
-            write_statistics=[kind.time_column] if kind.time_column else False,
-            write_batch_size=8192,
-            store_schema=False,
-        )
-        contents = sink.getvalue()
+        path = _path(kind.name, day, name)
+        self.storage.make_room_for(path)
+        with self.storage.filesystem.open_output_stream(f"{self.storage.root}/{path}") as output:
+            pq.write_table(
+                rows.select(kind.schema.names).cast(kind.schema),
+                output,
+                row_group_size=kind.rows_per_group,
+                # A loose file is soon replaced, and its ids and times hardly compress.
+                compression="zstd" if name.startswith(_PACKED_PREFIX) else "none",
+                use_dictionary=kind.dictionary_columns is None or list(kind.dictionary_columns),
+                write_statistics=[kind.time_column] if kind.time_column else False,
+                write_batch_size=8192,
+                store_schema=False,
+            )
+            size = output.tell()
+        self.storage.make_durable(path)
         first_us, last_us = day_bounds_us(day)
         if "ended_at" in rows.column_names and len(rows):
             times = integers(rows["ended_at"])
             first_us, last_us = int(times.min()), int(times.max())
-        file = DataFile(kind.name, day, name, len(rows), contents.size, time.time_ns() // 10**6, first_us, last_us)
-        self.storage.make_room_for(file.path)
-        with self.storage.filesystem.open_output_stream(f"{self.storage.root}/{file.path}") as output:
-            output.write(contents)
-        self.storage.make_durable(file.path)
-        return file
+        return DataFile(kind.name, day, name, len(rows), size, time.time_ns() // 10**6, first_us, last_us)
+
+
+def _path(kind: str, day: date, name: str) -> str:
+    return f"kind={kind}/day={day}/{name}"
 
 
 def by_day(files: Iterable[DataFile]) -> dict[date, list[DataFile]]:
