@@ -14,6 +14,7 @@ from fleetmeter_producers.proxy.service import Proxy
 
 # A stream takes two sockets, and the usual limit of 1,024 files would stop at 500 streams.
 OPEN_FILES_WANTED = 65_536
+_HEAP_KEPT_BYTES = 16 * 2**20
 
 
 def run_proxy(settings: Settings) -> None:
@@ -31,6 +32,9 @@ def run_proxy(settings: Settings) -> None:
     wanted = OPEN_FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES_WANTED)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    # glibc keeps twice the largest block that it has seen freed. Without this it gives back each long prompt's pages,
+    # and the next prompt faults them in again.
+    bytes(_HEAP_KEPT_BYTES // 2)
     uvloop.run(_serve(settings))
 
 
