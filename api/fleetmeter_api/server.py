@@ -1,5 +1,6 @@
 """The app on a port."""
 
+import asyncio
 import socket
 import sys
 import threading
@@ -13,6 +14,7 @@ from fleetmeter_core.errors import FleetmeterError
 # Longer than the proxies keep an idle connection to the edge.
 _KEEP_ALIVE_S = 75
 _SHUTDOWN_WAIT_S = 5
+_TICK_S = 0.5
 # How long a report may keep Python from a budget check. The default is 5 ms.
 _TURN_S = 0.0005
 
@@ -57,5 +59,7 @@ class _Server(uvicorn.Server):
         if self.started:
             self._on_ready()
 
-    async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._stop.is_set()
+    async def main_loop(self) -> None:
+        # Uvicorn's own wakes ten times a second, which is much of what an idle API costs. Tick 0 renews the date.
+        while not (await self.on_tick(0) or self._stop.is_set()):
+            await asyncio.sleep(_TICK_S)

@@ -35,7 +35,7 @@ from fleetmeter_warehouse.ledger import Ledger, Snapshot
 from fleetmeter_warehouse.reports.budgets import budget_rows
 from fleetmeter_warehouse.spend import Spend
 
-WATCH_INTERVAL_S = 0.25
+WATCH_INTERVAL_S = 0.5
 IN_FORCE_WAIT_S = 6 * SYNC_INTERVAL_S
 
 Result = TypeVar("Result")

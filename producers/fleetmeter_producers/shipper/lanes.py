@@ -135,7 +135,7 @@ async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event) -> None:
             outage.ended()
             if more:
                 continue
-            pause_s = POLL_INTERVAL_S
+            pause_s = POLL_INTERVAL_S if claims.held else CLAIM_INTERVAL_S
         if last_round:
             return
         with contextlib.suppress(TimeoutError):
