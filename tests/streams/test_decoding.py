@@ -90,10 +90,13 @@ def test_a_record_of_rubbish_is_counted_past_the_limit(monkeypatch):
     assert batch.unusable[-1].reason.startswith("7 more lines")
 
 
+SOUND_RECORD = ndjson(call(id="a", input_tokens=12, sent_at="2026-12-01T09:00:00Z"), price(per_second=1), call(id="b"))
+
+
 @settings(max_examples=150)
 @given(st.data())
 def test_every_line_of_a_damaged_record_is_accounted_for(data):
-    record = bytearray(ndjson(call(input_tokens=12, sent_at="2026-12-01T09:00:00Z"), price(per_second=1), call()))
+    record = bytearray(SOUND_RECORD)
     for _ in range(data.draw(st.integers(1, 3))):
         record[data.draw(st.integers(0, len(record) - 1))] = data.draw(st.integers(0, 255))
     batch = checked(bytes(record))
