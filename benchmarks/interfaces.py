@@ -35,7 +35,7 @@ COMMANDS = [
     "prices list",
     "budget list",
     "gpus",
-    "export --month 2026-12 --format xlsx",
+    "export --month 2026-12 --output statement.xlsx",
     "diagnose",
     "retries",
     "size --model llama-70b --growth 2 --per-gpu-hour 4.40",
