@@ -15,8 +15,8 @@ from fleetmeter_core.errors import FleetmeterError
 _KEEP_ALIVE_S = 75
 _SHUTDOWN_WAIT_S = 5
 _TICK_S = 0.5
-# How long a report may keep Python from a budget check. The default is 5 ms.
-_TURN_S = 0.0005
+# How long a report may keep Python from each step of a budget check. The default is 5 ms.
+_TURN_S = 0.0002
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -5,13 +5,9 @@ python -m benchmarks.queries.dashboards [--calls 50000000] [--dashboards 20] [--
 
 import argparse
 import asyncio
-import os
 import random
-import shutil
-import tempfile
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import aiohttp
 import numpy as np
@@ -88,11 +84,6 @@ def summary(title, seconds):
     return f"{title:32} {len(seconds):4} requests, p50 {p50:4.0f} ms, p95 {p95:4.0f} ms, most {most:4.0f} ms"
 
 
-def link_or_copy(source, target):
-    """Data files never change, so a copy of the ledger can share them."""
-    (os.link if "kind=" in str(source) else shutil.copy2)(source, target)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=50_000_000)
@@ -100,9 +91,8 @@ def main():
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--rate", type=int, default=1_000, help="New calls a second")
     options = parser.parse_args()
-    source = traffic.ledger_of(options.calls).data_dir
-    with tempfile.TemporaryDirectory(dir=source.parent) as folder:
-        data = shutil.copytree(source, Path(folder, "data"), copy_function=link_or_copy)
+    with traffic.scratch_copy(options.calls) as folder:
+        data = folder / "fleetmeter-data"
         with fleetmeter_daemon("worker", "--data", data, cwd=folder) as worker, api_of(data) as url:
             worker.wait_for_output("Worker reading")
             print(f"{options.calls:,} calls, {options.rate:,} more a second, {options.dashboards} dashboards")

@@ -3,7 +3,6 @@
 import contextlib
 import hmac
 import sqlite3
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
@@ -18,9 +17,6 @@ from fleetmeter_core.edge import FOLDER_TOKEN_PREFIX, HOLD_PATH, IN_FORCE_PATH, 
 from fleetmeter_core.keys import presented_secrets
 from fleetmeter_core.refusal import Refusal
 
-# A report that runs Python would otherwise keep the interpreter for 5 ms at each of the several steps of a hold.
-SWITCH_INTERVAL_S = 0.0002
-
 Body = TypeVar("Body")
 
 
@@ -28,7 +24,6 @@ Body = TypeVar("Body")
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with running_edge(app.state.settings, app.state.ledger) as app.state.edge:
         if address := getattr(app.state, "listening_at", None):
-            sys.setswitchinterval(SWITCH_INTERVAL_S)
             host, port = address
             app.state.edge.listening_at(url_at({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port))
         yield

@@ -37,7 +37,7 @@ class SimulatedServer:
         self.url = ""
         # Calls in flight, waiting ones included, and how the others ended.
         self.in_flight = self.in_flight_max = 0
-        self.completed = self.cancelled = self.throttled = 0
+        self.completed = self.cancelled = 0
         self._port = port
         self._engine = Engine(self.profile)
         self._cloud = self.profile.cloud_calls_max is not None
@@ -94,7 +94,6 @@ class SimulatedServer:
             return _error(401, "invalid_api_key", "Wrong key.")
         if profile.cloud_calls_max is None or self.in_flight < profile.cloud_calls_max:
             return None
-        self.throttled += 1
         response = _error(429, "rate_limit_exceeded", "Too many calls at once.")
         if profile.retry_after_s is not None:
             response.headers["retry-after"] = f"{profile.retry_after_s:g}"

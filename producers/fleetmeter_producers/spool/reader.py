@@ -73,13 +73,9 @@ class Lane:
 
     def read_chunk(self, position: int, bytes_max: int) -> Chunk | None:
         read = self.read(position, bytes_max)
-        return (
-            None
-            if read is None
-            else Chunk(
-                self.name, position, read.end, read.records, read.offsets, gap=read.gap, cut_short=read.cut_short
-            )
-        )
+        if read is None:
+            return None
+        return Chunk(self.name, position, read.end, read.records, read.offsets, gap=read.gap, cut_short=read.cut_short)
 
     def release(self, position: int) -> None:
         """Delete the segments that end before `position`. The last one stays, to carry the numbering on."""
