@@ -50,7 +50,10 @@ def refresh_catalog(ledger: Ledger) -> None:
 def warn_of_unread_events(settings: Settings, ledger: Ledger) -> None:
     """Unless a worker is evidently at them. Reading them here could take them from a Kafka that they are meant for."""
     snapshot = ledger.snapshot()
-    positions = {lane: snapshot.position(lane.name) or 0 for lane in lanes(settings.spool_dir)}
+    positions = {
+        lane: lane.resume_at(snapshot.position(lane.name) or 0, snapshot.mark(lane.name))
+        for lane in lanes(settings.spool_dir)
+    }
     unread_bytes = sum(lane.bytes_after(position) for lane, position in positions.items())
     just_read = any(positions.values()) and time.time() - snapshot.committed_at.timestamp() < _WORKER_PATIENCE_S
     if unread_bytes and not just_read:

@@ -116,7 +116,7 @@ class PipelineWatch:
     def _read_positions(self, snapshot: Snapshot, ends: list[int]) -> list[_Reading]:
         readings = []
         for lane in lanes(self._settings.spool_dir):
-            position = max(snapshot.position(lane.name) or 0, lane.shipped)
+            position = max(lane.resume_at(snapshot.position(lane.name) or 0, snapshot.mark(lane.name)), lane.shipped)
             # Half a record, left by a writer that was killed, waits for no reader.
             waiting = lane.bytes_after(position) if lane.peek(position, 1) else 0
             readings.append(_Reading(lane.name, position, waiting, "bytes"))

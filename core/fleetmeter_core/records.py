@@ -8,6 +8,8 @@ RECORD_BYTES_MAX = 16 * 2**20
 
 # All control events share one Kafka key, so that they keep their order.
 CONTROL_KEY = "control"
+# The mark of a position that follows no record, such as a transaction's end or an accepted loss.
+NO_MARK = 0
 
 
 class Record(NamedTuple):
@@ -40,8 +42,8 @@ class Log(Protocol):
     @property
     def name(self) -> str: ...
 
-    def read_chunk(self, position: int, bytes_max: int) -> Chunk | None:
-        """What follows `position`, or None if nothing does."""
+    def read_chunk(self, position: int, mark: int | None, bytes_max: int) -> Chunk | None:
+        """What follows `position`, or None if nothing does. If `mark` shows that the log was replaced, all of it."""
 
     def release(self, position: int) -> None:
         """All before `position` is safe elsewhere, and may be deleted."""

@@ -131,8 +131,9 @@ def _recorded_gaps(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:
 def gaps_ahead(ledger: Ledger, logs: Sequence[Log]) -> Iterator[str]:
     """Records that are gone from a log although the ledger has not read them."""
     for log in logs:
-        position = ledger.snapshot().position(log.name)
-        chunk = log.read_chunk(position or 0, 1)
+        snapshot = ledger.snapshot()
+        position = snapshot.position(log.name)
+        chunk = log.read_chunk(position or 0, snapshot.mark(log.name), 1)
         # A worker that has read on meanwhile has released segments with good reason.
         if chunk and chunk.gap and ledger.snapshot().position(log.name) == position:
             yield f"A gap in {log.name}: {chunk.gap}."

@@ -1,11 +1,12 @@
 import contextlib
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from fleetmeter_core.disk import flush
-from fleetmeter_core.records import Chunk
+from fleetmeter_core.records import NO_MARK, Chunk
 from fleetmeter_producers.spool.layout import (
     HEADER_START,
     SEGMENT_SPAN,
@@ -18,6 +19,8 @@ from fleetmeter_producers.spool.layout import (
 
 # The key of bytes that have no header, such as the rubble of a power cut.
 UNFRAMED_KEY = "unframed"
+# Enough to hold the ids and times of a few calls.
+_CHECKSUMMED_BYTES = 4096
 
 _decode_header = msgspec.json.Decoder(Header).decode
 
@@ -27,6 +30,8 @@ class Read:
     """Records in order, with each one's key and position, and the position that follows them."""
 
     end: int
+    # Before `end` where that has moved on to a later segment.
+    records_end: int = 0
     keys: list[str] = field(default_factory=list)
     records: list[bytes] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
@@ -37,7 +42,7 @@ class Read:
         self.keys.append(key)
         self.records.append(record)
         self.offsets.append(self.end)
-        self.end += size
+        self.end = self.records_end = self.end + size
 
 
 @dataclass(frozen=True)
@@ -76,11 +81,28 @@ class Lane:
                 break
         return read if read.end != position else None
 
-    def read_chunk(self, position: int, bytes_max: int) -> Chunk | None:
-        read = self.read(position, bytes_max)
-        if read is None:
+    def read_chunk(self, position: int, mark: int | None, bytes_max: int) -> Chunk | None:
+        read = self.read(self.resume_at(position, mark), bytes_max)
+        if read is None or not (read.records or read.gap):
             return None
-        return Chunk(self.name, position, read.end, read.records, read.offsets, gap=read.gap, cut_short=read.cut_short)
+        # The position stays right behind a record, so that there are bytes before it to know the lane by.
+        end = read.end if read.gap else read.records_end
+        return Chunk(
+            self.name, position, end, read.records, read.offsets, self._checksum_before(end), read.gap, read.cut_short
+        )
+
+    def resume_at(self, position: int, mark: int | None) -> int:
+        """Where a reader goes on: at its position, or at the lane's start if this is not the lane that it read.
+
+        A lane that was restored from a backup numbers its segments again, and fills them with other records. Reading
+        it from the start skips none of those, and the stream counts the rest once.
+        """
+        numbers, wanted = segment_numbers(self.path), position // SEGMENT_SPAN
+        if not numbers or numbers[0] > wanted:
+            return position
+        # With no checksum to compare, a segment that should have been released long ago gives a restore away.
+        same = self._checksum_before(position) == mark if mark else numbers[0] == wanted
+        return position if same else numbers[0] * SEGMENT_SPAN
 
     def release(self, position: int) -> None:
         """Delete the segments that end before `position`. The last one stays, to carry the numbering on."""
@@ -111,6 +133,16 @@ class Lane:
                 if number >= wanted:
                     total += max(segment_path(self.path, number).stat().st_size - offset * (number == wanted), 0)
         return total
+
+    def _checksum_before(self, position: int) -> int:
+        number, offset = divmod(position, SEGMENT_SPAN)
+        try:
+            with segment_path(self.path, number).open("rb") as file:
+                start = file.seek(max(offset - _CHECKSUMMED_BYTES, 0))
+                last_bytes = file.read(offset - start)
+        except FileNotFoundError:
+            return NO_MARK
+        return zlib.crc32(last_bytes) + 1 if last_bytes else NO_MARK
 
     def _read_segment(self, read: Read, number: int, offset: int, bytes_max: int, *, sealed: bool) -> int:
         """Add the segment's records from `offset` on to `read`, and return their size."""

@@ -10,7 +10,8 @@ from typing import Self
 import msgspec
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_producers.spool.layout import Header, lane_paths, segment_numbers, segment_path
+from fleetmeter_producers.spool.layout import SEGMENT_SPAN, Header, lane_paths, segment_numbers, segment_path
+from fleetmeter_producers.spool.reader import Lane
 
 SEGMENT_BYTES_MAX = 16 * 2**20
 SYNC_INTERVAL_S = 0.5
@@ -34,7 +35,9 @@ class SpoolWriter:
         self._unsynced = False
         try:
             self.lane, self._lane_fd = _claim_lane(spool)
-            self._number = max(segment_numbers(self.lane), default=-1)
+            # A backup may hold a `shipped` note that is newer than its segments, and nothing before that is read.
+            shipped_into = (Lane(self.lane).shipped - 1) // SEGMENT_SPAN
+            self._number = max([shipped_into, *segment_numbers(self.lane)])
             self._fd = self._open_next_segment()
         except OSError as error:
             raise FleetmeterError(f"Cannot write the spool in {spool}: {error.strerror}.") from error

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleetmeter_core.kafka import KafkaUnavailable
-from fleetmeter_core.records import Chunk
+from fleetmeter_core.records import NO_MARK, Chunk
 
-# The mark of a position that follows no record, such as a transaction's end or an accepted loss.
-NO_MARK = 0
 # A tiny record costs the step about as much memory as one of this size.
 _RECORD_BYTES_MIN = 320
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from fleetmeter_core.kafka import Outage, Topic
-from fleetmeter_core.records import Chunk
+from fleetmeter_core.records import NO_MARK, Chunk
 from fleetmeter_core.settings.kafka import KafkaSettings
-from fleetmeter_streams.kafka.fetched import NO_MARK, Fetched, Pending
+from fleetmeter_streams.kafka.fetched import Fetched, Pending
 from fleetmeter_streams.kafka.losses import Auditor, RecordsLost
 from fleetmeter_streams.step import BATCH_BYTES_MAX, StalePosition, Step
 

@@ -1,0 +1,61 @@
+"""A data folder from a backup, with a newer ledger in it."""
+
+import shutil
+
+import pytest
+
+from fleetmeter_producers.spool import SpoolWriter, lanes, writer
+from fleetmeter_streams.audit import differences, gaps_ahead
+from fleetmeter_streams.embedded import drain
+from tests.support.books import call, ndjson
+
+
+def serve(books, calls, restarts=1):
+    for _ in range(restarts):
+        with SpoolWriter(books.settings.spool_dir) as spool:
+            for _ in range(calls // restarts):
+                spool.append("gpu-1", ndjson(call()))
+
+
+def store(books):
+    drain(books.step, lambda: lanes(books.settings.spool_dir))
+    return books.value("SELECT count(*) FROM calls")
+
+
+@pytest.mark.parametrize("segment_bytes", [2**20, 1000])
+@pytest.mark.parametrize("restarts_lost", [1, 4])
+@pytest.mark.parametrize(("later_calls", "later_restarts"), [(150, 1), (150, 10), (20, 1), (1, 1)])
+def test_no_later_call_is_skipped(
+    books, tmp_path, monkeypatch, segment_bytes, restarts_lost, later_calls, later_restarts
+):
+    monkeypatch.setattr(writer, "SEGMENT_BYTES_MAX", segment_bytes)
+    spool = books.settings.spool_dir
+    serve(books, 10)
+    store(books)
+    shutil.copytree(spool, tmp_path / "backup")
+    serve(books, 20, restarts_lost)
+    assert store(books) == 30
+
+    shutil.rmtree(spool)
+    shutil.copytree(tmp_path / "backup", spool)
+    serve(books, later_calls, later_restarts)
+    assert list(gaps_ahead(books.ledger, lanes(spool))) == []
+    assert store(books) == 30 + later_calls
+    assert (books.rejects(), list(differences(books.snapshot()))) == ([], [])
+
+
+def test_an_ordinary_restart_reads_nothing_twice(books):
+    for _ in range(3):
+        with SpoolWriter(books.settings.spool_dir) as spool:
+            spool.append("gpu-1", b"not JSON")
+        SpoolWriter(books.settings.spool_dir).close()
+        store(books)
+    assert len(books.rejects()) == 3
+
+
+def test_a_shipped_note_that_is_newer_than_the_segments_hides_no_record(books):
+    serve(books, 1)
+    [lane] = lanes(books.settings.spool_dir)
+    lane.mark_shipped(writer.SEGMENT_SPAN + 5000)
+    serve(books, 3)
+    assert len(lane.read(0, 2**20).records) == 3
