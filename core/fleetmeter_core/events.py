@@ -14,6 +14,9 @@ DURATION_MAX = timedelta(days=31)
 EARLIEST_TIME = datetime(2015, 1, 1, tzinfo=UTC)
 # An event may be this far ahead of the worker's clock, which allows for a node with the wrong time zone.
 CLOCK_LEAD_MAX = timedelta(days=2)
+# A call that comes through a spool or Kafka has been served, and its sender cannot be told of a reject. So it is billed
+# as it is dated, even if its node's clock shows next year.
+SERVED_CALL_LEAD_MAX = timedelta(days=370)
 
 Name = Annotated[str, Meta(min_length=1, max_length=NAME_LENGTH_MAX)]
 Time = Annotated[datetime, Meta(tz=True)]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core import aimd
+from fleetmeter_core.events import CLOCK_LEAD_MAX
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import MICROSECOND, from_microseconds
 from fleetmeter_warehouse.caps import Standing, standing_after, standing_caps
@@ -94,7 +96,9 @@ def _clean_calls(calls: pa.Table, credentials: set[str]) -> dict[str, Any]:
     if not credentials:
         return {}
     wanted = pc.and_(pc.is_in(calls["credential"], pa.array(credentials)), pc.equal(calls["outcome"], "ok"))
-    ends = calls.select(["credential", "ended_at"]).filter(wanted)
+    # A call from a clock that is days ahead would date every later change of the cap as far ahead.
+    timely = pc.less_equal(calls["ended_at"], datetime.now(UTC) + CLOCK_LEAD_MAX)
+    ends = calls.select(["credential", "ended_at"]).filter(pc.and_(wanted, timely))
     grouped = ends.group_by("credential", use_threads=False).aggregate([("ended_at", "list")])
     return {
         credential: np.sort(integers(times.values))

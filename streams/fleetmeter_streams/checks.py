@@ -1,7 +1,7 @@
 """Checks that take several fields or the clock. Each field's own type and range are in `fleetmeter_core.events`."""
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,12 @@ from fleetmeter_warehouse.columns import Flags, duration_microseconds, flags, in
 from fleetmeter_warehouse.schema import TIME
 
 
-def check(batch: Batch, now: datetime) -> None:
+def check(batch: Batch, now: datetime, call_lead_max: timedelta = CLOCK_LEAD_MAX) -> None:
     """Move the absurd events of a batch to its unusable lines, and settle each call's locality."""
     calls, throttles = batch.calls, batch.throttles
-    calls = _without(batch, "call", calls, [*_time_faults(calls, now), *_token_faults(calls)])
+    calls = _without(batch, "call", calls, [*_time_faults(calls, now, call_lead_max), *_token_faults(calls)])
     batch.calls = calls.set_column(calls.column_names.index("locality"), "locality", _locality(calls))
-    batch.throttles = _without(batch, "throttle", throttles, list(_time_faults(throttles, now)))
+    batch.throttles = _without(batch, "throttle", throttles, list(_time_faults(throttles, now, CLOCK_LEAD_MAX)))
     latest = now + CLOCK_LEAD_MAX
     batch.unusable += [
         Unusable(line, "set_at is in the future", known_fields(event))
@@ -28,6 +28,12 @@ def check(batch: Batch, now: datetime) -> None:
         if event.set_at > latest
     ]
     batch.controls = [(line, event) for line, event in batch.controls if event.set_at <= latest]
+
+
+def nodes_ahead(calls: pa.Table, now: datetime) -> list[str]:
+    """The nodes whose clocks are evidently wrong."""
+    ahead = integers(calls["ended_at"]) > to_microseconds(now + CLOCK_LEAD_MAX)
+    return calls["node"].filter(ahead).unique().to_pylist() if ahead.any() else []
 
 
 def unusable_rows(event_type: str, rows: pa.Table, reasons: list[str]) -> Iterator[Unusable]:
@@ -40,10 +46,10 @@ def unusable_rows(event_type: str, rows: pa.Table, reasons: list[str]) -> Iterat
         yield Unusable(row[LINE], reason, known_fields({"type": event_type, **row}))
 
 
-def _time_faults(events: pa.Table, now: datetime) -> Iterator[tuple[str, Flags]]:
+def _time_faults(events: pa.Table, now: datetime, lead_max: timedelta) -> Iterator[tuple[str, Flags]]:
     ended_us, duration_us = integers(events["ended_at"]), duration_microseconds(events)
     yield f"ended_at is before {EARLIEST_TIME.year}", ended_us < to_microseconds(EARLIEST_TIME)
-    yield f"ended_at is over {CLOCK_LEAD_MAX.days} days in the future", ended_us > to_microseconds(now + CLOCK_LEAD_MAX)
+    yield f"ended_at is over {lead_max.days} days in the future", ended_us > to_microseconds(now + lead_max)
     yield "sent_at is after ended_at", duration_us < 0
     yield f"sent_at is over {DURATION_MAX.days} days before ended_at", duration_us > DURATION_MAX // MICROSECOND
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from operator import attrgetter
 
@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from fleetmeter_core.control.base import ControlEvent
+from fleetmeter_core.events import CLOCK_LEAD_MAX
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_streams.caps import fold_caps
-from fleetmeter_streams.checks import check
+from fleetmeter_streams.checks import check, nodes_ahead
 from fleetmeter_streams.costs import costs
 from fleetmeter_streams.decode import Unusable, decode
 from fleetmeter_streams.rejects import Reject, known_fields
@@ -36,6 +37,7 @@ class Result:
     # Each repeat's place among all the lines of the records, counted from 0.
     repeated_lines: Integers = field(default_factory=lambda: np.empty(0, np.int64))
     rejects: list[Reject] = field(default_factory=list)
+    nodes_ahead: list[str] = field(default_factory=list)
     # What its prices and voids did to the calls that were already stored.
     repriced_calls: int = 0
     voided_calls: int = 0
@@ -55,6 +57,7 @@ class Sender:
     rejects: Sequence[Reject] = ()
     # Whether the ledger holds a reject already, which is then reported but not stored again.
     is_known: Callable[[Reject], bool] | None = None
+    call_lead_max: timedelta = CLOCK_LEAD_MAX
 
 
 @dataclass
@@ -76,7 +79,7 @@ class PendingBatch:
         self._aimd = aimd
         self._now = datetime.now(UTC)
         self._batch = decode(records)
-        check(self._batch, self._now)
+        check(self._batch, self._now, sender.call_lead_max)
         self._calls = RepeatFinder(call.KIND, self._batch.calls)
         self._throttles = RepeatFinder(throttle.KIND, self._batch.throttles)
         self._restatement: Restatement | None = None
@@ -110,6 +113,7 @@ class PendingBatch:
             stored=int(calls.new.sum() + throttles.new.sum()) + len(controls),
             repeated_lines=np.sort(np.concatenate(repeated)),
             rejects=[*self._sender.rejects, *map(self._reject, sorted(unusable, key=attrgetter("line")))],
+            nodes_ahead=nodes_ahead(self._batch.calls, self._now),
         )
         return _News(controls, calls.new, throttles.new, rules, result)
 

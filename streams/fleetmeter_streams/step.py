@@ -15,8 +15,10 @@ from itertools import accumulate, chain
 
 import pyarrow as pa
 
+from fleetmeter_core.events import SERVED_CALL_LEAD_MAX
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
+from fleetmeter_streams.notices import Notices
 from fleetmeter_streams.pending import Locate, PendingBatch, Result, Sender
 from fleetmeter_streams.rejects import Reject
 from fleetmeter_warehouse.catalog import Catalog
@@ -49,6 +51,7 @@ class Step:
         self._aimd = settings.aimd
         self._catalog = Catalog(self.ledger)
         self._upkeep = Upkeep(self.ledger)
+        self._notices = Notices()
         self._backlog_until = 0.0
         self._published_at = time.monotonic()
 
@@ -62,7 +65,9 @@ class Step:
 
         gaps = [Reject(f"{GAP_REASON}: {chunk.gap}", f"{chunk.log} at {chunk.start}") for chunk in chunks if chunk.gap]
         records = list(chain.from_iterable(chunk.records for chunk in chunks))
-        return self._commit(records, Sender(locate, gaps), chunks)
+        result = self._commit(records, Sender(locate, gaps, call_lead_max=SERVED_CALL_LEAD_MAX), chunks)
+        self._notices.log(result)
+        return result
 
     def store(
         self,

@@ -3,13 +3,14 @@
 import dataclasses
 import typing
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from types import UnionType
 from typing import Any
 
 import pyarrow as pa
 
+from fleetmeter_core.events import CLOCK_LEAD_MAX
 from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.ranges import TimeRange
@@ -25,9 +26,11 @@ _ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), Decimal:
 
 def recorded_range(snapshot: Snapshot, period: TimeRange) -> tuple[datetime, datetime]:
     """The range, cut at the newest call. Without a start it is the week up to there."""
-    files = snapshot.files("call", None, period.until)
+    # A node whose clock is days ahead must not move the week away from all the others.
+    latest = period.until or datetime.now(UTC) + CLOCK_LEAD_MAX
+    files = snapshot.files("call", None, latest)
     until = from_microseconds(max((file.last_us for file in files), default=0) + 1)
-    until = min(until, period.until or until)
+    until = min(until, latest)
     return period.since or until - DEFAULT_SPAN, until
 
 
