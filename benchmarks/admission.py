@@ -17,7 +17,7 @@ import uvloop
 
 from tests.admission.cluster import Cluster, Provider, seconds_after_cut_of_starts_over_cap
 from tests.support.books import ndjson, price
-from tests.support.edges import budget
+from tests.support.fleets import budget
 from tests.support.services import Broker
 
 WITHOUT_AIMD = "[aimd]\nstart = 1000\nfloor = 1000"

@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks import traffic
-from benchmarks.timing import timed
+from benchmarks.stopwatch import timed
 from tests.support.books import call, ndjson
 from tests.support.processes import fleetmeter_daemon, free_port
 

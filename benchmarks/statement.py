@@ -7,10 +7,10 @@ import argparse
 import csv
 from decimal import Decimal
 
-from benchmarks.timing import timed
+from benchmarks.stopwatch import timed
 from benchmarks.traffic import NODES, START, scratch_copy
-from fleetmeter.writing import Writer
-from fleetmeter_core.control.finance import NodeCost
+from fleetmeter_control.operations.store import Writer
+from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.settings import Settings
 
 MONTH = "2026-12"

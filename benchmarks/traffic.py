@@ -19,16 +19,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.control.prices import Price
-from fleetmeter_core.events import encode_lines
+from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.traffic import encode_lines
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.times import to_microseconds
-from fleetmeter_streams.costs import costs
+from fleetmeter_streams.maintenance import PACKED_ROWS_MAX
+from fleetmeter_streams.price import costs
 from fleetmeter_streams.step import Step
 from fleetmeter_warehouse.columns import DAY_US
 from fleetmeter_warehouse.kinds import all_kinds, call
 from fleetmeter_warehouse.ledger import Change
-from fleetmeter_warehouse.upkeep import PACKED_ROWS_MAX
 from tests.support.services.downloads import cached
 
 START = datetime(2026, 12, 1, tzinfo=UTC)

@@ -7,7 +7,7 @@ import time
 import duckdb
 
 from fleetmeter_core.settings import Settings
-from fleetmeter_producers.spool import lanes, spool_bytes
+from fleetmeter_transport.spool import lanes, spool_bytes
 from fleetmeter_warehouse import catalog
 from fleetmeter_warehouse.ledger import Ledger, NoLedger
 from fleetmeter_warehouse.reports.reader import spill_to_temporary_folder

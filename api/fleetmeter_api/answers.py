@@ -11,7 +11,7 @@ from fastapi import Depends, Query, Request, Response
 from fastapi.dependencies.models import Dependant
 from pydantic import BaseModel, Field
 
-from fleetmeter_api.running import ReportRunner
+from fleetmeter_api.report_runner import ReportRunner
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.formats import cell_text, encode_json, to_arrow, to_csv, to_json
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, parse_range, quoted

@@ -11,7 +11,7 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth, routes
-from fleetmeter_api.running import ReportRunner
+from fleetmeter_api.report_runner import ReportRunner
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
 from fleetmeter_warehouse.ledger import Ledger

@@ -6,24 +6,23 @@ for admin and read-only keys if it only reads, and for admin keys alone if it wr
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import cache
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.dependencies.models import Dependant
 
-from fleetmeter_core.control import control_types
-from fleetmeter_core.control.admission import Role
+from fleetmeter_control.policy import policy_in
+from fleetmeter_core.events.admission import Role
+from fleetmeter_core.events.registry import control_types
 from fleetmeter_core.keys import check_may_listen, refuse_web_pages
-from fleetmeter_core.policy import Holder, Policy, policy_of
+from fleetmeter_core.policy import Holder, Policy
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_warehouse.ledger import Ledger
 
 # Until the first key exists, whoever is on this machine may do everything.
 OPERATOR = Holder("admin")
-
-policy_in = lru_cache(maxsize=1)(policy_of)
 
 
 async def public() -> None:

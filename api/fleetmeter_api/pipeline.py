@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
-from fleetmeter_producers.spool import lanes
+from fleetmeter_transport.spool import lanes
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
 
 if TYPE_CHECKING:
-    from fleetmeter_core.kafka import Topic
+    from fleetmeter_transport.kafka import Topic
 
 # A log with events waiting is stuck once its reader has not moved for this long.
 STUCK_AFTER_S = 60
@@ -133,7 +133,7 @@ async def watching(settings: Settings, ledger: Ledger) -> AsyncIterator[Pipeline
     async with contextlib.AsyncExitStack() as stack:
         topic = None
         if settings.kafka.servers:
-            from fleetmeter_core.kafka import Topic
+            from fleetmeter_transport.kafka import Topic
 
             topic = await stack.enter_async_context(Topic(settings.kafka))
         watch = PipelineWatch(settings, ledger, topic)

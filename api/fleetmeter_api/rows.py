@@ -7,7 +7,7 @@ import pyarrow as pa
 from pydantic import BaseModel, Field, create_model
 
 from fleetmeter_api.answers import Money, Rows
-from fleetmeter_core.events import Outcome
+from fleetmeter_core.events.traffic import Outcome
 from fleetmeter_warehouse.catalog import views
 from fleetmeter_warehouse.kinds import call
 from fleetmeter_warehouse.reports.speed import PERCENTS

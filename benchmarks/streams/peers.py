@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import traffic
 from benchmarks.streams.topic import contend, fill
-from fleetmeter_core.events import encode_lines
+from fleetmeter_core.events.traffic import encode_lines
 from fleetmeter_core.settings import Settings
 from fleetmeter_streams.step import Step
 from tests.support.processes import run

@@ -9,11 +9,11 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from benchmarks import traffic
-from fleetmeter_core.kafka import Topic
-from fleetmeter_core.pricing import MILLION, rates_for
+from fleetmeter_core.price_book import MILLION, rates_for
 from fleetmeter_core.records import Record
 from fleetmeter_core.settings.kafka import KafkaSettings
-from fleetmeter_producers.shipper import publish
+from fleetmeter_transport.kafka import Topic
+from fleetmeter_transport.shipper import publish
 from tests.support.processes import run
 
 # As dense as a fleet of 50 million calls a month: about 12 calls in each minute of a model on a node.

@@ -7,7 +7,7 @@ import time
 
 import job
 
-from fleetmeter_core.pricing import to_picos
+from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.app import run_on_kafka

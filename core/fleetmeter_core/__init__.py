@@ -1,1 +1,1 @@
-"""Events, settings and the rules for prices and limits. Only `kafka` and `disk` do I/O."""
+"""Events, dimensions, settings and pure rules. Nothing here does I/O."""

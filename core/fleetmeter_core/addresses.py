@@ -2,7 +2,7 @@
 
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
-from fleetmeter_core.events import Locality
+from fleetmeter_core.events.traffic import Locality
 
 _LOCAL_NETWORKS = tuple(
     ip_network(network)

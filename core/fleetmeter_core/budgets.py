@@ -5,10 +5,10 @@ from datetime import date, datetime, time, timedelta
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from fleetmeter_core.control.admission import Budget, Period
-from fleetmeter_core.edge import Extent
-from fleetmeter_core.offers import Offer
-from fleetmeter_core.pricing import PriceBook, Quantities, Scope, cost_picos, rates_for
+from fleetmeter_core.coordination import Extent
+from fleetmeter_core.deployments import Offer
+from fleetmeter_core.events.admission import Budget, Period
+from fleetmeter_core.price_book import PriceBook, Quantities, Scope, cost_picos, rates_for
 
 # For a model whose context window neither its server nor an admin has given.
 ASSUMED_INPUT_TOKENS_MAX = 2**20

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from fleetmeter_core.addresses import is_loopback
-from fleetmeter_core.control.admission import Key, Role
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.admission import Key, Role
 from fleetmeter_core.refusal import Refusal
 
 # Names in lower case.

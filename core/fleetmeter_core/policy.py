@@ -8,11 +8,11 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from fleetmeter_core.control.admission import Budget, DataRule, Key, KeyRevocation, Role
-from fleetmeter_core.control.base import ControlEvent
-from fleetmeter_core.control.prices import Price
+from fleetmeter_core.deployments import Offer
+from fleetmeter_core.events.admission import Budget, DataRule, Key, KeyRevocation, Role
+from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.prices import Price
 from fleetmeter_core.keys import Headers, digest_of, presented_secrets
-from fleetmeter_core.offers import Offer
 from fleetmeter_core.refusal import Refusal
 
 Control = TypeVar("Control", bound=ControlEvent)

@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fleetmeter_core.control.prices import RATES, TOKEN_RATES, Price, Tier
-from fleetmeter_core.pricing import PriceBook, Scope
+from fleetmeter_core.events.prices import RATES, TOKEN_RATES, Price, Tier
+from fleetmeter_core.price_book import PriceBook, Scope
 
 _CHARGING_FIELDS = (*RATES, "tiers")
 _DESCRIBING_FIELDS = ("capabilities", "context_window")

@@ -1,4 +1,4 @@
-from fleetmeter_core.events import Outcome
+from fleetmeter_core.events.traffic import Outcome
 
 
 class Refusal(Exception):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core import aimd
-from fleetmeter_core.events import CLOCK_LEAD_MAX
+from fleetmeter_core.events.traffic import CLOCK_LEAD_MAX
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import MICROSECOND, from_microseconds
 from fleetmeter_warehouse.caps import Standing, standing_after, standing_caps

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 import pyarrow as pa
 
-from fleetmeter_core.control import control_types
-from fleetmeter_core.control.base import ControlEvent
-from fleetmeter_core.events import Call, Event, Throttle, Timing
+from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.registry import control_types
+from fleetmeter_core.events.traffic import Call, Event, Throttle, Timing
 from fleetmeter_streams.gather import Columns, SeparatorInName
 from fleetmeter_streams.rejects import known_fields, why_undecodable
 from fleetmeter_warehouse.kinds import throttle

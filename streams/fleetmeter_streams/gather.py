@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from fleetmeter_core.events import Event
+from fleetmeter_core.events.traffic import Event
 from fleetmeter_core.times import EPOCH
 from fleetmeter_warehouse.schema import TIME
 

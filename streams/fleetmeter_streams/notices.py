@@ -4,9 +4,9 @@ import logging
 import math
 import time
 
-from fleetmeter_core.events import CLOCK_LEAD_MAX
-from fleetmeter_core.wording import counted
-from fleetmeter_streams.pending import Result
+from fleetmeter_core.events.traffic import CLOCK_LEAD_MAX
+from fleetmeter_core.text import counted
+from fleetmeter_streams.commit import Result
 
 REPEAT_AFTER_S = 60
 _NODES_NAMED_MAX = 10

@@ -5,9 +5,9 @@ from contextlib import suppress
 from datetime import date
 
 from fleetmeter_core.settings.admission import AimdSettings
-from fleetmeter_streams.audit import stray_summaries
 from fleetmeter_streams.caps import refold_caps
 from fleetmeter_streams.restate import Restated, Restatement, Rules
+from fleetmeter_streams.verify import stray_summaries
 from fleetmeter_warehouse.kinds import cap
 from fleetmeter_warehouse.ledger import Change, Conflict, Ledger, by_day
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fleetmeter_core.events import Call, Event, Throttle, Timing
+from fleetmeter_core.events.traffic import Call, Event, Throttle, Timing
 
 _TEXT_LENGTH_MAX = 200
 _KNOWN_NAMES = dict.fromkeys(("type", *Call.__struct_fields__, *Timing.__struct_fields__, *Throttle.__struct_fields__))

@@ -9,11 +9,11 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.control.base import ControlEvent
-from fleetmeter_core.control.prices import Price, Void
-from fleetmeter_core.pricing import PriceBook
-from fleetmeter_streams.costs import PRICING_COLUMNS, costs
-from fleetmeter_streams.repeats import is_voided
+from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.prices import Price, Void
+from fleetmeter_core.price_book import PriceBook
+from fleetmeter_streams.deduplicate import is_voided
+from fleetmeter_streams.price import PRICING_COLUMNS, costs
 from fleetmeter_warehouse.columns import differ
 from fleetmeter_warehouse.kinds import call
 from fleetmeter_warehouse.ledger import DataFile, Snapshot

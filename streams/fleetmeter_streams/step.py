@@ -15,15 +15,15 @@ from itertools import accumulate, chain
 
 import pyarrow as pa
 
-from fleetmeter_core.events import SERVED_CALL_LEAD_MAX
+from fleetmeter_core.events.traffic import SERVED_CALL_LEAD_MAX
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
+from fleetmeter_streams.commit import Locate, PendingBatch, Result, Sender
+from fleetmeter_streams.maintenance import Upkeep
 from fleetmeter_streams.notices import Notices
-from fleetmeter_streams.pending import Locate, PendingBatch, Result, Sender
 from fleetmeter_streams.rejects import Reject
 from fleetmeter_warehouse.catalog import Catalog
 from fleetmeter_warehouse.ledger import Conflict, Ledger, Snapshot
-from fleetmeter_warehouse.upkeep import Upkeep
 
 __all__ = ["BATCH_BYTES_MAX", "GAP_REASON", "Reject", "Result", "StalePosition", "Step"]
 

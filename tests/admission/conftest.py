@@ -1,7 +1,7 @@
 import pytest
 
 from fleetmeter_producers.proxy.admission import reporting
-from tests.support.edges import Fleet
+from tests.support.fleets import Fleet
 from tests.support.proxies import ScriptedServer
 
 

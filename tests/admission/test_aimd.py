@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetmeter_core.events import Call, Throttle
+from fleetmeter_core.events.traffic import Call, Throttle
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_producers.proxy.admission.credential import Credential
 from fleetmeter_streams.caps import fold_caps, refold_caps

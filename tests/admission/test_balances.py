@@ -10,16 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetmeter_api.edge.balances import Audit, Balances
-from fleetmeter_api.edge.journal import Journal
+from fleetmeter_control.coordinator.balances import Audit, Balances
+from fleetmeter_control.coordinator.journal import Journal
 from fleetmeter_core.budgets import Account, line_of, worst_case_picos
-from fleetmeter_core.control.admission import Budget
-from fleetmeter_core.control.prices import Price
-from fleetmeter_core.edge import Extent, Hold
-from fleetmeter_core.events import Call
-from fleetmeter_core.offers import Offer
-from fleetmeter_core.pricing import PriceBook, from_picos
-from fleetmeter_producers.proxy.admission.extent import extent_of
+from fleetmeter_core.coordination import Extent, Hold
+from fleetmeter_core.deployments import Offer
+from fleetmeter_core.events.admission import Budget
+from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.traffic import Call
+from fleetmeter_core.price_book import PriceBook, from_picos
+from fleetmeter_producers.proxy.admission.token_bound import extent_of
 from fleetmeter_producers.wire.formats import FORMATS
 from tests.support.books import call, price
 

@@ -6,9 +6,9 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from fleetmeter_core.budgets import resets_at
-from fleetmeter_core.control.admission import Budget
+from fleetmeter_core.events.admission import Budget
 from tests.support.books import call, price
-from tests.support.edges import Fleet, budget, remote, statuses
+from tests.support.fleets import Fleet, budget, remote, statuses
 from tests.support.processes import fleetmeter_daemon
 from tests.support.proxies import chat_reply, eventually
 

@@ -5,9 +5,9 @@ from decimal import Decimal
 import openai
 import pytest
 
-from fleetmeter_api.edge.fleet import Addresses, peer_url
+from fleetmeter_control.coordinator.fleet import Addresses, peer_url
 from tests.support.books import price
-from tests.support.edges import budget, remote, statuses
+from tests.support.fleets import budget, remote, statuses
 from tests.support.proxies import CHAT, ScriptedServer, chat_reply, eventually
 
 

@@ -11,16 +11,16 @@ from fastapi.testclient import TestClient
 
 from fleetmeter_api import auth
 from fleetmeter_api.app import create_app
-from fleetmeter_core.control.admission import KeyRevocation
-from fleetmeter_core.edge import HOLD_PATH, IN_FORCE_PATH, SYNC_PATH
+from fleetmeter_core.coordination import HOLD_PATH, IN_FORCE_PATH, SYNC_PATH
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.admission import KeyRevocation
 from fleetmeter_core.keys import check_may_listen, mint_key
 from fleetmeter_core.policy import Holder
 from fleetmeter_producers.proxy.admission import Admission
-from fleetmeter_producers.spool import lanes
 from fleetmeter_streams.embedded import drain
+from fleetmeter_transport.spool import lanes
 from tests.support.books import Books, call, ndjson, price, timing
-from tests.support.edges import budget, remote
+from tests.support.fleets import budget, remote
 from tests.support.proxies import CHAT, RunningProxy, ScriptedServer, eventually, proxy_settings
 
 RECENTLY = datetime.now(UTC).replace(microsecond=0) - timedelta(minutes=5)

@@ -4,11 +4,11 @@ from time import monotonic
 import msgspec
 import pytest
 
-from fleetmeter_core.offers import Offer
+from fleetmeter_core.deployments import Offer
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission import Admission, Ask, Caller
-from tests.support.edges import Fleet, remote, statuses
+from tests.support.fleets import Fleet, remote, statuses
 from tests.support.proxies import chat_reply, eventually, json_reply
 
 

@@ -4,14 +4,14 @@ from datetime import UTC, datetime, timedelta
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetmeter_api.edge.fleet import Addresses, Fleet
-from fleetmeter_api.edge.shares import split
+from fleetmeter_control.coordinator.fleet import Addresses, Fleet
+from fleetmeter_control.coordinator.shares import split
 from fleetmeter_core.aimd import Cap
-from fleetmeter_core.edge import Demand, Report
+from fleetmeter_core.coordination import Demand, Report
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_producers.proxy.admission import reporting
 from fleetmeter_warehouse.caps import Standing
-from tests.support.edges import remote, statuses
+from tests.support.fleets import remote, statuses
 from tests.support.proxies import chat_reply, eventually
 
 HERE = Addresses("127.0.0.1", "127.0.0.1")

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fleetmeter_core.control.capacity import Profile as Stored
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.capacity import Profile as Stored
 from fleetmeter_core.settings.proxy import Upstream
 from fleetmeter_producers.probe import Limits, Probe
 from fleetmeter_producers.simulated import Profile, SimulatedServer

@@ -7,8 +7,8 @@ import aiohttp
 from fleetmeter_core.settings.proxy import Upstream
 from fleetmeter_producers.probe import Limits, Probe
 from fleetmeter_producers.probe.prompts import STORY, fresh_prompt
-from fleetmeter_producers.spool import lanes
 from fleetmeter_streams.embedded import drain
+from fleetmeter_transport.spool import lanes
 from tests.capacity.reports import diagnosed, retried
 from tests.support.books import Books
 from tests.support.proxies import RunningProxy

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from fleetmeter_core.capacity.simulation import Agents, Arrivals, Request, simulate
-from fleetmeter_core.capacity.sizing import Sizer, Target, Workload
-from fleetmeter_core.control.capacity import Level, Profile, RetryTrial
+from fleetmeter_core.capacity.sizer import Sizer, Target, Workload
+from fleetmeter_core.events.capacity import Level, Profile, RetryTrial
 from fleetmeter_warehouse.reports.ranges import BadParameter
 from tests.capacity.reports import sized
 from tests.support.books import Books, call, price, timing, utc

@@ -3,8 +3,8 @@
 import pytest
 from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 
-from fleetmeter_core.kafka import KafkaUnavailable
 from fleetmeter_streams.kafka.fetched import Pending
+from fleetmeter_transport.kafka import KafkaUnavailable
 
 
 def encoded(base_offset, *offsets):

@@ -6,9 +6,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fleetmeter_api import pipeline
 from fleetmeter_api.app import create_app
-from fleetmeter_producers.spool import SpoolWriter, lanes
 from fleetmeter_streams.embedded import drain
 from fleetmeter_streams.step import Step
+from fleetmeter_transport.spool import SpoolWriter, lanes
 from tests.support.books import call
 from tests.support.processes import free_port, wait_until
 

@@ -8,15 +8,15 @@ import pytest
 from aiokafka import AIOKafkaConsumer
 from aiokafka.admin import NewTopic
 
-from fleetmeter.writing import Writer
-from fleetmeter_core.control.prices import Price
+from fleetmeter_control.operations.store import Writer
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.kafka import check_reachable
-from fleetmeter_core.kafka.failures import explain
+from fleetmeter_core.events.prices import Price
 from fleetmeter_core.records import CONTROL_KEY, RECORD_BYTES_MAX, Record
 from fleetmeter_core.settings.kafka import KafkaSettings
-from fleetmeter_producers.shipper import shipping
-from fleetmeter_producers.spool import Lane, SpoolWriter, spool_bytes
+from fleetmeter_transport.kafka import check_reachable
+from fleetmeter_transport.kafka.failures import explain
+from fleetmeter_transport.shipper import shipping
+from fleetmeter_transport.spool import Lane, SpoolWriter, spool_bytes
 from tests.support.books import call, ndjson, timing, utc
 from tests.support.processes import free_port, wait_until
 
@@ -105,8 +105,8 @@ def test_shipping_frees_a_disk_that_is_too_full_to_note_its_progress(kafka_site,
 
 def test_an_outage_is_named_once_and_the_spool_keeps_everything(site, caplog, monkeypatch):
     attempts = []
-    monkeypatch.setattr("fleetmeter_producers.shipper.lanes.RETRY_INTERVAL_S", 0.01)
-    monkeypatch.setattr("fleetmeter_core.kafka.topic.explain", spy(explain, attempts))
+    monkeypatch.setattr("fleetmeter_transport.shipper.partitions.RETRY_INTERVAL_S", 0.01)
+    monkeypatch.setattr("fleetmeter_transport.kafka.topic.explain", spy(explain, attempts))
     broker = f"127.0.0.1:{free_port()}"
     site.configure(kafka={"servers": broker})
     site.spool(call())

@@ -14,14 +14,14 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.producer.sender import SendProduceReqHandler
 from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 
-from fleetmeter_core.kafka import KafkaUnavailable, Topic, check_reachable
-from fleetmeter_core.kafka.topic import topic_configs
 from fleetmeter_core.records import Record
-from fleetmeter_producers.spool import spool_bytes
 from fleetmeter_streams.kafka import app, intake
 from fleetmeter_streams.kafka.fetched import Fetched
 from fleetmeter_streams.kafka.losses import RecordsLost, losses_ahead
 from fleetmeter_streams.step import Step
+from fleetmeter_transport.kafka import KafkaUnavailable, Topic, check_reachable
+from fleetmeter_transport.kafka.topic import topic_configs
+from fleetmeter_transport.spool import spool_bytes
 from tests.support.books import call, ndjson
 from tests.support.processes import wait_until
 from tests.support.sites import Site, kafka_section
@@ -81,7 +81,7 @@ def test_a_batch_that_was_given_up_leaves_no_producer_resending_it(site, monkeyp
             await topic.partition_count()
             await topic.append(0, [Record("gpu-1", b"warm")])
             monkeypatch.setattr(SendProduceReqHandler, "do", too_few_replicas)
-            monkeypatch.setattr("fleetmeter_core.kafka.topic.PATIENCE_S", 0.2)
+            monkeypatch.setattr("fleetmeter_transport.kafka.topic.PATIENCE_S", 0.2)
             with pytest.raises(KafkaUnavailable):
                 await topic.append(0, [Record("gpu-1", b"refused")])
         async with asyncio.timeout(20):

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from fleetmeter_producers.spool import SpoolWriter
+from fleetmeter_transport.spool import SpoolWriter
 from tests.support.processes import Daemon, free_port, wait_until
 from tests.support.services import Broker
 from tests.support.sites import Site, kafka_section

@@ -38,8 +38,8 @@ def worker():
 def shipper():
     """What every proxy runs inside itself, on its own."""
     from fleetmeter.config import load_settings
-    from fleetmeter.signals import stop_on_signals
-    from fleetmeter_producers.shipper import shipping
+    from fleetmeter.runtime.signals import stop_on_signals
+    from fleetmeter_transport.shipper import shipping
 
     with stop_on_signals() as stop, shipping(load_settings()):
         print("Shipping")
@@ -49,11 +49,11 @@ def shipper():
 def compactor():
     """What every worker runs inside itself, on its own and so eager that it always races them."""
     from fleetmeter.config import load_settings
+    from fleetmeter_streams import maintenance
     from fleetmeter_streams.step import Step
-    from fleetmeter_warehouse import upkeep
 
     sabotage_commits("compactor")
-    upkeep.LOOSE_FILES_MAX = 2
+    maintenance.LOOSE_FILES_MAX = 2
     step = Step(load_settings())
     print("Compacting")
     while True:

@@ -10,8 +10,8 @@ import time
 from collections import Counter
 from datetime import UTC, datetime
 
-from fleetmeter.writing import Writer
-from fleetmeter_core.control.prices import Price
+from fleetmeter_control.operations.store import Writer
+from fleetmeter_core.events.prices import Price
 from fleetmeter_streams.step import GAP_REASON
 from tests.faults.fleet import Fleet
 from tests.faults.reader import Reader

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 from fleetmeter.cli import main
 from fleetmeter_producers.proxy.recorder import Recorder
-from fleetmeter_producers.spool import lanes
 from fleetmeter_streams.embedded import drain
+from fleetmeter_transport.spool import lanes
 from fleetmeter_warehouse.ledger.table import FORMAT_VERSION
 from tests.support.books import Books
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from fleetmeter_core.records import Record
 from fleetmeter_producers.proxy.journal import Journal
-from fleetmeter_producers.spool import SpoolWriter, lanes
+from fleetmeter_streams import maintenance
 from fleetmeter_streams.embedded import drain
-from fleetmeter_warehouse import upkeep
+from fleetmeter_transport.spool import SpoolWriter, lanes
 from fleetmeter_warehouse.ledger.table import FORMAT_VERSION
 from tests.support.books import Books, call, ndjson, timing
 from tests.support.processes import fleetmeter
@@ -44,7 +44,7 @@ def write(folder):
         {"type": "void", "import_id": "mistake"},
         b"not JSON",
     )
-    upkeep.QUIET_MS = 0
+    maintenance.QUIET_MS = 0
     books.step.settle()
     for command in COMMANDS:
         fleetmeter(*command.split(), cwd=folder)

@@ -7,18 +7,18 @@ from io import BytesIO
 
 import msgspec
 
-from fleetmeter_core.control.prices import Price
-from fleetmeter_core.events import Call, Throttle, Timing
-from fleetmeter_core.pricing import PriceBook
-from fleetmeter_producers.proxy.admission.extent import extent_of
+from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.traffic import Call, Throttle, Timing
+from fleetmeter_core.price_book import PriceBook
+from fleetmeter_producers.proxy.admission.token_bound import extent_of
 from fleetmeter_producers.wire.errors import pushback_status
 from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens
 from fleetmeter_producers.wire.formats import FORMATS
 from fleetmeter_producers.wire.meter import Meter
 from fleetmeter_producers.wire.request import BadRequest, parse_request
-from fleetmeter_streams.checks import check
-from fleetmeter_streams.costs import costs
+from fleetmeter_streams.check import check
 from fleetmeter_streams.decode import decode
+from fleetmeter_streams.price import costs
 from tests.support.books import call, ndjson, timing
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)

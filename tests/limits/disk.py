@@ -5,7 +5,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-from fleetmeter_producers.spool import SpoolWriter
+from fleetmeter_transport.spool import SpoolWriter
 from tests.limits.bench import KIB, MIB, ask, trial
 from tests.limits.files import long_csv
 from tests.limits.proxy import PATH, proxy_before

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_producers.importing import json_lines, sheets, source, usage
-from fleetmeter_producers.importing.events import event_shipments
-from tests.importing.test_reading import read
+from fleetmeter_producers.imports import json_lines, sheets, source, usage
+from fleetmeter_producers.imports.events import event_shipments
+from tests.imports.test_reading import read
 from tests.limits import files
 from tests.limits.bench import KIB, MIB, nested
 from tests.limits.files import FIELDS, HEADER, ROW, json_fields, json_line, text

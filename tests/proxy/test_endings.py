@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import aiohttp
 import pytest
 
-from fleetmeter_producers.spool import writer
+from fleetmeter_transport.spool import writer
 from tests.support.processes import free_port
 from tests.support.proxies import (
     CHAT,

@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 
 from fleetmeter.cli import main
 from fleetmeter_api.app import create_app
-from fleetmeter_warehouse import upkeep
+from fleetmeter_streams import maintenance
 from fleetmeter_warehouse.kinds import call as call_kind
 from tests.support.books import Books, call, price, timing, utc
 
@@ -51,7 +51,7 @@ def events(seed, count):
 
 def pack(books):
     small_groups = mock.patch.dict(vars(call_kind.KIND), rows_per_group=100)
-    with mock.patch.object(upkeep, "QUIET_MS", 0), small_groups:
+    with mock.patch.object(maintenance, "QUIET_MS", 0), small_groups:
         books.step.settle()
 
 

@@ -10,7 +10,7 @@ import pytest
 from fastapi import HTTPException
 
 from fleetmeter_api import running
-from fleetmeter_api.running import ReportRunner
+from fleetmeter_api.report_runner import ReportRunner
 from fleetmeter_core.keys import mint_key
 from fleetmeter_core.settings.api import ApiSettings
 from fleetmeter_warehouse.reports.reader import TooLarge

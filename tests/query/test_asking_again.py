@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from fleetmeter_core.budgets import Account, Line
-from fleetmeter_core.pricing import Scope, to_picos
-from fleetmeter_warehouse.reports import stretches
+from fleetmeter_core.price_book import Scope, to_picos
+from fleetmeter_warehouse.reports import file_groups
 from fleetmeter_warehouse.reports.calls import Page, calls
 from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 from fleetmeter_warehouse.reports.prices import calls_before
@@ -58,7 +58,7 @@ def test_kept_sums_follow_every_change(books):
     ]
     for change in changes:
         books.store(change)
-        with mock.patch.object(stretches, "STRETCH_CALLS_MIN", 150):
+        with mock.patch.object(file_groups, "STRETCH_CALLS_MIN", 150):
             kept = answers(keeping)
         assert before != kept == answers(Database(books.ledger))
         before = kept

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from fleetmeter_producers.spool import SpoolWriter
+from fleetmeter_transport.spool import SpoolWriter
 from tests.query.fleet import command, get
 from tests.support.books import call, ndjson, price, timing
 from tests.support.processes import FLEETMETER, child_environment, wait_until

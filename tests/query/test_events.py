@@ -6,9 +6,9 @@ import socket
 import httpx
 import pytest
 
-from fleetmeter_api.keying import keyed_records
+from fleetmeter_api.record_keys import keyed_records
 from fleetmeter_core.records import RECORD_BYTES_MAX
-from fleetmeter_producers.spool import SpoolWriter, spool_bytes
+from fleetmeter_transport.spool import SpoolWriter, spool_bytes
 from tests.query.fleet import client_of, command, get
 from tests.support.books import Books, call, ndjson, price, timing
 from tests.support.processes import fleetmeter, fleetmeter_daemon, free_port

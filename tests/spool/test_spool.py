@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_producers.spool import SpoolFull, SpoolWriter, lanes, spool_bytes, writer
+from fleetmeter_transport.spool import SpoolFull, SpoolWriter, lanes, spool_bytes, writer
 
 
 def read_all(lane, position=0, bytes_max=2**20):

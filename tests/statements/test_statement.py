@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetmeter.closing import close_month
+from fleetmeter.cli.months import close_month
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_warehouse.reports.statements import statement
-from fleetmeter_warehouse.reports.statements.rounding import in_proportion
+from fleetmeter_warehouse.reports.statements.cents import in_proportion
 from tests.support.books import Books, call, price
 from tests.support.statements import (
     close,

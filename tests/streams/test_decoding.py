@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetmeter_streams import decode as decoding
-from fleetmeter_streams.checks import check
+from fleetmeter_streams.check import check
 from tests.support.books import call, ndjson, price, timing
 
 

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fleetmeter_core.records import Chunk
-from fleetmeter_producers.spool import SpoolWriter, lanes
-from fleetmeter_streams.audit import differences
 from fleetmeter_streams.embedded import drain
 from fleetmeter_streams.step import StalePosition
+from fleetmeter_streams.verify import differences
+from fleetmeter_transport.spool import SpoolWriter, lanes
 from fleetmeter_warehouse.ledger import Ledger
 from tests.support.books import Books, call, ndjson, price, timing
 
@@ -32,7 +32,7 @@ def test_a_resent_event_counts_once_however_late_and_after_packing_and_a_restart
     throttle = {**call(), "type": "throttle", "status": 503}
     events = (old, timing(old, queued_ms=3), throttle, price(id="p"))
     assert books.store(*events, old).stored == 3
-    monkeypatch.setattr("fleetmeter_warehouse.upkeep.QUIET_MS", 0)
+    monkeypatch.setattr("fleetmeter_streams.maintenance.QUIET_MS", 0)
     books.step.settle()
     version = books.snapshot().version
 
@@ -134,7 +134,7 @@ def test_a_failed_commit_loses_nothing_from_the_spool(books, monkeypatch):
 
 
 def test_writers_that_race_with_overlapping_batches_a_price_and_packing_reach_the_plain_sum(tmp_path, monkeypatch):
-    monkeypatch.setattr("fleetmeter_warehouse.upkeep.LOOSE_FILES_MAX", 2)
+    monkeypatch.setattr("fleetmeter_streams.maintenance.LOOSE_FILES_MAX", 2)
     events = [call(output_tokens=n, ended_at=f"2026-12-0{1 + n % 2}T10:00:{n % 60:02}Z") for n in range(100)]
     events.append(price(id="p", per_million_output=10**6))
 

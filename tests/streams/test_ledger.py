@@ -12,11 +12,11 @@ from deltalake import DeltaTable
 import fleetmeter
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.records import Chunk
-from fleetmeter_producers.spool import SpoolWriter
-from fleetmeter_streams.audit import differences
+from fleetmeter_streams import maintenance
 from fleetmeter_streams.step import StalePosition
+from fleetmeter_streams.verify import differences
+from fleetmeter_transport.spool import SpoolWriter
 from fleetmeter_warehouse import catalog as catalog_module
-from fleetmeter_warehouse import upkeep
 from fleetmeter_warehouse.catalog import connect, views
 from fleetmeter_warehouse.columns import group_rows
 from fleetmeter_warehouse.kinds import call as call_kind
@@ -41,7 +41,7 @@ def test_a_reader_keeps_its_snapshot_through_packing_and_repricing(books, monkey
     books.store(call(output_tokens=10**6))
     with connect(books.snapshot()) as reader:
         books.store(call(output_tokens=10**6), price(per_million_output=1))
-        monkeypatch.setattr(upkeep, "QUIET_MS", 0)
+        monkeypatch.setattr(maintenance, "QUIET_MS", 0)
         books.step.settle()
         books.ledger.remove_old_files()
         assert reader.sql("SELECT count(*), sum(cost) FROM calls").fetchall() == [(1, 0)]
@@ -149,7 +149,7 @@ def test_a_day_of_one_call_a_second_stays_in_few_files_and_ends_in_one():
 
     def pack(now_ms):
         nonlocal rewritten
-        for merged in list(upkeep.packs_due(files, now_ms=now_ms)):
+        for merged in list(maintenance.packs_due(files, now_ms=now_ms)):
             rows = sum(file.rows for file in merged)
             files[:] = [
                 *(set(files) - set(merged)),
@@ -162,7 +162,7 @@ def test_a_day_of_one_call_a_second_stays_in_few_files_and_ends_in_one():
         if second % 8 == 7:
             most = max(most, len(files))
             pack(second * 1000)
-    pack(86_400_000 + upkeep.QUIET_MS)
+    pack(86_400_000 + maintenance.QUIET_MS)
     assert most < 50
     assert [file.rows for file in files] == [86_400]
     assert rewritten < 10 * 86_400
@@ -182,7 +182,7 @@ def test_the_ledger_on_s3(s3_server, tmp_path, monkeypatch):
     with pytest.raises(StalePosition):
         other.step.apply([Chunk("log", 0, 1, [ndjson(call())], [0])])
     assert other.store(event, call(), price(per_million_output=2)).repeated == 1
-    monkeypatch.setattr(upkeep, "QUIET_MS", 0)
+    monkeypatch.setattr(maintenance, "QUIET_MS", 0)
     one.step.settle()
     assert other.rows("SELECT count(*), sum(cost) FROM calls") == [(2, 2)]
     assert list(differences(other.snapshot())) == []

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetmeter_core.control.prices import Price
-from fleetmeter_core.events import Call
-from fleetmeter_core.pricing import PriceBook
-from fleetmeter_streams.checks import check
-from fleetmeter_streams.costs import costs
+from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.traffic import Call
+from fleetmeter_core.price_book import PriceBook
+from fleetmeter_streams.check import check
 from fleetmeter_streams.decode import decode
+from fleetmeter_streams.price import costs
 from tests.support.books import call, ndjson, price, utc
 
 

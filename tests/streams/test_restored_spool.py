@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from fleetmeter_producers.spool import SpoolWriter, lanes, writer
-from fleetmeter_streams.audit import differences, gaps_ahead
 from fleetmeter_streams.embedded import drain
+from fleetmeter_streams.verify import differences, gaps_ahead
+from fleetmeter_transport.spool import SpoolWriter, lanes, writer
 from tests.support.books import call, ndjson
 
 

@@ -4,7 +4,7 @@ from click.testing import CliRunner
 
 from fleetmeter.cli import main
 from fleetmeter_core.records import Chunk
-from fleetmeter_producers.spool import SpoolWriter
+from fleetmeter_transport.spool import SpoolWriter
 from fleetmeter_warehouse.kinds import call as call_kind
 from fleetmeter_warehouse.kinds import node_speed
 from fleetmeter_warehouse.ledger import Change

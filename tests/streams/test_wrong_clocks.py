@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from fleetmeter_core.records import Chunk
-from fleetmeter_streams.audit import differences
-from fleetmeter_warehouse.reports.capacity.reading import recorded_range
+from fleetmeter_streams.verify import differences
+from fleetmeter_warehouse.reports.capacity.queries import recorded_range
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from tests.support.books import call, ndjson, price
 

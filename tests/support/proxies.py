@@ -13,7 +13,7 @@ from aiohttp import web
 
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.service import Proxy
-from fleetmeter_producers.spool import lanes
+from fleetmeter_transport.spool import lanes
 from tests.support.processes import DEADLINE_S, fleetmeter_daemon, free_port
 
 CHAT = {"model": "sim", "messages": [{"role": "user", "content": "Name three fruits."}]}

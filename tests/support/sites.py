@@ -10,12 +10,12 @@ from pathlib import Path
 from aiokafka.admin import AIOKafkaAdminClient
 
 from fleetmeter.config import load_settings
-from fleetmeter_core.kafka import Topic
 from fleetmeter_core.records import Record
-from fleetmeter_producers.shipper import publish, ship_all
-from fleetmeter_producers.spool import SpoolWriter
 from fleetmeter_streams.kafka.app import run_on_kafka
 from fleetmeter_streams.step import Step
+from fleetmeter_transport.kafka import Topic
+from fleetmeter_transport.shipper import publish, ship_all
+from fleetmeter_transport.spool import SpoolWriter
 from fleetmeter_warehouse.catalog import connect
 from fleetmeter_warehouse.ledger import Ledger
 from tests.support.books import ndjson

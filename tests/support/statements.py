@@ -5,7 +5,7 @@ import io
 from contextlib import contextmanager
 from decimal import Decimal
 
-from fleetmeter.closing import close_month, ready_statement
+from fleetmeter.cli.months import close_month, ready_statement
 from fleetmeter_warehouse.kinds import call as call_kind
 from fleetmeter_warehouse.ledger import Change
 from fleetmeter_warehouse.reports.reader import Database, Reader

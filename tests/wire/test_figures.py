@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetmeter_core.events import Call, Timing
+from fleetmeter_core.events.traffic import Call, Timing
 from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens
 from fleetmeter_producers.wire.formats import FORMATS
 from fleetmeter_producers.wire.meter import Meter

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import msgspec.inspect
 import pyarrow as pa
 
-from fleetmeter_core.control.base import MONEY_PLACES
-from fleetmeter_core.events import Event
+from fleetmeter_core.events.control import MONEY_PLACES
+from fleetmeter_core.events.traffic import Event
 
 TIME = pa.timestamp("us", "UTC")
 MONEY = pa.decimal128(38, MONEY_PLACES)

@@ -11,7 +11,7 @@ from fleetmeter_api.answers import Range, Respond, Rows, documented
 from fleetmeter_core.capacity.question import Question
 from fleetmeter_core.capacity.verdicts import Diagnosis
 from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
-from fleetmeter_warehouse.reports.capacity.reading import table_of
+from fleetmeter_warehouse.reports.capacity.queries import table_of
 from fleetmeter_warehouse.reports.capacity.retries import GROUPS, Cache, Retries, parse_groups, retries
 from fleetmeter_warehouse.reports.capacity.size import Sizing, size
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth
 from fleetmeter_api.answers import refuse_stray_parameters
-from fleetmeter_core.control.admission import Role
+from fleetmeter_core.events.admission import Role
 
 _HEADERS = {
     # With Trusted Types and no policy, the browser refuses every way of turning a string into markup.

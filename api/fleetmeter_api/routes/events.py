@@ -13,11 +13,11 @@ from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 
 from fleetmeter_api import auth
-from fleetmeter_api.keying import UNKEYED, keyed_records
+from fleetmeter_api.record_keys import UNKEYED, keyed_records
 from fleetmeter_core.policy import Holder
 from fleetmeter_core.records import RECORD_BYTES_MAX, Record
 from fleetmeter_core.settings import Settings
-from fleetmeter_producers.spool import SpoolFull, SpoolWriter
+from fleetmeter_transport.spool import SpoolFull, SpoolWriter
 
 _EXAMPLE = (
     '{"type":"call","id":"c1","node":"gpu-1","provider":"local","model":"qwen3-coder","tenant":"acme",'

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth
 from fleetmeter_api.answers import Money, Range, Respond, Rows, documented
-from fleetmeter_api.edge import Edge
-from fleetmeter_core.control.admission import Period
+from fleetmeter_control.coordinator import Edge
+from fleetmeter_core.events.admission import Period
 from fleetmeter_warehouse.reports.caps import Bucket, cap_history, throttle_counts
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange
 from fleetmeter_warehouse.schema import TIME

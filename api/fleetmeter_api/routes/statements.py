@@ -18,7 +18,7 @@ from fleetmeter_api.answers import (
     json_answer,
     refuse_stray_parameters,
 )
-from fleetmeter_core.events import NAME_LENGTH_MAX
+from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.selection import parse_list
 from fleetmeter_warehouse.reports.statements import gpu_cost

@@ -6,9 +6,9 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 
 from fleetmeter_api.answers import Respond, documented
+from fleetmeter_api.filters import Buckets, By, Selected
 from fleetmeter_api.rows import CallsAnswer, SpeedAnswer, UsageAnswer
-from fleetmeter_api.selecting import Buckets, By, Selected
-from fleetmeter_core.events import NAME_LENGTH_MAX
+from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
 from fleetmeter_warehouse.reports import calls, speed, usage
 from fleetmeter_warehouse.reports.formats import to_json
 from fleetmeter_warehouse.reports.reader import Answer, Reader

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fleetmeter_core.control.capacity import Profile
+from fleetmeter_core.events.capacity import Profile
 
 # How much of its prompt an attempt has been through when its client gives up, here and in the probe.
 ABANDONED_AT_SHARE = 0.8

@@ -1,6 +1,6 @@
 """What fleetmeter.toml can say."""
 
-import socket
+import platform
 from functools import cache
 from importlib.resources import files as package_files
 from pathlib import Path
@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 from msgspec import Meta
 
-from fleetmeter_core.events import Name
+from fleetmeter_core.events.traffic import Name
 from fleetmeter_core.settings.admission import AimdSettings, EdgeSettings, PoolSettings
 from fleetmeter_core.settings.api import ApiSettings
 from fleetmeter_core.settings.kafka import KafkaSettings
@@ -53,7 +53,7 @@ DEFAULT_BILLING = BillingSettings()
 
 class Settings(Section, kw_only=True, frozen=True):
     data: str = "fleetmeter-data"
-    node: Name = msgspec.field(default_factory=socket.gethostname)
+    node: Name = msgspec.field(default_factory=platform.node)
     upstream: tuple[Upstream, ...] = ()
     proxy: ProxySettings = ProxySettings()
     api: ApiSettings = ApiSettings()

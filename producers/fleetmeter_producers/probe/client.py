@@ -9,7 +9,7 @@ from time import monotonic
 import msgspec
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events import Call, Timing
+from fleetmeter_core.events.traffic import Call, Timing
 from fleetmeter_producers.proxy.http import Headers
 from fleetmeter_producers.proxy.upstreams import Server
 from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from time import monotonic
 
 from fleetmeter_core.capacity.simulation import ABANDONED_AT_SHARE
-from fleetmeter_core.control.capacity import Level, Profile, RetryTrial
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.capacity import Level, Profile, RetryTrial
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.proxy import Upstream
 from fleetmeter_producers.probe.client import Client, Reply

@@ -7,8 +7,8 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from fleetmeter_core.events import LOCAL_PROVIDER, Call, Event, Outcome, Throttle, Timing, encode_lines
-from fleetmeter_core.offers import Offer
+from fleetmeter_core.deployments import Offer
+from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Call, Event, Outcome, Throttle, Timing, encode_lines
 from fleetmeter_core.records import Record
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.times import EPOCH
@@ -22,7 +22,7 @@ from fleetmeter_producers.wire.errors import is_out_of_money, pushback_status, r
 from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens
 from fleetmeter_producers.wire.formats import Format
 from fleetmeter_producers.wire.meter import Framing, Meter
-from fleetmeter_producers.wire.reading import Reading
+from fleetmeter_producers.wire.reply import Reading
 from fleetmeter_producers.wire.request import ModelRequest
 
 

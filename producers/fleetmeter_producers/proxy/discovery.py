@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fleetmeter_core.events import NAME_LENGTH_MAX
+from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
 from fleetmeter_core.settings.proxy import Upstream
-from fleetmeter_producers.wire.reading import count, member
+from fleetmeter_producers.wire.reply import count, member
 
 Json = dict[str, Any]
 # Gives the JSON at a path, or None if the server has no such path. Raises OSError if the server is down.

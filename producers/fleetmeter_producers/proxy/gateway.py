@@ -5,9 +5,9 @@ import logging
 from collections.abc import Sequence
 from math import inf
 
-from fleetmeter_core.offers import Offer
+from fleetmeter_core.deployments import Offer
 from fleetmeter_core.refusal import Refusal
-from fleetmeter_producers.proxy import listing, metrics
+from fleetmeter_producers.proxy import metrics, model_lists
 from fleetmeter_producers.proxy.admission import Admission, Ask, Caller, Forward, Ticket
 from fleetmeter_producers.proxy.call import Books, MeteredCall, disk_full
 from fleetmeter_producers.proxy.http import header_lines
@@ -62,11 +62,11 @@ class Gateway:
             await self._count_tokens(request, self._admission.identify(request.headers), _COUNTING_PATHS[path])
         elif post and path == "/fleet/slot":
             request.respond(200, await self._admission.serve_peer(request.headers, request.body))
-        elif listing.answers(request.method, path):
+        elif model_lists.answers(request.method, path):
             caller = self._admission.identify(request.headers)
             await self._upstreams.ask()
             request.respond(
-                200, await listing.answer(path, request.body, self._admission.models(caller), self._upstreams)
+                200, await model_lists.answer(path, request.body, self._admission.models(caller), self._upstreams)
             )
         # Ollama's command line asks for / before anything else.
         elif get and path in ("/healthz", "/"):

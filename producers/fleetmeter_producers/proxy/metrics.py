@@ -9,10 +9,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fleetmeter_core.events import Call, Timing
+from fleetmeter_core.events.traffic import Call, Timing
 from fleetmeter_producers.proxy.admission import Load
 from fleetmeter_producers.proxy.upstreams import Upstreams
-from fleetmeter_producers.spool import spool_bytes
+from fleetmeter_transport.spool import spool_bytes
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 # The label of every model that no server lists, so that a client cannot add labels by making names up.

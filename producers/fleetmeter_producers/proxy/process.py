@@ -24,7 +24,7 @@ def run_proxy(settings: Settings) -> None:
             "The proxy has no model server. Give --upstream URL, or an [[upstream]] in fleetmeter.toml."
         )
     if settings.kafka.servers:
-        from fleetmeter_core.kafka import security_options
+        from fleetmeter_transport.kafka import security_options
 
         # A missing password or certificate should stop the proxy before it takes a call.
         security_options(settings.kafka)
@@ -45,7 +45,7 @@ async def _serve(settings: Settings) -> None:
     shipping = None
     async with Proxy(settings) as proxy:
         if settings.kafka.servers:
-            from fleetmeter_producers.shipper import ship
+            from fleetmeter_transport.shipper import ship
 
             shipping = asyncio.create_task(ship(settings, stop_shipping))
             # It ends early only with an error that no retry mends.

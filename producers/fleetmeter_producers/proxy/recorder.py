@@ -8,8 +8,8 @@ from collections.abc import Callable
 from fleetmeter_core.records import Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.journal import Journal, orphans
-from fleetmeter_producers.spool import SpoolFull, SpoolWriter
-from fleetmeter_producers.spool.layout import journal_folder
+from fleetmeter_transport.spool import SpoolFull, SpoolWriter
+from fleetmeter_transport.spool.layout import journal_folder
 
 log = logging.getLogger(__name__)
 

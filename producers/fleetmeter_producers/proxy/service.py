@@ -5,7 +5,7 @@ import contextlib
 import os
 from typing import Self
 
-from fleetmeter_core.edge import url_at
+from fleetmeter_core.coordination import url_at
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission import Admission

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from fleetmeter_core.deployments import Offer
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events import Call, Locality
-from fleetmeter_core.offers import Offer
+from fleetmeter_core.events.traffic import Call, Locality
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.proxy import FormatName, Upstream
 from fleetmeter_producers.proxy.discovery import Findings, discover

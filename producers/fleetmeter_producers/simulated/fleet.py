@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
 
-from fleetmeter_core.control.admission import Budget
-from fleetmeter_core.control.base import ControlEvent
-from fleetmeter_core.control.finance import NodeCost
-from fleetmeter_core.control.prices import Price
-from fleetmeter_core.events import LOCAL_PROVIDER, Locality
+from fleetmeter_core.events.admission import Budget
+from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.finance import NodeCost
+from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Locality
 from fleetmeter_producers.simulated.engine import Profile
 
 # The node whose proxy relays the remote calls.

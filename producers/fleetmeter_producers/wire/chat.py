@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events import Count
-from fleetmeter_producers.wire.reading import Parser, count, decoder, member
+from fleetmeter_core.events.traffic import Count
+from fleetmeter_producers.wire.reply import Parser, count, decoder, member
 from fleetmeter_producers.wire.timings import Timed, read_timings
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_producers.wire.reading import Parser, count, decoder
+from fleetmeter_producers.wire.reply import Parser, count, decoder
 
 
 class _Reply(msgspec.Struct):

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 import msgspec
 
 from fleetmeter_producers.wire.formats import Dialect
-from fleetmeter_producers.wire.reading import member
+from fleetmeter_producers.wire.reply import member
 
 RETRY_AFTER_MAX_S = 86_400
 

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from fleetmeter_core.events import TOKENS_MAX, Call, Timing
+from fleetmeter_core.events.traffic import TOKENS_MAX, Call, Timing
 from fleetmeter_producers.wire.errors import pushback_status
 from fleetmeter_producers.wire.meter import Meter
-from fleetmeter_producers.wire.reading import Reading
+from fleetmeter_producers.wire.reply import Reading
 from fleetmeter_producers.wire.request import ModelRequest
 
 # Over fewer tokens a rate measures overhead. The time to a first token holds more of it than a server's own timing.

@@ -8,7 +8,7 @@ from fleetmeter_producers.wire.chat import ChatParser
 from fleetmeter_producers.wire.embeddings import EmbeddingsParser
 from fleetmeter_producers.wire.messages import MessagesParser
 from fleetmeter_producers.wire.ollama import OllamaParser
-from fleetmeter_producers.wire.reading import Parser
+from fleetmeter_producers.wire.reply import Parser
 from fleetmeter_producers.wire.responses import ResponsesParser
 
 # Whose SDK calls a path, and so how an error must look.

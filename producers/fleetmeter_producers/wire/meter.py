@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fleetmeter_producers.wire.reading import Parser
+from fleetmeter_producers.wire.reply import Parser
 
 Framing = Literal["sse", "ndjson", "whole"]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_producers.wire.reading import Parser, ServerTimings, count, decoder, duration_ms
+from fleetmeter_producers.wire.reply import Parser, ServerTimings, count, decoder, duration_ms
 
 _NANOSECOND_MS = 1e-6
 

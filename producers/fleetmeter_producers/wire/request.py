@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events import NAME_LENGTH_MAX
+from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
 from fleetmeter_producers.wire.formats import Format
-from fleetmeter_producers.wire.reading import CHARACTERS_PER_TOKEN
+from fleetmeter_producers.wire.reply import CHARACTERS_PER_TOKEN
 
 FIELDS_MAX = 1_000
 CONTROL_BYTES_MAX = 64 * 2**10

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fleetmeter_producers.wire.reading import Parser, count, decoder, member
+from fleetmeter_producers.wire.reply import Parser, count, decoder, member
 from fleetmeter_producers.wire.timings import Timed, read_timings
 
 _CLOSING_EVENTS = ("response.completed", "response.incomplete", "response.failed")

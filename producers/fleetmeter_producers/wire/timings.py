@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events import DURATION_MAX
-from fleetmeter_producers.wire.reading import Reading, ServerTimings, count, duration_ms, member
+from fleetmeter_core.events.traffic import DURATION_MAX
+from fleetmeter_producers.wire.reply import Reading, ServerTimings, count, duration_ms, member
 
 
 class Timed(msgspec.Struct, gc=False):

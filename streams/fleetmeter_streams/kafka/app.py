@@ -8,12 +8,12 @@ import faust
 import mode
 from aiokafka.errors import KafkaError
 
-from fleetmeter_core.kafka import KafkaUnavailable, Topic
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.faust_driver import App
 from fleetmeter_streams.kafka.fetched import Fetched
 from fleetmeter_streams.kafka.intake import COMMIT_INTERVAL_S, Intake
 from fleetmeter_streams.step import Step
+from fleetmeter_transport.kafka import KafkaUnavailable, Topic
 
 AUDIT_INTERVAL_S = 10
 # How often to look whether the ledger has reached the end that the worker waits for.

@@ -19,10 +19,10 @@ from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, ConsumerMessage
 from mode.threads import WorkerThread
 
-from fleetmeter_core.kafka import KafkaUnavailable, Outage, security_options
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.fetched import Fetched
 from fleetmeter_streams.kafka.intake import RETRY_INTERVAL_S, Intake
+from fleetmeter_transport.kafka import KafkaUnavailable, Outage, security_options
 
 _FETCH_BYTES_MAX = 16 * 2**20
 _FETCH_WAIT_MS = 1000

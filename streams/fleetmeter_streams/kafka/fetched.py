@@ -5,8 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleetmeter_core.kafka import KafkaUnavailable
 from fleetmeter_core.records import NO_MARK, Chunk
+from fleetmeter_transport.kafka import KafkaUnavailable
 
 # A tiny record costs the step about as much memory as one of this size.
 _RECORD_BYTES_MIN = 320

@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from fleetmeter_core.kafka import Outage, Topic
 from fleetmeter_core.records import NO_MARK, Chunk
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.fetched import Fetched, Pending
 from fleetmeter_streams.kafka.losses import Auditor, RecordsLost
 from fleetmeter_streams.step import BATCH_BYTES_MAX, StalePosition, Step
+from fleetmeter_transport.kafka import Outage, Topic
 
 # One commit a second keeps a call within 3 s of a query, and the files few.
 COMMIT_INTERVAL_S = 1

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.kafka import Topic
 from fleetmeter_core.records import NO_MARK, Chunk
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.fetched import mark_of
+from fleetmeter_transport.kafka import Topic
 from fleetmeter_warehouse.ledger import Ledger
 
 

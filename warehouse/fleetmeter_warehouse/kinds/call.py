@@ -1,6 +1,6 @@
 import pyarrow as pa
 
-from fleetmeter_core.events import Call, Timing
+from fleetmeter_core.events.traffic import Call, Timing
 from fleetmeter_warehouse.schema import MONEY, Kind, column, event_columns
 
 CALL_COLUMNS = event_columns(Call)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.events import UNSERVED_OUTCOMES
+from fleetmeter_core.events.traffic import UNSERVED_OUTCOMES
 from fleetmeter_warehouse.columns import MINUTE_US, Integers, duration_microseconds, flags, group_rows, integers
 from fleetmeter_warehouse.schema import TIME, Kind, column
 

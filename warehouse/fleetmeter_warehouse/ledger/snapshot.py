@@ -9,10 +9,10 @@ import msgspec
 import pyarrow as pa
 from deltalake import DeltaTable
 
-from fleetmeter_core.control import control_types
-from fleetmeter_core.control.base import ControlEvent
-from fleetmeter_core.control.prices import Price
-from fleetmeter_core.pricing import PriceBook
+from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.registry import control_types
+from fleetmeter_core.price_book import PriceBook
 from fleetmeter_core.settings import BillingSettings
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_warehouse.kinds import summary_kinds

@@ -11,9 +11,9 @@ from urllib.parse import quote
 import pyarrow.fs
 from deltalake.exceptions import DeltaError
 
-from fleetmeter_core.disk import flush
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
+from fleetmeter_transport.disk import flush
 
 
 class Storage:

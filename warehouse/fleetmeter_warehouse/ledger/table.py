@@ -11,10 +11,10 @@ from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 from deltalake.transaction import AddAction, CommitProperties, PostCommitHookProperties, RemoveAction, Transaction
 
-from fleetmeter_core.disk import replace_durably
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import DEFAULT_BILLING, Settings
 from fleetmeter_core.times import from_microseconds
+from fleetmeter_transport.disk import replace_durably
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore
 from fleetmeter_warehouse.ledger.log import LOG_FOLDER, LOG_KEPT_MINUTES, finish_commit, log_entry

@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 
 from fleetmeter_core.budgets import Account, line_of, resets_at
-from fleetmeter_core.control.admission import Budget
-from fleetmeter_core.pricing import from_picos
+from fleetmeter_core.events.admission import Budget
+from fleetmeter_core.price_book import from_picos
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.spend import Spend
 from fleetmeter_warehouse.schema import MONEY, TIME

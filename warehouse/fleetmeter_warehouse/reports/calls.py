@@ -11,14 +11,14 @@ from typing import Annotated, Literal
 import msgspec
 import pyarrow as pa
 
-from fleetmeter_core.events import Name, Time
+from fleetmeter_core.events.traffic import Name, Time
 from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.catalog import views
 from fleetmeter_warehouse.columns import integers
+from fleetmeter_warehouse.reports.file_groups import Stretch, stretches
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, time_sql
 from fleetmeter_warehouse.reports.reader import Answer, Reader, template
 from fleetmeter_warehouse.reports.selection import Selection
-from fleetmeter_warehouse.reports.stretches import Stretch, stretches
 from fleetmeter_warehouse.sql import render
 
 Sort = Literal["newest", "oldest", "slowest", "costliest"]

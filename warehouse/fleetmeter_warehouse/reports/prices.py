@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.control.prices import RATES, TOKEN_RATES, Price
-from fleetmeter_core.pricing import PriceBook, Scope
+from fleetmeter_core.events.prices import RATES, TOKEN_RATES, Price
+from fleetmeter_core.price_book import PriceBook, Scope
 from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader

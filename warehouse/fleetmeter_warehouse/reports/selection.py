@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.events import Outcome
+from fleetmeter_core.events.traffic import Outcome
 from fleetmeter_warehouse.columns import Flags, flags
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 

@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core.budgets import Account, Line, is_long_past, lines_of
-from fleetmeter_core.events import Call
-from fleetmeter_core.pricing import to_picos
+from fleetmeter_core.events.traffic import Call
+from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.times import MICROSECOND, from_microseconds
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.buckets import bucket_starts
+from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape
 from fleetmeter_warehouse.reports.reader import template
 from fleetmeter_warehouse.reports.selection import Filters
-from fleetmeter_warehouse.reports.stretches import added_up
 from fleetmeter_warehouse.rollups import START
 from fleetmeter_warehouse.schema import TIME
 from fleetmeter_warehouse.sql import open_duckdb, render, scan

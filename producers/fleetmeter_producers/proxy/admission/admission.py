@@ -8,24 +8,24 @@ from time import monotonic
 from typing import NamedTuple
 
 from fleetmeter_core.addresses import is_loopback
-from fleetmeter_core.edge import SYNC_INTERVAL_S, Hold, url_at
+from fleetmeter_core.coordination import SYNC_INTERVAL_S, Hold, url_at
+from fleetmeter_core.deployments import Offer
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events import Call, Throttle
+from fleetmeter_core.events.traffic import Call, Throttle
 from fleetmeter_core.keys import Headers, check_may_listen
-from fleetmeter_core.offers import Offer
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission.callers import Ask, Caller, caller_of, check_monitor
 from fleetmeter_producers.proxy.admission.client import JsonClient
-from fleetmeter_producers.proxy.admission.extent import extent_of
-from fleetmeter_producers.proxy.admission.holds import Holds
+from fleetmeter_producers.proxy.admission.heartbeats import Reporter
 from fleetmeter_producers.proxy.admission.link import EdgeLink
 from fleetmeter_producers.proxy.admission.peers import RESERVATION_HEADER, Avoided, Peers, Placements, Reserved, Route
-from fleetmeter_producers.proxy.admission.placing import Search, unreachable
 from fleetmeter_producers.proxy.admission.pools import Load, Pools, Slot
 from fleetmeter_producers.proxy.admission.queue import Gate
-from fleetmeter_producers.proxy.admission.reporting import Reporter
-from fleetmeter_producers.proxy.admission.reservations import Reservations
+from fleetmeter_producers.proxy.admission.reservations import Holds
+from fleetmeter_producers.proxy.admission.slot_leases import Reservations
+from fleetmeter_producers.proxy.admission.slot_search import Search, unreachable
+from fleetmeter_producers.proxy.admission.token_bound import extent_of
 
 # How long a proxy that cannot start without keys waits for the edge that has them.
 FIRST_CONTACT_S = 10

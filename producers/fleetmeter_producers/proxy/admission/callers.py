@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fleetmeter_core.events import NAME_LENGTH_MAX
+from fleetmeter_core.deployments import Offer
+from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
 from fleetmeter_core.keys import Headers, refuse_web_pages
-from fleetmeter_core.offers import Offer
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.refusal import Refusal
 

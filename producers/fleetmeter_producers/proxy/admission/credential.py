@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 
 from fleetmeter_core import aimd
-from fleetmeter_core.edge import Share
-from fleetmeter_core.events import Call, Throttle
+from fleetmeter_core.coordination import Share
+from fleetmeter_core.events.traffic import Call, Throttle
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_producers.proxy.admission.queue import Limit

@@ -8,8 +8,8 @@ from typing import TypeVar
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.settings import Settings
-from fleetmeter_producers.edge_files import Access, access_file, policy_file
 from fleetmeter_producers.proxy.admission.client import JsonClient, NoAnswer
+from fleetmeter_transport.coordinator_files import Access, access_file, policy_file
 
 Reply = TypeVar("Reply")
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from fleetmeter_core.edge import Hold, Message, Peer, Seconds
-from fleetmeter_core.events import Name
-from fleetmeter_core.offers import Offer
+from fleetmeter_core.coordination import Hold, Message, Peer, Seconds
+from fleetmeter_core.deployments import Offer
+from fleetmeter_core.events.traffic import Name
 from fleetmeter_producers.proxy.admission.callers import Caller
 from fleetmeter_producers.proxy.admission.client import JsonClient, NoAnswer
 

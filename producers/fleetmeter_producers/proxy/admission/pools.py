@@ -7,8 +7,8 @@ from time import monotonic
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from fleetmeter_core.edge import Demand, NodeLoad
-from fleetmeter_core.offers import Offer
+from fleetmeter_core.coordination import Demand, NodeLoad
+from fleetmeter_core.deployments import Offer
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission.credential import Credential
 from fleetmeter_producers.proxy.admission.queue import FairQueue, Gate, Limit, Waiter

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fleetmeter_core.offers import Offer
+from fleetmeter_core.deployments import Offer
 from fleetmeter_core.refusal import Refusal
 
 _arrivals = itertools.count()

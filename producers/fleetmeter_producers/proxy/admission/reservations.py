@@ -1,96 +1,104 @@
-"""Slots that this proxy keeps for calls which other proxies are about to forward."""
+"""Money that the edge holds for this proxy's calls."""
 
 import asyncio
-import hmac
 import secrets
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 from time import monotonic
+from weakref import WeakValueDictionary
 
-import msgspec
-
-from fleetmeter_core.edge import Hold
-from fleetmeter_core.keys import Headers, presented_secrets
-from fleetmeter_core.offers import Offer
+from fleetmeter_core.budgets import Account
+from fleetmeter_core.coordination import HOLD_PATH, HOLD_WAIT_MAX_S, Extent, Hold, HoldReply, HoldRequest
+from fleetmeter_core.deployments import Offer
+from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy.admission.callers import Caller
-from fleetmeter_producers.proxy.admission.peers import Kept, Release, Reserve
-from fleetmeter_producers.proxy.admission.pools import Pools
-from fleetmeter_producers.proxy.admission.queue import Gate
+from fleetmeter_producers.proxy.admission.client import NoAnswer
+from fleetmeter_producers.proxy.admission.link import EdgeLink
 
-# Long enough to send the largest request over a slow network.
-CLAIM_WITHIN_S = 15
-
-_decode = msgspec.json.Decoder[Reserve | Release](Reserve | Release).decode
+ANSWER_TIMEOUT_S = 3
+ASKING_AT_ONCE = 16
 
 
-@dataclass
-class Reservation:
-    caller: Caller
-    gate: Gate
-    hold: Hold | None
-    lapse: asyncio.TimerHandle
-    arrived: float
+class Holds:
+    def __init__(self, link: EdgeLink, waiting_max: int) -> None:
+        # Reports renew the first, and carry the second until the edge has acknowledged it.
+        self.open: dict[str, Hold] = {}
+        self.settled: dict[str, Call | None] = {}
+        self._link = link
+        self._failed_at = 0.0
+        self._waiting_max = max(waiting_max, 1)
+        self._waiting: Counter[str] = Counter()
+        self._turns: WeakValueDictionary[Account, asyncio.Semaphore] = WeakValueDictionary()
 
-
-class Reservations:
-    def __init__(self, pools: Pools, usable: Callable[[str, Sequence[Offer]], Sequence[Offer]]) -> None:
-        self._pools = pools
-        self._usable = usable
-        self._by_id: dict[str, Reservation] = {}
-        self.renew_token()
-
-    def renew_token(self) -> None:
-        """Peers learn the token from the edge, so a new one shuts out a node whose key was revoked."""
-        self.token = secrets.token_urlsafe(24)
-
-    async def serve(self, headers: Headers, body: bytes) -> bytes:
-        if not any(hmac.compare_digest(secret, self.token.encode()) for secret in presented_secrets(headers)):
-            raise Refusal(401, "not_a_peer", "Only the fleet's own proxies may reserve slots.")
+    async def take(
+        self, caller: Caller, extent: Extent, offers: Sequence[Offer], *, arrived: float, deadline: float
+    ) -> tuple[Hold, set[Offer]]:
+        """Wait for a hold that covers any of the offers. Those that come back with it have no price, and are barred."""
+        if self._waiting[caller.tenant] >= self._waiting_max:
+            message = f"{self._waiting_max} calls of tenant {caller.tenant} are waiting for its budget already."
+            raise Refusal(429, "queue_full", message, retry_after_s=1)
+        request = HoldRequest(
+            id=secrets.token_hex(12), tenant=caller.tenant, job=caller.job, extent=extent, offers=list(offers)
+        )
+        self._waiting[caller.tenant] += 1
         try:
-            request = _decode(body)
-        except (ValueError, RecursionError) as error:
-            raise Refusal(400, "invalid_request", str(error)) from None
-        if isinstance(request, Release):
-            self._release(request.id)
-            return msgspec.json.encode(Kept())
-        return msgspec.json.encode(await self._reserve(request))
+            began = monotonic()
+            async with self._turns_of(caller):
+                # The edge failed a call ahead of this one, and would take as long to fail each of the rest.
+                if self._failed_at > began:
+                    raise _edge_unavailable(caller.tenant)
+                reply = await self._ask_until_answered(request, arrived, deadline)
+        except BaseException:
+            # The edge may have granted it, with the reply still on its way.
+            self.settle(request.id, None)
+            raise
+        finally:
+            self._waiting[caller.tenant] -= 1
+        if reply.hold is None:
+            assert reply.refusal
+            raise Refusal(*reply.refusal)
+        self.open[request.id] = reply.hold
+        return reply.hold, {offers[index] for index in reply.unpriced}
 
-    def caller(self, reservation_id: str) -> Caller:
-        reservation = self._by_id.get(reservation_id)
-        if reservation is None:
-            raise Refusal(
-                503, "reservation_lapsed", "The slot that was kept for this call has lapsed.", retry_after_s=1
-            )
-        return reservation.caller._replace(waited_s=monotonic() - reservation.arrived)
+    def settle(self, hold_id: str, call: Call | None) -> None:
+        self.open.pop(hold_id, None)
+        if call is not None or self._link.in_touch:
+            self.settled[hold_id] = call
+            self._link.news.set()
 
-    def claim(self, reservation_id: str) -> Reservation | None:
-        reservation = self._by_id.pop(reservation_id, None)
-        if reservation is not None:
-            reservation.lapse.cancel()
-        return reservation
+    def release(self, hold: Hold | None) -> None:
+        """No call was made."""
+        if hold is not None:
+            self.settle(hold.id, None)
 
-    async def _reserve(self, request: Reserve) -> Kept:
-        arrived = monotonic() - request.waited_s
-        offers = self._usable(request.tenant, request.offers)
-        if not offers:
-            raise Refusal(503, "model_unavailable", "This proxy cannot serve the model now.")
-        gate = self._pools.try_enter(offers)
-        if gate is None and request.wait_s:
-            gate = await self._wait(request, offers)
-        if gate is None:
-            return Kept()
-        self._release(request.id)
-        lapse = asyncio.get_running_loop().call_later(CLAIM_WITHIN_S, self._release, request.id)
-        caller = Caller(request.tenant, request.job, request.id)
-        self._by_id[request.id] = Reservation(caller, gate, request.hold, lapse, arrived)
-        return Kept(offer=gate.offer)
+    def _turns_of(self, caller: Caller) -> asyncio.Semaphore:
+        """Calls under the same budgets wait for the same money, so only the oldest few need to ask the edge."""
+        budgets = self._link.policy.budgets_for(caller.tenant, caller.job)
+        account = Account(caller.tenant, caller.job if any(budget.job for budget in budgets) else None)
+        return self._turns.setdefault(account, asyncio.Semaphore(ASKING_AT_ONCE))
 
-    async def _wait(self, request: Reserve, offers: Sequence[Offer]) -> Gate | None:
-        with self._pools.join(request.tenant, offers, for_peer=True) as waiter:
-            await asyncio.wait([waiter.turn], timeout=request.wait_s)
-            return waiter.take()
+    async def _ask_until_answered(self, request: HoldRequest, arrived: float, deadline: float) -> HoldReply:
+        while True:
+            request.waited_s = monotonic() - arrived
+            request.wait_s = min(max(deadline - monotonic(), 0), HOLD_WAIT_MAX_S)
+            try:
+                reply = await self._link.post(
+                    HOLD_PATH, request, HoldReply, timeout_s=request.wait_s + ANSWER_TIMEOUT_S
+                )
+            except NoAnswer:
+                self._failed_at = monotonic()
+                raise _edge_unavailable(request.tenant) from None
+            if reply.hold or reply.refusal:
+                return reply
+            if monotonic() >= deadline:
+                message = (
+                    f"Calls in flight held the rest of tenant {request.tenant}'s budget for {deadline - arrived:g} s. "
+                    "A lower max_tokens lets more run at once."
+                )
+                raise Refusal(503, "queue_timeout", message, outcome="queue_timeout", retry_after_s=1)
 
-    def _release(self, reservation_id: str) -> None:
-        if reservation := self.claim(reservation_id):
-            self._pools.leave(reservation.gate)
+
+def _edge_unavailable(tenant: str) -> Refusal:
+    message = f"Tenant {tenant} has a budget, and the edge that keeps it cannot be reached."
+    return Refusal(503, "edge_unavailable", message, retry_after_s=1)

@@ -10,7 +10,7 @@ from fleetmeter_core.capacity import verdicts
 from fleetmeter_core.capacity.speeds import Cell
 from fleetmeter_core.capacity.verdicts import Diagnosis, Evidence, Load, Overlap
 from fleetmeter_core.times import to_microseconds
-from fleetmeter_warehouse.reports.capacity.reading import DEFAULT_SPAN, fetch, fetch_stretches, recorded_range, table_of
+from fleetmeter_warehouse.reports.capacity.queries import DEFAULT_SPAN, fetch, fetch_stretches, recorded_range, table_of
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
 

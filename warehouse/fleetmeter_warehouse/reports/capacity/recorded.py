@@ -10,12 +10,12 @@ import numpy as np
 
 from fleetmeter_core.capacity.simulation import Request
 from fleetmeter_core.capacity.speeds import LEVEL_CALLS_MIN
-from fleetmeter_core.control.capacity import CONCURRENCY_MAX, Level, Profile
+from fleetmeter_core.events.capacity import CONCURRENCY_MAX, Level, Profile
 from fleetmeter_core.times import from_microseconds
-from fleetmeter_warehouse.reports.capacity.reading import fetch_stretches, recorded_range
+from fleetmeter_warehouse.reports.capacity.queries import fetch_stretches, recorded_range
+from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
-from fleetmeter_warehouse.reports.stretches import added_up
 from fleetmeter_warehouse.rollups import HOUR_US
 
 Key = TypeVar("Key")

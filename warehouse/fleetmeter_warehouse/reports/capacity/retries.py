@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from fleetmeter_core.capacity.reuse import REUSED_BELOW_SHARE, CacheState, cache_state
 from fleetmeter_core.capacity.verdicts import LONG_PROMPT_TOKENS
-from fleetmeter_core.control.base import MONEY_PLACES
-from fleetmeter_core.control.finance import NodeCost, node_cost_at
-from fleetmeter_warehouse.reports.capacity.reading import fetch, recorded_range, table_of
+from fleetmeter_core.events.control import MONEY_PLACES
+from fleetmeter_core.events.finance import NodeCost, node_cost_at
+from fleetmeter_warehouse.reports.capacity.queries import fetch, recorded_range, table_of
 from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Answer, Reader, template

@@ -8,11 +8,11 @@ from typing import Literal
 
 from fleetmeter_core.capacity.question import Question
 from fleetmeter_core.capacity.simulation import ABANDONED_AT_SHARE, Agents, Arrivals, Request, p95
-from fleetmeter_core.capacity.sizing import POOL_NODES_MAX, SPEED_DOUBT, Plan, Sizer, Target, Workload, varied
-from fleetmeter_core.control.capacity import Profile
-from fleetmeter_core.control.finance import NodeCost, node_cost_at
-from fleetmeter_core.pricing import Quantities, Scope, cost_picos, from_picos, rates_for
-from fleetmeter_core.wording import counted
+from fleetmeter_core.capacity.sizer import POOL_NODES_MAX, SPEED_DOUBT, Plan, Sizer, Target, Workload, varied
+from fleetmeter_core.events.capacity import Profile
+from fleetmeter_core.events.finance import NodeCost, node_cost_at
+from fleetmeter_core.price_book import Quantities, Scope, cost_picos, from_picos, rates_for
+from fleetmeter_core.text import counted
 from fleetmeter_warehouse.reports.capacity.recorded import Recorded
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 from fleetmeter_warehouse.reports.reader import Reader

@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from fleetmeter_core.control.finance import Line, Rate
+from fleetmeter_core.events.finance import Line, Rate
+from fleetmeter_warehouse.reports.statements.cents import CENT_PICOS, apportion, scaled
 from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE
-from fleetmeter_warehouse.reports.statements.rounding import CENT_PICOS, apportion, scaled
 from fleetmeter_warehouse.reports.statements.rows import CENTS, Idle, Metered, shown_lines
 from fleetmeter_warehouse.reports.statements.statement import Statement
 

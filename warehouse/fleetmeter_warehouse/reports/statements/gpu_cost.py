@@ -9,13 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from fleetmeter_core.control.finance import Payer
-from fleetmeter_core.pricing import MILLION, from_picos
+from fleetmeter_core.events.finance import Payer
+from fleetmeter_core.price_book import MILLION, from_picos
+from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.reports.statements.cents import in_proportion, scaled
 from fleetmeter_warehouse.reports.statements.node_days import rows_by_day
-from fleetmeter_warehouse.reports.statements.rounding import in_proportion, scaled
-from fleetmeter_warehouse.reports.stretches import added_up
 from fleetmeter_warehouse.schema import MONEY
 
 DIMENSIONS = ("day", "node", "tenant", "model")

@@ -10,8 +10,8 @@ from itertools import groupby
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.control.finance import NodeCost
-from fleetmeter_core.events import DURATION_MAX
+from fleetmeter_core.events.finance import NodeCost
+from fleetmeter_core.events.traffic import DURATION_MAX
 from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.catalog import views
 from fleetmeter_warehouse.kinds import gpu_share

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from fleetmeter_core.control.finance import Figures, Line, Rate
+from fleetmeter_core.events.finance import Figures, Line, Rate
+from fleetmeter_warehouse.reports.statements.cents import scaled
 from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE, SECONDS
-from fleetmeter_warehouse.reports.statements.rounding import scaled
 from fleetmeter_warehouse.reports.statements.statement import Statement
 from fleetmeter_warehouse.rollups import TOKENS
 

@@ -10,13 +10,13 @@ from typing import get_args
 
 import msgspec
 
-from fleetmeter_core.control.finance import Closing, Figures, Line, Meter, Payer, Rate
+from fleetmeter_core.events.finance import Closing, Figures, Line, Meter, Payer, Rate
 from fleetmeter_core.times import EPOCH
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.reports.statements.cents import CENT_PICOS, apportion_cents, nearest_cent
 from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE
-from fleetmeter_warehouse.reports.statements.rounding import CENT_PICOS, apportion_cents, nearest_cent
 from fleetmeter_warehouse.reports.statements.tally import Account, Accounts, digest, tally
 
 _MONTH = re.compile(r"2[0-8][0-9]{2}-(0[1-9]|1[0-2])")

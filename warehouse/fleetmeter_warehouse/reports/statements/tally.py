@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from fleetmeter_core.control.finance import Meter, NodeCost, Payer, Rate
-from fleetmeter_core.control.prices import Price
-from fleetmeter_core.pricing import Scope, rates_for, to_picos
+from fleetmeter_core.events.finance import Meter, NodeCost, Payer, Rate
+from fleetmeter_core.events.prices import Price
+from fleetmeter_core.price_book import Scope, rates_for, to_picos
 from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.ledger import Snapshot
+from fleetmeter_warehouse.reports.file_groups import added_up, stretches
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.reports.statements.gpu_cost import node_shares
 from fleetmeter_warehouse.reports.statements.node_days import files_running_in
-from fleetmeter_warehouse.reports.stretches import added_up, stretches
 from fleetmeter_warehouse.rollups import TOKENS
 from fleetmeter_warehouse.sql import render
 

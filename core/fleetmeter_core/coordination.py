@@ -1,0 +1,136 @@
+"""What proxies and the edge say to each other, as JSON. No client's key and no upstream's key is ever in it."""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from fleetmeter_core.aimd import Cap
+from fleetmeter_core.deployments import Offer
+from fleetmeter_core.events.traffic import Call, Count, Name, Tokens
+from fleetmeter_core.policy import Policy
+from fleetmeter_core.settings.admission import HttpUrl
+
+SYNC_PATH = "/edge/sync"
+HOLD_PATH = "/edge/hold"
+IN_FORCE_PATH = "/edge/in-force"
+
+SYNC_INTERVAL_S = 0.5
+# A proxy that has been silent for this long is taken for dead.
+SILENCE_MAX_S = 4.0
+# The edge answers a request for a hold within this time, if only to say that it should be asked again.
+HOLD_WAIT_MAX_S = 3.0
+# The token that a proxy finds in a data folder that it shares with the edge starts with this.
+FOLDER_TOKEN_PREFIX = "fm_folder_"
+
+Seconds = Annotated[float, Meta(ge=0, le=31 * 86_400)]
+
+
+class Message(msgspec.Struct, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Extent(Message, kw_only=True):
+    """The most that a request can use, as far as its body tells. None leaves it to the model's context window."""
+
+    input_tokens: Tokens | None
+    output_tokens: Tokens | None
+    replies: Count = 1
+
+
+class Hold(Message, kw_only=True):
+    id: Name
+    tenant: Name
+    job: Name | None = None
+    picos: Annotated[int, Meta(ge=0)]
+
+
+class HoldRequest(Message, kw_only=True):
+    id: Name
+    tenant: Name
+    job: Name | None = None
+    extent: Extent
+    # Where the call might go. The hold covers the dearest.
+    offers: Annotated[list[Offer], Meta(min_length=1)]
+    waited_s: Seconds = 0
+    wait_s: Seconds = 0
+
+
+class HoldReply(Message, kw_only=True):
+    """With neither a hold nor a refusal, other holds stood in the way for all of the wait."""
+
+    hold: Hold | None = None
+    # Indexes of the offers that have no price, which the call may therefore not use.
+    unpriced: list[int] = []
+    # The arguments of a Refusal.
+    refusal: tuple[int, str, str] | None = None
+
+
+class Demand(NamedTuple):
+    """A proxy's use of one credential. It starts no call beyond `calls_max` until it is told otherwise."""
+
+    in_flight: Count
+    waiting: Count
+    calls_max: Count
+
+
+class Share(NamedTuple):
+    """A proxy's part of a credential's cap, which the stream last changed at `changed_us`."""
+
+    calls_max: int
+    proxies: int
+    cap: Cap
+    changed_us: int | None
+
+
+class NodeLoad(NamedTuple):
+    # None for a node that only relays remote calls.
+    slots: Count | None
+    slots_in_use: Count
+    queue_depth: Count
+
+
+class Peer(Message, kw_only=True):
+    """A proxy as the others see it. Its token lets them ask it for slots, and is worth nothing anywhere else."""
+
+    id: Name
+    url: HttpUrl
+    token: Annotated[str, Meta(pattern=r"^[\w-]{1,128}\Z")]
+    offers: list[Offer]
+
+
+class Report(Message, kw_only=True):
+    """A proxy's regular word to the edge. Each is sent only after the last one's reply, so they keep their order."""
+
+    proxy: Name
+    # The edge process that last steered this proxy.
+    edge: Name | None = None
+    policy_version: str
+    peers_version: str = ""
+    # Sent when it changes, or when the edge asks.
+    introduction: Peer | None = None
+    loads: dict[Name, NodeLoad] = {}
+    demands: dict[Name, Demand] = {}
+    # The node that each job last ran on, by a hash of the job. Only what is new since the last report.
+    placements: dict[Name, Name] = {}
+    renewed: list[Hold] = []
+    # By the id of the hold: its call, or None if no call was made.
+    settled: dict[Name, Call | None] = {}
+    leaving: bool = False
+
+
+class Steering(Message, kw_only=True):
+    """The reply to a report. The policy and the peers are sent only if the proxy's are out of date."""
+
+    edge: Name | None
+    introduce: bool = False
+    policy: Policy | None = None
+    peers_version: str = ""
+    peers: list[Peer] | None = None
+    free_slots: dict[str, int] = {}
+    shares: dict[str, Share] = {}
+    placements: dict[str, str] = {}
+
+
+def url_at(host: str, port: int | None) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,1 @@
+"""The events, and the registry that lists them."""

@@ -1,0 +1,52 @@
+from decimal import Decimal
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from fleetmeter_core.events.control import MONEY_PLACES, ControlEvent, check_amount
+from fleetmeter_core.events.traffic import Name
+
+Period = Literal["total", "day", "month"]
+Role = Literal["tenant", "node", "read-only", "admin"]
+
+
+class Budget(ControlEvent, tag="budget", kw_only=True):
+    """A limit on what a tenant, or one of its jobs, may spend. Each period has its own. No limit lifts the budget."""
+
+    tenant: Name
+    job: Name | None = None
+    per: Period = "total"
+    # No default, so that a misspelt field cannot lift a budget.
+    limit: Decimal | None
+
+    def __post_init__(self) -> None:
+        check_amount("limit", self.limit)
+
+    @property
+    def limit_picos(self) -> int:
+        assert self.limit is not None, "a lifted budget is no part of any policy"
+        return int(self.limit.scaleb(MONEY_PLACES))
+
+
+class DataRule(ControlEvent, tag="data_rule", kw_only=True):
+    """The remote providers that may see a tenant's prompts: none if empty, any if null. Local models always may."""
+
+    tenant: Name
+    providers: tuple[Name, ...] | None
+
+
+class Key(ControlEvent, tag="key", kw_only=True):
+    """A key, known by the SHA-256 of its secret. The event's id is the key's."""
+
+    role: Role
+    tenant: Name | None = None
+    name: Name | None = None
+    digest: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+
+    def __post_init__(self) -> None:
+        if (self.role == "tenant") != (self.tenant is not None):
+            raise ValueError("a tenant's key names its tenant, and no other key does")
+
+
+class KeyRevocation(ControlEvent, tag="key_revocation", kw_only=True):
+    key_id: Name

@@ -1,0 +1,115 @@
+from collections.abc import Iterable
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta
+
+from fleetmeter_core.events.control import ControlEvent, check_amount
+from fleetmeter_core.events.traffic import EARLIEST_TIME, Name, Time
+from fleetmeter_core.settings import time_zone
+
+# Above this, a day's picoseconds times the hourly picos would not fit in 128 bits.
+NODE_PER_HOUR_MAX = 10**9
+
+Month = Annotated[str, Meta(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])\Z")]
+Meter = Literal["seconds", "input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens"]
+
+
+class NodeCost(ControlEvent, tag="node_cost", kw_only=True):
+    """What a node's hardware costs from `valid_from` until `valid_until` or the node's next record, if sooner."""
+
+    node: Name
+    per_gpu_hour: Decimal
+    gpus: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    valid_from: Time
+    valid_until: Time | None = None
+
+    def __post_init__(self) -> None:
+        check_amount("per_gpu_hour", self.per_gpu_hour)
+        if self.per_hour >= NODE_PER_HOUR_MAX:
+            raise ValueError(f"a node must cost less than {NODE_PER_HOUR_MAX:,} an hour")
+        if self.valid_from < EARLIEST_TIME:
+            raise ValueError(f"a node's cost cannot start before {EARLIEST_TIME.year}")
+        if self.valid_until is not None and self.valid_until < self.valid_from:
+            raise ValueError("a node's cost cannot end before it starts")
+
+    @property
+    def per_hour(self) -> Decimal:
+        return self.per_gpu_hour * self.gpus
+
+
+class Figures(NamedTuple):
+    """What a statement's line adds up. On a correction each is a change, and may be negative."""
+
+    calls: int = 0
+    unpriced_calls: int = 0
+    estimated_calls: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    estimated_tokens: int = 0
+    microseconds: int = 0
+    gpu_microseconds: int = 0
+    charges_picos: int = 0
+    gpu_picos: int = 0
+    # The line's part of the idle cost, were that shared out. The idle line keeps that of nodes which nobody used.
+    idle_picos: int = 0
+    charges_cents: int = 0
+    gpu_cents: int = 0
+    idle_cents: int = 0
+
+
+class Payer(NamedTuple):
+    """All null for idle time."""
+
+    tenant: str | None = None
+    provider: str | None = None
+    model: str | None = None
+
+
+class Rate(NamedTuple):
+    meter: Meter
+    # Picos for a second, or for a million tokens.
+    picos: int
+    # The date of the price that set it. A local model that has none is free.
+    valid_from: Time | None
+
+
+class Line(NamedTuple):
+    # When the calls ended. A line of an earlier month than its statement's is a correction.
+    month: Month
+    payer: Payer
+    figures: Figures
+    # The microseconds or tokens that were charged at each rate.
+    metered: tuple[tuple[Rate, int], ...]
+
+
+class Closing(ControlEvent, tag="closing", kw_only=True):
+    """A month's statement, with all that its exports show."""
+
+    month: Month
+    since: Time
+    until: Time
+    currency: Name
+    timezone: Name
+    issuer: Name
+    lines: tuple[Line, ...]
+    # For each month that this brought up to date, a digest of what its figures were made from.
+    digests: dict[Month, str]
+
+    def __post_init__(self) -> None:
+        time_zone(self.timezone)
+
+
+def node_history(costs: Iterable[NodeCost], node: str) -> list[NodeCost]:
+    """A node's records by date, less those that a correction replaced. `costs` are in the order of `set_at`."""
+    standing = {cost.valid_from: cost for cost in costs if cost.node == node}
+    return [standing[start] for start in sorted(standing)]
+
+
+def node_cost_at(costs: Iterable[NodeCost], node: str, at: datetime) -> NodeCost | None:
+    begun = [cost for cost in node_history(costs, node) if cost.valid_from <= at]
+    return begun[-1] if begun and (begun[-1].valid_until is None or at < begun[-1].valid_until) else None

@@ -1,7 +1,0 @@
-"""Kafka, as the shipper, the worker and the health check use it. It is slow to import, so import it only for use."""
-
-from fleetmeter_core.kafka.failures import KafkaUnavailable, Outage
-from fleetmeter_core.kafka.security import security_options
-from fleetmeter_core.kafka.topic import TooLarge, Topic, check_reachable
-
-__all__ = ["KafkaUnavailable", "Outage", "TooLarge", "Topic", "check_reachable", "security_options"]

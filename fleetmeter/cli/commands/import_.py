@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from fleetmeter.cli.file_options import file_options
+from fleetmeter.cli.options import with_settings
+from fleetmeter.cli.output import say
+from fleetmeter_core.text import counted
+
+if TYPE_CHECKING:
+    from fleetmeter.cli.importer import Summary
+    from fleetmeter_core.settings import Settings
+    from fleetmeter_producers.imports.fields import Layout
+    from fleetmeter_producers.imports.source import Source
+    from fleetmeter_producers.imports.usage import UsageLog
+    from fleetmeter_warehouse.columns import Flags
+
+_LISTED_MAX = 10
+
+
+@click.command("import")
+@click.option("--dry-run", is_flag=True, help="Say what would happen, and store nothing.")
+@click.option("--undo", is_flag=True, help="Take an import's calls out of the books. FILE may be the import's id.")
+@click.option("--tz", default="UTC", show_default=True, metavar="ZONE", help="The zone of times that name none.")
+@with_settings
+@file_options
+def command(settings: Settings, source: Source, layout: Layout, dry_run: bool, undo: bool) -> None:
+    """Store the calls in a usage log: CSV, JSON Lines, Parquet, a workbook, or Fleetmeter's own events.
+
+    A row needs ended_at, tenant, provider, model and node. The same file again, or a longer copy, doubles nothing.
+
+    \b
+    fleetmeter import usage.csv --map ended_at=Time --map input_tokens=Prompt --map output_tokens=Reply \\
+        --set tenant=acme --set provider=openai --set model=gpt-5 --set node=history
+    fleetmeter import usage.csv --undo
+    """
+    from fleetmeter.cli.importer import Import
+    from fleetmeter.cli.progress import progress_bar
+    from fleetmeter_control.operations.store import Writer
+
+    if undo:
+        say(_undo(settings, source, layout, dry_run))
+        return
+    job = Import(source, layout)
+    with progress_bar("Reading") as progress, Writer(settings) as writer:
+        summary = job.run(writer, progress, dry_run=dry_run)
+        progress("Packing", 1)
+    say(*_summary_lines(summary, dry_run), *_column_notes(job.log))
+    zone_is_default = click.get_current_context().get_parameter_source("tz") is click.core.ParameterSource.DEFAULT
+    if job.log and job.log.times_lack_zone and zone_is_default and (zone := settings.billing.timezone) != "UTC":
+        click.echo(f"Its times name no zone, and were taken as UTC. If they are local, undo this and give --tz {zone}.")
+    if summary.stored and not dry_run:
+        click.echo(f"To take its calls out again: fleetmeter import --undo {summary.import_id}")
+
+
+def _undo(settings: Settings, target: Source, layout: Layout, dry_run: bool) -> str:
+    from fleetmeter.cli.importer import undo
+    from fleetmeter.cli.price_text import signed_money
+    from fleetmeter_control.operations.store import Writer
+
+    with Writer(settings) as writer:
+        import_id, calls, result = undo(writer, target, layout, dry_run=dry_run)
+    if result is None:
+        return f"Would take out the {counted(calls, 'call')} of import {import_id}."
+    change = signed_money(result.cost_change, settings)
+    return f"Took out the {counted(result.voided_calls, 'call')} of import {import_id}. Charges changed by {change}."
+
+
+def _summary_lines(summary: Summary, dry_run: bool) -> Iterator[str]:
+    repeated, rejected = int(summary.is_repeated.sum()), len(summary.rejected)
+    counts = (
+        f"{summary.stored:,} {'would be stored' if dry_run else 'stored'}, {repeated:,} repeated, {rejected:,} rejected"
+    )
+    yield f"{counted(summary.stored + repeated + rejected, 'row')}: {counts}."
+    if repeated:
+        yield f"Repeated, and counted once: line{'s' * (repeated > 1)} {_runs(summary.is_repeated)}."
+    for line in sorted(summary.rejected)[:_LISTED_MAX]:
+        yield f"Rejected line {line}: {summary.rejected[line]}."
+    if rejected > _LISTED_MAX:
+        listing = "" if dry_run else """: fleetmeter sql "SELECT origin, reason FROM rejects\""""
+        yield f"{rejected - _LISTED_MAX:,} more were rejected{listing}"
+    if summary.repriced_calls:
+        yield f"Its prices changed the cost of {counted(summary.repriced_calls, 'earlier call')}."
+
+
+def _runs(is_marked: Flags) -> str:
+    """Such as `2-40, 45`."""
+    import numpy as np
+
+    edges = np.flatnonzero(np.diff(is_marked, prepend=False, append=False)).reshape(-1, 2)
+    runs = [f"{start}-{end - 1}" if end - start > 1 else str(start) for start, end in edges[:_LISTED_MAX].tolist()]
+    return ", ".join(runs) + " and more" * (len(edges) > _LISTED_MAX)
+
+
+def _column_notes(log: UsageLog | None) -> Iterator[str]:
+    if log and log.unread_columns:
+        more = "..." * (len(log.unread_columns) > 2 * _LISTED_MAX)
+        yield f"Columns left out: {', '.join(log.unread_columns[: 2 * _LISTED_MAX])}{more}."
+    if log and not log.has_tokens:
+        yield "No column gave tokens. If one holds them, name it: --map input_tokens=COLUMN --map output_tokens=COLUMN."

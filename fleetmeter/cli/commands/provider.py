@@ -1,0 +1,102 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fleetmeter.cli.options import common_options, with_settings
+from fleetmeter.cli.output import say
+
+if TYPE_CHECKING:
+    from fleetmeter_core.price_book import PriceBook
+    from fleetmeter_core.price_changes import PriceChange
+    from fleetmeter_core.settings import Settings
+
+
+@click.group("provider")
+@common_options
+def command() -> None:
+    """Record what a provider's models can do and what they cost.
+
+    \b
+    fleetmeter provider model local smol --capabilities tools --context-window 128k --per-second 0.0004
+    """
+
+
+@command.command("model")
+@click.argument("provider")
+@click.argument("model")
+@click.option("--capabilities", metavar="LIST", help="Such as tools,vision.")
+@click.option("--context-window", metavar="TOKENS", help="Such as 128k, which is 128,000.")
+@click.option("--per-second", metavar="AMOUNT", help="For each second from a call's send to its end.")
+@click.option("--per-million-input", metavar="AMOUNT", help="For a million prompt tokens.")
+@click.option("--per-million-cached", metavar="AMOUNT", help="For a million read from the cache. Else the input rate.")
+@click.option("--per-million-cache-write", metavar="AMOUNT", help="For a million written to it. Else the input rate.")
+@click.option("--per-million-output", metavar="AMOUNT", help="For a million reply tokens.")
+@click.option("--above-input-tokens", metavar="TOKENS", help="Make these token rates those of longer prompts alone.")
+@click.option("--tenant", help="For this tenant only.")
+@click.option("--node", help="On this node only.")
+@click.option("--from", "start", metavar="WHEN", help="A date or a time in the billing zone.  [default: now]")
+@with_settings
+def record_model(
+    settings: Settings,
+    provider: str,
+    model: str,
+    tenant: str | None,
+    node: str | None,
+    start: str | None,
+    **options: str | None,
+) -> None:
+    """Record a model and its price. Options left out keep their values, and `none` takes one away.
+
+    A back-dated or corrected price re-prices the calls that it applies to.
+
+    \b
+    fleetmeter provider model local smol --capabilities tools --context-window 128k --per-second 0.0004
+    fleetmeter provider model openai gpt-5 --per-million-input 1.25 --per-million-output 10 --from 2026-12-01
+    """
+    from fleetmeter.cli.price_effects import start_time, store_prices
+    from fleetmeter_control.operations.store import Writer
+    from fleetmeter_core.price_book import Scope
+    from fleetmeter_core.price_changes import PriceChange
+
+    stated = {name: _value(name, text, settings) for name, text in options.items() if text is not None}
+    threshold = stated.pop("above_input_tokens", None)
+    change = PriceChange(Scope(provider, model, tenant, node), start_time(start, settings), stated, threshold)
+    with Writer(settings) as writer:
+        _, effects = store_prices(writer, [change], settings)
+        book = writer.step.ledger.snapshot().price_book
+    say(*_description(change, book, settings), *effects)
+
+
+def _value(name: str, text: str, settings: Settings) -> Any:
+    from fleetmeter.cli.price_text import amount
+    from fleetmeter_core.errors import FleetmeterError
+    from fleetmeter_core.price_changes import capabilities_in
+    from fleetmeter_producers.imports.cells import Conventions
+
+    option = f"--{name.replace('_', '-')}"
+    if name == "capabilities":
+        return capabilities_in(text)
+    if name.startswith("per_"):
+        return amount(text, option)
+    try:
+        return Conventions(settings.billing.zone, decimal_mark=".").size(text)
+    except ValueError:
+        raise FleetmeterError(f"{option}: {text!r} is not a number of tokens, such as 8192 or 128k.") from None
+
+
+def _description(change: PriceChange, book: PriceBook, settings: Settings) -> Iterator[str]:
+    from datetime import UTC, datetime
+
+    from fleetmeter.cli.price_text import record_lines, scope_text, time_text
+    from fleetmeter_core.price_changes import charges_alike
+
+    price = book.record_at(change.scope, change.valid_from or datetime.now(UTC))
+    assert price
+    later = (other for other in book.histories[change.scope] if other.valid_from > price.valid_from)
+    successor = next((other for other in later if not charges_alike(price, other)), None)
+    until = f" until {time_text(successor.valid_from, settings)}, when another price takes over" if successor else ""
+    yield f"{scope_text(change.scope)}, from {time_text(price.valid_from, settings)}{until}:"
+    yield from record_lines(price, settings)

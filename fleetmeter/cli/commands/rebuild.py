@@ -1,0 +1,34 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from fleetmeter.cli.options import with_settings
+
+if TYPE_CHECKING:
+    from fleetmeter_core.settings import Settings
+
+
+@click.command()
+@with_settings
+def command(settings: "Settings") -> None:
+    """Derive costs, aggregates and caps again from the stored events.
+
+    It is safe while traffic flows, and when stopped halfway.
+    """
+    from fleetmeter.cli.progress import progress_bar
+    from fleetmeter.ledgers import open_ledger
+    from fleetmeter_streams.rebuild import rebuild
+    from fleetmeter_streams.step import Step
+    from fleetmeter_warehouse.ledger import by_day
+
+    day_count = len(by_day(open_ledger(settings).snapshot().files("call")))
+    step, days = Step(settings), []
+    with progress_bar("Rebuilding") as progress:
+        for day in rebuild(step.ledger, settings.aimd):
+            days.append(day)
+            progress("Rebuilding", len(days) / max(day_count, 1))
+    step.settle()
+    calls = sum(file.rows for file in step.ledger.snapshot().files("call"))
+    repriced, change = sum(day.repriced_calls for day in days), sum(day.cost_change for day in days)
+    outcome = f"{repriced:,} changed their cost, by {change:+f} in all" if repriced else "No cost changed"
+    click.echo(f"Rebuilt {calls:,} calls. {outcome}.")

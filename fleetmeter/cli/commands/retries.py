@@ -1,0 +1,80 @@
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fleetmeter.cli.options import with_settings
+from fleetmeter.cli.output import format_option, harmless, print_rows, range_options, reading, table_text
+
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
+    import pyarrow as pa
+
+    from fleetmeter_core.settings import Settings
+    from fleetmeter_warehouse.reports.ranges import TimeRange
+
+
+@click.command()
+@click.option("--by", default="model,node,tenant", show_default=True, help="Any of these three.")
+@click.option("--tenant", help="Only this tenant's calls.")
+@format_option
+@with_settings
+@range_options()
+def command(settings: "Settings", period: "TimeRange", by: str, tenant: str | None, output_format: str) -> None:
+    """Show what retries cost, and flag a server whose retries stopped reusing its cache.
+
+    Without --since it looks at the week up to the newest call.
+
+    \b
+    fleetmeter retries --since 24h --by model,node
+    """
+    from fleetmeter_warehouse.reports.capacity.retries import parse_groups, retries
+
+    groups = parse_groups(by)
+    with reading(settings) as reader:
+        answer = retries(reader, period, groups, tenant)
+    if output_format != "table":
+        print_rows(answer.rows, output_format, period.zone)
+        return
+    rows = answer.rows.to_pylist()
+    calls, retried = (sum(row[name] for row in rows) for name in ("calls", "retries"))
+    if retried:
+        click.echo(table_text(_readable([row for row in rows if row["retries"]], groups), period.zone) + "\n")
+    click.echo(f"{retried:,} of {calls:,} calls were retries.")
+    if any(row["estimated"] for row in rows):
+        click.echo("~ is estimated from the time to the first token, since the server reports no cache hits.")
+    for cache in answer.extras["caches"]:
+        if cache["cache"] != "reused":
+            click.echo(_warning(cache, period.zone))
+
+
+def _readable(rows: list[dict[str, Any]], groups: Sequence[str]) -> "pa.Table":
+    import pyarrow as pa
+
+    def rounded(value: Any, places: int) -> Any:
+        return None if value is None else round(value, places)
+
+    def reprocessed(row: dict[str, Any]) -> str | None:
+        share = row["reprocessed_share"]
+        return None if share is None else f"{'~' * row['estimated']}{row['reprocessed_tokens']:,} ({share:.0%})"
+
+    return pa.Table.from_pylist(
+        [
+            {name: row[name] for name in (*groups, "retries")}
+            | {"rate": f"{row['retry_rate']:.1%}", "prompt tokens again": reprocessed(row)}
+            | {"wasted GPU-s": rounded(row["wasted_gpu_seconds"], 1), "their cost": rounded(row["wasted_gpu_cost"], 4)}
+            | {"wasted charges": rounded(row["wasted_cost"], 4), "retry/first": rounded(row["retry_cost_ratio"], 2)}
+            | {"cache": row["cache"]}
+            for row in rows
+        ]
+    )
+
+
+def _warning(cache: dict[str, Any], zone: "ZoneInfo") -> str:
+    stack = harmless(f"Retries of {cache['model']} on {cache['node']}")
+    if since := cache["cache_stopped_since"]:
+        return (
+            f"{stack} stopped reusing the cache at {since.astimezone(zone):%Y-%m-%d %H:%M %Z}. Find what changed then."
+        )
+    return f"{stack} do not reuse the cache. Check that the server's prompt caching is on."

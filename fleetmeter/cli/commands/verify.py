@@ -1,0 +1,46 @@
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import click
+
+from fleetmeter.cli.options import with_settings
+from fleetmeter.cli.output import say
+
+if TYPE_CHECKING:
+    from fleetmeter_core.settings import Settings
+
+
+@click.command()
+@with_settings
+@click.option("--since", metavar="WHEN", help="Check only from a date, a time, or 168h ago.")
+def command(settings: "Settings", since: str | None) -> None:
+    """Check the books, and exit with 1 if anything is wrong.
+
+    Each event must be stored once, each aggregate must equal its calls, each cost must equal its price, and no
+    record of Kafka or the spool may have been skipped.
+    """
+    from itertools import chain
+
+    from fleetmeter.ledgers import open_ledger
+    from fleetmeter_core.text import counted
+    from fleetmeter_streams.verify import differences, gaps_ahead
+    from fleetmeter_transport.spool import lanes
+    from fleetmeter_warehouse.reports.ranges import parse_time
+
+    start = None if since is None else parse_time("since", since, settings.billing.zone, datetime.now(UTC))
+    ledger = open_ledger(settings)
+    if settings.kafka.servers:
+        from fleetmeter_streams.kafka.losses import losses_ahead
+
+        gaps = losses_ahead(ledger, settings.kafka)
+    else:
+        gaps = list(gaps_ahead(ledger, lanes(settings.spool_dir)))
+    snapshot = ledger.snapshot()
+    found = 0
+    for difference in chain(gaps, differences(snapshot, start)):
+        found += 1
+        say(difference)
+    if found:
+        raise click.ClickException(f"The books are wrong in {counted(found, 'way')}.")
+    calls = sum(file.rows for file in snapshot.files("call", start))
+    click.echo(f"The books are right: {calls:,} calls, each stored once and priced, with their aggregates and no gap.")

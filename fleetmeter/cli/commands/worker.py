@@ -1,0 +1,35 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from fleetmeter.cli.options import with_settings
+
+if TYPE_CHECKING:
+    from fleetmeter_core.settings import Settings
+
+
+@click.command("worker")
+@click.option("--drain", is_flag=True, help="Store what is waiting now, then exit.")
+@click.option(
+    "--accept-loss",
+    is_flag=True,
+    help="Note in `rejects` that Kafka lost records before they were read, drain what is left, then exit.",
+)
+@with_settings
+def command(settings: "Settings", drain: bool, accept_loss: bool) -> None:
+    """Check, deduplicate and price events, and store them in the ledger.
+
+    It reads Kafka if there is one, and otherwise the spool in the data folder. Workers on one Kafka and one ledger
+    share the topic's partitions.
+
+    \b
+    fleetmeter worker --kafka kafka.internal:9092
+    """
+    from fleetmeter.runtime.worker import work_embedded, work_on_kafka
+
+    if settings.kafka.servers:
+        work_on_kafka(settings, drain=drain or accept_loss, accept_loss=accept_loss)
+    elif accept_loss:
+        raise click.UsageError("--accept-loss is for records that Kafka lost, so it needs --kafka.")
+    else:
+        work_embedded(settings, drain=drain)

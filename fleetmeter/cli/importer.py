@@ -1,0 +1,182 @@
+"""Running an import against the ledger, and undoing one."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from fleetmeter.cli.progress import Progress
+from fleetmeter_control.operations.store import Writer
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.prices import Void
+from fleetmeter_producers.imports.events import event_shipments, holds_events
+from fleetmeter_producers.imports.fields import Layout
+from fleetmeter_producers.imports.prefetch import read_ahead
+from fleetmeter_producers.imports.shipment import Shipment
+from fleetmeter_producers.imports.source import FAULTS_MAX, Lines, Source
+from fleetmeter_producers.imports.usage import UsageLog
+from fleetmeter_streams.maintenance import Upkeep
+from fleetmeter_streams.rejects import known_fields
+from fleetmeter_streams.step import BATCH_BYTES_MAX, Reject, Result
+from fleetmeter_warehouse.columns import Flags
+from fleetmeter_warehouse.ledger import Ledger, Snapshot
+
+_IMPORTS_LISTED_MAX = 10
+_IMPORT_ID = re.compile(r',"import_id":"[^"]*"')
+
+
+@dataclass
+class Summary:
+    import_id: str
+    stored: int = 0
+    repriced_calls: int = 0
+    # By line of the file.
+    is_repeated: Flags = field(default_factory=lambda: np.zeros(0, bool))
+    rejected: dict[int, str] = field(default_factory=dict)
+
+    def note_repeats(self, lines: Lines) -> None:
+        if (shortfall := int(lines.max(initial=0)) + 1 - len(self.is_repeated)) > 0:
+            self.is_repeated = np.pad(self.is_repeated, (0, shortfall))
+        self.is_repeated[lines] = True
+
+
+class Import:
+    def __init__(self, source: Source, layout: Layout) -> None:
+        self._source, self._layout = source, layout
+        self.log = None if holds_events(source) else UsageLog(source, layout)
+        if self.log is None and (layout.mapped or layout.constants):
+            raise source.refusal("it holds Fleetmeter's own events, which take no --map or --set.")
+
+    def run(self, writer: Writer, progress: Progress, *, dry_run: bool) -> Summary:
+        snapshot = writer.step.ledger.snapshot()
+        summary = Summary(_next_id(snapshot, f"{self._digest}-{_layout_digest(self._source, self._layout)}"))
+        earlier = self._earlier_rejects(snapshot)
+        if self.log is None:
+            shipments = event_shipments(self._source, summary.import_id, BATCH_BYTES_MAX)
+        else:
+            shipments = self.log.shipments(summary.import_id, BATCH_BYTES_MAX, lambda share: progress("Reading", share))
+        with _packing_meanwhile(writer.step.ledger) as pack:
+            for shipment in read_ahead(shipments):
+                self._store(writer, shipment, summary, earlier, dry_run)
+                progress("Checking" if dry_run else "Storing", shipment.share_done)
+                if summary.stored and not dry_run:
+                    pack()
+        return summary
+
+    @cached_property
+    def _digest(self) -> str:
+        return _file_digest(self._source.path)
+
+    def _store(self, writer: Writer, shipment: Shipment, summary: Summary, earlier: set[Reject], dry_run: bool) -> None:
+        starts = list(accumulate((record.lines.count(b"\n") for record in shipment.records), initial=0))
+        place = f"{self._source.path.name} ({self._digest}), line"
+        own = [
+            Reject(why, f"{place} {line}", known_fields(cells) if cells else None)
+            for line, why, cells in shipment.faults
+        ]
+        result = writer.store(
+            shipment.records,
+            lambda record, line: f"{place} {shipment.lines[starts[record] + line - 1]}",
+            rejects=own,
+            is_known=lambda reject: _by_line(reject) in earlier,
+            dry_run=dry_run,
+        )
+        summary.stored += result.stored
+        summary.repriced_calls += result.repriced_calls
+        summary.note_repeats(shipment.lines[result.repeated_lines])
+        for reject in result.rejects:
+            summary.rejected.setdefault(int(_by_line(reject).origin), reject.reason)
+        if len(summary.rejected) > FAULTS_MAX and shipment.share_done < 1:
+            line = min(summary.rejected)
+            kept = f" The {summary.stored:,} rows stored so far are import {summary.import_id}." * (not dry_run)
+            raise self._source.refusal(
+                f"stopped after {FAULTS_MAX:,} rejects. Line {line}: {summary.rejected[line]}.{kept}"
+            )
+
+    def _earlier_rejects(self, snapshot: Snapshot) -> set[Reject]:
+        """Those of this file under any name, and of a shorter copy under this name."""
+        found = set()
+        for file in snapshot.files("reject"):
+            rows = snapshot.store.read(file, ["reason", "origin", "fields"])
+            same_name = pc.starts_with(rows["origin"], f"{self._source.path.name} (")
+            ours = rows.filter(pc.or_(same_name, pc.match_substring(rows["origin"], f"({self._digest})")))
+            found |= {_by_line(Reject(**row)) for row in ours.to_pylist()}
+        return found
+
+
+def undo(writer: Writer, target: Source, layout: Layout, *, dry_run: bool) -> tuple[str, int, Result | None]:
+    """Void the import of a file, or the one that has its name as an id. Gives the id, its calls, and what changed."""
+    standing = _calls_by_import(writer.step.ledger.snapshot())
+    name = str(target.path)
+    matches = [name] if name in standing else []
+    if not matches and target.path.is_file():
+        digest = _file_digest(target.path)
+        matches = [import_id for import_id in standing if import_id.startswith(f"{digest}-")]
+        exact = f"{digest}-{_layout_digest(target, layout)}-"
+        matches = [import_id for import_id in matches if import_id.startswith(exact)] or matches
+    if len(matches) != 1:
+        listed = [f"{id_} ({standing[id_]:,} calls)" for id_ in (matches or list(standing))[-_IMPORTS_LISTED_MAX:]]
+        problem = (
+            f"{name} was imported in several ways" if matches else f"No stored call comes from {name} as it is now"
+        )
+        raise FleetmeterError(f"{problem}." + f" Give --undo one of these ids: {', '.join(listed)}." * bool(listed))
+    [import_id] = matches
+    return import_id, standing[import_id], None if dry_run else writer.store_events([Void(import_id=import_id)])
+
+
+def _calls_by_import(snapshot: Snapshot) -> dict[str, int]:
+    """Those that were written last come last."""
+    counts: dict[str, int] = {}
+    for file in sorted(snapshot.files("call"), key=lambda file: file.written_at_ms):
+        for entry in snapshot.store.read(file, ["import_id"])[0].drop_null().value_counts().to_pylist():
+            counts[entry["values"]] = counts.pop(entry["values"], 0) + entry["counts"]
+    return counts
+
+
+def _next_id(snapshot: Snapshot, stem: str) -> str:
+    """The same for the same file read the same way, so that an import that was stopped goes on as one, until undone."""
+    voided = {void.import_id for void in snapshot.controls(Void)}
+    return next(id_ for attempt in range(1, len(voided) + 2) if (id_ := f"{stem}-{attempt}") not in voided)
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
+def _layout_digest(source: Source, layout: Layout) -> str:
+    given = layout.conventions
+    choices = (sorted(layout.mapped.items()), sorted(layout.constants.items()), source.sheet, source.encoding)
+    text = repr((*choices, given.zone.key, given.time_format, given.decimal_mark))
+    return hashlib.sha256(text.encode()).hexdigest()[:6]
+
+
+def _by_line(reject: Reject) -> Reject:
+    """With only its line as its origin, and without the import's id, which a longer copy does not share."""
+    fields = reject.fields and _IMPORT_ID.sub("", reject.fields)
+    return Reject(reject.reason, reject.origin.rpartition(" ")[2], fields)
+
+
+@contextlib.contextmanager
+def _packing_meanwhile(ledger: Ledger) -> Iterator[Callable[[], None]]:
+    """Gives a way to start a round of packing on another core, unless one is under way."""
+    upkeep = Upkeep(ledger)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(bool)
+
+        def pack() -> None:
+            nonlocal running
+            if running.done():
+                running.result()
+                running = pool.submit(upkeep.work)
+
+        yield pack
+    running.result()

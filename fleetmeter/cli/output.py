@@ -1,0 +1,129 @@
+"""What the report commands share: their options, a reader, and printing rows."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fleetmeter.cli.options import Command
+
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
+    import pyarrow as pa
+
+    from fleetmeter_core.settings import Settings
+    from fleetmeter_warehouse.reports.reader import Reader
+
+# What could move a terminal's cursor, or reorder the text around it.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+FORMATS = ("table", "csv", "json")
+
+format_option = click.option(
+    "--format", "output_format", type=click.Choice(FORMATS), default="table", show_default=True
+)
+
+
+def range_options(since: str | None = None) -> Callable[[Command], Command]:
+    """--since, --until and --tz, which the command gets as `period`. It goes right below `with_settings`."""
+
+    def decorate(function: Command) -> Command:
+        @click.option("--since", default=since, show_default=True, metavar="WHEN", help="A date, a time, or 168h.")
+        @click.option("--until", metavar="WHEN", help="Where the range ends, itself not included.")
+        @click.option("--tz", metavar="ZONE", help="Such as Europe/Budapest.  [default: the billing zone]")
+        @functools.wraps(function)
+        def run(settings: Settings, since: str | None, until: str | None, tz: str | None, **options: Any) -> Any:
+            from fleetmeter_warehouse.reports.ranges import parse_range
+
+            return function(settings, period=parse_range(since, until, tz or settings.billing.timezone), **options)
+
+        return run
+
+    return decorate
+
+
+@contextlib.contextmanager
+def reading(settings: Settings) -> Iterator[Reader]:
+    """A reader of the newest snapshot, with no limits."""
+    from fleetmeter.ledgers import open_ledger, warn_of_unread_events
+    from fleetmeter_warehouse.reports.reader import Database, Reader
+
+    ledger = open_ledger(settings)
+    warn_of_unread_events(settings, ledger)
+    with Reader(Database(ledger)) as reader:
+        yield reader
+
+
+def print_rows(rows: pa.Table | pa.RecordBatchReader, output_format: str, zone: ZoneInfo) -> None:
+    """CSV and JSON can be printed from a stream of any length."""
+    from fleetmeter_warehouse.reports.formats import csv_parts, json_parts
+
+    if output_format == "table":
+        click.echo(table_text(rows, zone))
+        return
+    for part in csv_parts(rows, zone) if output_format == "csv" else chain(json_parts(rows, zone), [b"\n"]):
+        # A file or a pipe gets the text as it is.
+        click.echo(harmless_lines(part.decode()) if sys.stdout.isatty() else part, nl=False)
+
+
+def table_text(rows: pa.Table, zone: ZoneInfo) -> str:
+    """Aligned columns that are never cut or wrapped, with the numbers to the right."""
+    from rich.cells import cell_len
+
+    from fleetmeter_warehouse.reports.formats import is_numeric, plain_rows
+
+    columns = list(zip(*plain_rows(rows, zone), strict=True)) or [()] * rows.num_columns
+    padded = []
+    for column, values in zip(rows.schema, columns, strict=True):
+        numeric = is_numeric(column.type)
+        cells = [harmless(column.name), *(_numbers(values) if numeric else map(_text, values))]
+        width = max(map(cell_len, cells))
+        cells.insert(1, "-" * width)
+        gaps = (" " * (width - cell_len(cell)) for cell in cells)
+        padded.append([gap + cell if numeric else cell + gap for gap, cell in zip(gaps, cells, strict=True)])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+
+
+def harmless(text: str) -> str:
+    """Users' text for a terminal: on one line, with its control characters spelt out."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def say(*lines: str, err: bool = False) -> None:
+    """Print lines that may hold users' text."""
+    for line in lines:
+        click.echo(harmless(line), err=err)
+
+
+def harmless_lines(text: str) -> str:
+    return "\n".join(map(harmless, re.split("\r?\n", text)))
+
+
+def _text(value: object) -> str:
+    from fleetmeter_warehouse.reports.formats import cell_text
+
+    return "-" if value is None else harmless(cell_text(value))
+
+
+def _numbers(values: tuple[Any, ...]) -> list[str]:
+    """With as many places as the column needs. Only floats are rounded, to six figures or two places."""
+    from decimal import Decimal
+
+    def exact(value: Any) -> Decimal:
+        return Decimal((f"{value:.6g}" if abs(value) < 1e4 else f"{value:.2f}") if isinstance(value, float) else value)
+
+    if any(isinstance(value, float) and value and not 1e-9 < abs(value) < 1e18 for value in values):
+        return list(map(_text, values))
+    numbers = [None if value is None else exact(value) for value in values]
+    places = max((len(f"{number:f}".partition(".")[2].rstrip("0")) for number in numbers if number), default=0)
+    if any(isinstance(value, str) for value in values):
+        places = max(places, 2)
+    return ["-" if number is None else f"{number:,.{places}f}" for number in numbers]

@@ -1,0 +1,1 @@
+"""Fleetmeter's processes: the supervisor, the worker and the demo."""

@@ -1,0 +1,142 @@
+"""The demo: simulated model servers and clients around the real proxy, worker and API."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shlex
+import socket
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import aiohttp
+import click
+
+from fleetmeter.cli.output import reading
+from fleetmeter.cli.usage_text import usage_text
+from fleetmeter.config import read_settings
+from fleetmeter.runtime.signals import stop_on_signals
+from fleetmeter.runtime.supervisor import Addresses, supervised
+from fleetmeter_control.operations.store import Writer
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.settings import Settings
+from fleetmeter_producers.simulated import SimulatedServer, agents
+from fleetmeter_producers.simulated.fleet import GATEWAY, SERVERS, Server
+from fleetmeter_producers.simulated.history import history
+from fleetmeter_warehouse.ledger import Ledger
+from fleetmeter_warehouse.reports.ranges import TimeRange
+
+BANNER = "Simulated data: this fleet and its prices are made up."
+
+_STORING_TIMEOUT_S = 60
+
+
+def run_demo(*, then_exit: bool, proxy_port: int, api_port: int) -> None:
+    with stop_on_signals() as stop, tempfile.TemporaryDirectory(prefix="fleetmeter-demo-") as folder:
+        click.secho(BANNER, bold=True)
+        asyncio.run(_run(Path(folder), (proxy_port, api_port), stop, then_exit=then_exit))
+
+
+async def _run(folder: Path, ports: tuple[int, int], stop: threading.Event, *, then_exit: bool) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        urls = [(await stack.enter_async_context(SimulatedServer(server.profile))).url for server in SERVERS]
+        config = folder / "fleetmeter.toml"
+        config.write_text(_config_text(folder / "data", urls, *_free_ports(ports)), encoding="utf-8")
+        settings = read_settings(config)
+        ledger = _seed(settings)
+        if stop.is_set():
+            return
+        addresses = await stack.enter_async_context(_fleetmeter_running(settings, config))
+        session = await stack.enter_async_context(aiohttp.ClientSession(addresses.proxy))
+        await _make_live_calls(session, ledger)
+        with reading(settings) as reader:
+            click.echo(f"\nUsage over the week:\n\n{usage_text(reader, TimeRange())}")
+        if then_exit:
+            return
+        click.echo(
+            f"\nDashboard  {addresses.api}\nProxy      {addresses.proxy}/v1\n"
+            f"Try        fleetmeter diagnose --data {shlex.quote(settings.data)}\n"
+            "The fleet keeps calling. Ctrl-C stops it, and deletes its data."
+        )
+        stack.callback(asyncio.create_task(agents.keep_calling(session)).cancel)
+        await asyncio.to_thread(stop.wait)
+
+
+def _seed(settings: Settings) -> Ledger:
+    with Writer(settings) as writer:
+        writer.store(history(datetime.now(UTC)), "demo")
+    click.echo(f"Stored a week of history: {_count_calls(writer.step.ledger):,} calls.")
+    return writer.step.ledger
+
+
+@contextlib.asynccontextmanager
+async def _fleetmeter_running(settings: Settings, config: Path) -> AsyncIterator[Addresses]:
+    """Started and stopped in a thread, since the proxy talks to this loop's servers meanwhile."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("FLEETMETER_")}
+    stack = contextlib.ExitStack()
+    try:
+        processes = supervised(settings, config=str(config), environment=environment)
+        yield await asyncio.to_thread(stack.enter_context, processes)
+    finally:
+        await asyncio.to_thread(stack.close)
+
+
+async def _make_live_calls(session: aiohttp.ClientSession, ledger: Ledger) -> None:
+    before = _count_calls(ledger)
+    made = await agents.call_once(session)
+    try:
+        async with asyncio.timeout(_STORING_TIMEOUT_S):
+            while _count_calls(ledger) < before + made:
+                await asyncio.sleep(0.1)
+    except TimeoutError:
+        raise FleetmeterError(f"The worker did not store the demo's calls in {_STORING_TIMEOUT_S} s.") from None
+    click.echo(f"Sent {made} live calls through the proxy, the spool and the worker.")
+
+
+def _count_calls(ledger: Ledger) -> int:
+    return sum(file.rows for file in ledger.snapshot().files("call"))
+
+
+def _free_ports(wanted: tuple[int, ...]) -> Iterator[int]:
+    # All are held until the last is chosen, so that no two are the same.
+    with contextlib.ExitStack() as held:
+        for port in wanted:
+            try:
+                listener = socket.create_server(("127.0.0.1", port))
+            except OSError:
+                listener = socket.create_server(("127.0.0.1", 0))
+            yield held.enter_context(listener).getsockname()[1]
+
+
+def _config_text(data: Path, urls: list[str], proxy_port: int, api_port: int) -> str:
+    tables = [
+        _table("", data=str(data), node=GATEWAY),
+        _table("[proxy]", port=proxy_port, shutdown_grace_s=0),
+        _table("[api]", port=api_port, banner=BANNER),
+        *map(_upstream_table, SERVERS, urls),
+    ]
+    return "\n".join(tables)
+
+
+def _upstream_table(server: Server, url: str) -> str:
+    return _table(
+        "[[upstream]]",
+        name=server.name,
+        url=url,
+        locality=server.locality,
+        node=server.node,
+        provider=server.provider,
+        credential=server.credential,
+        slots=server.profile.slots if server.is_local else None,
+        hardware=server.hardware,
+        quantization=server.quantization,
+    )
+
+
+def _table(head: str, **values: str | int | None) -> str:
+    # JSON's strings and integers are TOML's too.
+    lines = (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items() if value is not None)
+    return "\n".join([head, *lines, ""])

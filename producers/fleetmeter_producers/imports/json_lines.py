@@ -1,0 +1,109 @@
+"""JSON Lines, in which a nested field is a column such as `usage.prompt_tokens`."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from fleetmeter_producers.imports.headers import HEADER_ROW_MAX
+from fleetmeter_producers.imports.source import (
+    BYTES_PER_BATCH,
+    FAULTS_MAX,
+    ROWS_PER_BATCH,
+    Fault,
+    Rows,
+    Source,
+    Table,
+)
+
+_DEPTH_MAX = 4
+# A longer name is data, such as a prompt used as a key, and each field below it would repeat it.
+_PARENT_NAME_LENGTH_MAX = 512
+
+# Numbers with a fraction stay text, so that no float comes between a price and its digits.
+_decode_object = msgspec.json.Decoder(dict[str, Any], float_hook=str).decode
+_decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def is_json_lines(source: Source) -> bool:
+    top = top_lines(source)
+    if top and (top[0] in ("{", "[") or top[0].startswith("[{")):
+        raise source.refusal("this is one JSON document, not JSON Lines. `jq -c '.[]'` puts each row on a line.")
+    return any(_is_object(line) for line in top)
+
+
+def top_lines(source: Source) -> list[str]:
+    return [line.strip() for line, _ in islice(source.text_lines("replace"), HEADER_ROW_MAX) if not line.isspace()]
+
+
+def json_table(source: Source) -> Table:
+    # A field may first appear on the last line.
+    names: dict[str, None] = {}
+    faults = 0
+    for line, _ in source.text_lines():
+        if isinstance(row := _row(line), dict):
+            names |= dict.fromkeys(row)
+            source.check_width(len(names))
+        elif row and (faults := faults + 1) > FAULTS_MAX:
+            break
+    if not names:
+        raise source.refusal(f"no field can be read: {_row(top_lines(source)[0]) or 'its objects are empty'}.")
+    return Table(list(names), partial(_read, source, list(names)))
+
+
+def _is_object(line: str) -> bool:
+    try:
+        _decode_names(line)
+    except RecursionError:
+        return True
+    except ValueError:
+        return False
+    return True
+
+
+def _row(line: str) -> dict[str, Any] | str | None:
+    """Its fields, or why it has none, or None if it is empty."""
+    if line.isspace():
+        return None
+    try:
+        return _flattened(_decode_object(line))
+    except RecursionError:
+        return "the JSON is nested too deeply"
+    except ValueError:
+        return "the line is not a JSON object"
+
+
+def _flattened(row: dict[str, Any], prefix: str = "", depth: int = 1) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in row.items():
+        if type(value) is dict and depth < _DEPTH_MAX and len(name) <= _PARENT_NAME_LENGTH_MAX:
+            flat |= _flattened(value, f"{prefix}{name}.", depth + 1)
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def _read(source: Source, header: list[str], places: Sequence[int]) -> Iterator[Rows]:
+    names = [header[place] for place in places]
+    rows: dict[int, list[str | None]] = {}
+    faults: list[Fault] = []
+    size = 0
+    for number, (line, share_read) in enumerate(source.text_lines(), 1):
+        if isinstance(row := _row(line), dict):
+            rows[number] = [None if cell is None else str(cell) for cell in map(row.get, names)]
+        elif row:
+            faults.append(Fault(number, row))
+        size += len(line)
+        if len(rows) + len(faults) >= ROWS_PER_BATCH or size >= BYTES_PER_BATCH:
+            yield _batch(rows, len(names), faults, share_read)
+            rows, faults, size = {}, [], 0
+    yield _batch(rows, len(names), faults, 1)
+
+
+def _batch(rows: dict[int, list[str | None]], width: int, faults: list[Fault], share_read: float) -> Rows:
+    columns = [pa.array([row[place] for row in rows.values()], pa.string()) for place in range(width)]
+    return Rows(np.array(list(rows), np.int64), columns, faults, share_read)

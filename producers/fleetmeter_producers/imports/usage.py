@@ -1,0 +1,178 @@
+"""A usage log as call events.
+
+The whole file is read before anything is stored, so one that turns out to be unreadable or ambiguous changes nothing.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib.resources import files as package_files
+from itertools import pairwise
+
+import duckdb
+import msgspec.inspect
+import numpy as np
+import pyarrow as pa
+
+from fleetmeter_core.events.traffic import Call, Event, Timing
+from fleetmeter_core.records import Record
+from fleetmeter_producers.imports.columns import CellKind
+from fleetmeter_producers.imports.fields import Field, FieldReader, Layout
+from fleetmeter_producers.imports.prefetch import read_ahead
+from fleetmeter_producers.imports.shipment import RECORD_BYTES, Shipment
+from fleetmeter_producers.imports.source import FAULTS_MAX, Fault, Source
+
+_MEMORY_LIMIT = "500MB"
+_ROWS_PER_FETCH = 16_384
+_CELL_KINDS: dict[type, CellKind] = {
+    msgspec.inspect.BoolType: "flag",
+    msgspec.inspect.DateTimeType: "time",
+    msgspec.inspect.FloatType: "fraction",
+    msgspec.inspect.IntType: "whole",
+    msgspec.inspect.LiteralType: "keyword",
+    msgspec.inspect.StrType: "text",
+}
+_ALIASES = {
+    "ended_at": ("end_time", "timestamp"),
+    "sent_at": ("start_time",),
+    "input_tokens": ("prompt_tokens",),
+    "output_tokens": ("completion_tokens",),
+}
+# Either stands in for a missing sent_at or ended_at. Each has its length in microseconds.
+_DURATIONS = {"seconds": 1_000_000, "duration_ms": 1_000}
+_DEFAULTS = {"outcome": "'ok'", "tokens_estimated": "false"}
+
+
+def _fields_of(event: type[Event]) -> dict[str, Field]:
+    struct = msgspec.inspect.type_info(event)
+    assert isinstance(struct, msgspec.inspect.StructType)
+    fields = {}
+    for field in struct.fields:
+        assert isinstance(field.type, msgspec.inspect.Metadata)
+        value = field.type.type
+        kind = _CELL_KINDS[type(value.types[0] if isinstance(value, msgspec.inspect.UnionType) else value)]
+        fields[field.name] = Field(kind, field.required and kind != "time", _ALIASES.get(field.name, ()))
+    return {name: field for name, field in fields.items() if name not in ("id", "import_id")}
+
+
+_CALL_FIELDS, _TIMING_FIELDS = _fields_of(Call), _fields_of(Timing)
+FIELDS = {"id": Field("text"), **_CALL_FIELDS, **_TIMING_FIELDS, **dict.fromkeys(_DURATIONS, Field("fraction"))}
+
+
+class UsageLog:
+    def __init__(self, source: Source, layout: Layout) -> None:
+        self._source = source
+        self._reader = FieldReader(source, FIELDS, layout)
+        self._values = _value_sql(self._reader.names)
+        if "ended_at" not in self._values:
+            self._reader.require(["ended_at"])
+        self.unread_columns = self._reader.unread_columns
+        self.has_tokens = not self._values.keys().isdisjoint(("input_tokens", "output_tokens"))
+
+    @property
+    def times_lack_zone(self) -> bool:
+        return self._reader.times_lack_zone
+
+    def shipments(self, import_id: str, bytes_max: int, on_read: Callable[[float], None]) -> Iterator[Shipment]:
+        """The calls in order of time, which keeps the ledger's files few."""
+        with _scratch_database(self._source) as database:
+            count, faults = self._stage(database, on_read)
+            if not count:
+                yield Shipment([], np.empty(0, np.int64), faults, 1)
+                return
+            query = _sql("events").format(events=_events_sql(self._values))
+            fetched = database.sql(query, params={"import_id": import_id}).to_arrow_reader(_ROWS_PER_FETCH)
+            lines_per_call = 1 if self._values.keys().isdisjoint(_TIMING_FIELDS) else 2
+            records, lines, size, done = list[Record](), [], 0, 0
+            for part in fetched:
+                records += (Record(import_id, record) for record in _records(part["events"]))
+                lines.append(np.repeat(part["line"], lines_per_call))
+                size, done = size + part.nbytes, done + len(part)
+                if size + part.nbytes > bytes_max or done == count:
+                    yield Shipment(records, np.concatenate(lines), faults, done / count)
+                    records, lines, size, faults = [], [], 0, []
+
+    def _stage(self, database: duckdb.DuckDBPyConnection, on_read: Callable[[float], None]) -> tuple[int, list[Fault]]:
+        values = ", ".join(f'{value} AS "{name}"' for name, value in self._values.items())
+        staging = _sql("stage").format(values=values, contents=_contents_sql(self._values))
+        count, faults = 0, list[Fault]()
+        for rows, new_faults, share_read in read_ahead(self._reader.batches()):
+            if len(rows):
+                database.register("batch", rows)
+                database.execute(f"{'INSERT INTO staged' if count else 'CREATE TABLE staged AS'} {staging}")
+            count += len(rows)
+            faults += new_faults
+            if len(faults) > FAULTS_MAX:
+                break
+            on_read(share_read)
+        if len(faults) > FAULTS_MAX or (faults and not count):
+            first = min(faults, key=lambda fault: fault.line)
+            extent = f"over {FAULTS_MAX:,} rows cannot" if count else "no row can"
+            raise self._source.refusal(f"{extent} be read, so nothing was stored. Line {first.line}: {first.reason}.")
+        return count, faults
+
+
+@contextlib.contextmanager
+def _scratch_database(source: Source) -> Iterator[duckdb.DuckDBPyConnection]:
+    with (
+        tempfile.TemporaryDirectory(prefix="fleetmeter-") as folder,
+        duckdb.connect(config={"memory_limit": _MEMORY_LIMIT, "temp_directory": folder}) as database,
+    ):
+        try:
+            yield database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
+            cause = str(error).partition("\n")[0]
+            raise source.refusal(f"its rows cannot be sorted in {tempfile.gettempdir()}: {cause}") from None
+
+
+def _sql(name: str) -> str:
+    return (package_files(__package__) / f"{name}.sql").read_text("utf-8")
+
+
+def _value_sql(names: list[str]) -> dict[str, str]:
+    """SQL for each event field that the file's fields give. Times are microseconds since 1970."""
+    values = {"id": "NULL::VARCHAR"} | {name: f'"{name}"' for name in names if name not in _DURATIONS}
+    times = {name: f"epoch_us({name})" for name in ("sent_at", "ended_at") if name in names}
+    duration = next((name for name in _DURATIONS if name in names), None)
+    if duration and len(times) == 1:
+        # An absurd duration must reach the stream's checks, not overflow here.
+        length = f"CAST(round(if(abs({duration}) > 1e10, 1e10, {duration}) * {_DURATIONS[duration]}) AS BIGINT)"
+        [(known, time)] = times.items()
+        times |= {"sent_at": f"{time} - {length}"} if known == "ended_at" else {"ended_at": f"{time} + {length}"}
+    return values | times | {name: f"coalesce({name}, {value})" for name, value in _DEFAULTS.items() if name in names}
+
+
+def _contents_sql(values: dict[str, str]) -> str:
+    """What a row's id is a hash of. Ids are stored for ever, so this text must never change.
+
+    It is `name=value` for each of the call's fields that is neither null nor its default, in order of name. It has no
+    float, whose digits would depend on the library.
+    """
+    names = sorted(values.keys() & _CALL_FIELDS.keys())
+    return ", ".join(f"""'{name}=' || nullif("{name}", {_DEFAULTS.get(name, "NULL")})""" for name in names)
+
+
+def _events_sql(values: dict[str, str]) -> str:
+    def event(start: str, fields: dict[str, Field]) -> str:
+        members = (
+            f""""{name}" := strftime(make_timestamp("{name}"), '%Y-%m-%dT%H:%M:%S.%fZ')"""
+            if field.kind == "time"
+            else f'"{name}" := "{name}"'
+            for name, field in fields.items()
+            if name in values
+        )
+        return f"to_json(struct_pack({start}, id := call_id, {', '.join(members)})), chr(10)"
+
+    events = [event("type := 'call', import_id := $import_id", _CALL_FIELDS)]
+    if not values.keys().isdisjoint(_TIMING_FIELDS):
+        events.append(event("type := 'timing'", _TIMING_FIELDS))
+    return ", ".join(events)
+
+
+def _records(events: pa.Array) -> Iterator[bytes]:
+    """Runs of whole rows, cut straight from the column's memory."""
+    _, offsets_buffer, text = events.buffers()
+    offsets = np.frombuffer(offsets_buffer, np.int32, len(events) + 1, events.offset * 4)
+    cuts = np.unique([*offsets[offsets.searchsorted(np.arange(offsets[0], offsets[-1], RECORD_BYTES))], offsets[-1]])
+    for start, end in pairwise(cuts):
+        yield text[int(start) : int(end)].to_pybytes()

@@ -1,0 +1,139 @@
+"""Checks the books against themselves, one day or one file at a time."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from decimal import Decimal
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fleetmeter_core.records import Log
+from fleetmeter_streams.deduplicate import is_voided
+from fleetmeter_streams.price import costs
+from fleetmeter_streams.restate import FILES_AT_ONCE, Rules
+from fleetmeter_streams.step import GAP_REASON
+from fleetmeter_warehouse.columns import differ, integers
+from fleetmeter_warehouse.kinds import summary_kinds
+from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
+from fleetmeter_warehouse.schema import Kind
+from fleetmeter_warehouse.sql import open_duckdb, scan
+
+_REBUILD = "`fleetmeter rebuild` mends this."
+
+
+def differences(snapshot: Snapshot, since: datetime | None = None) -> Iterator[str]:
+    """A sentence for each thing that is wrong."""
+    all_readable = True
+    pool = ThreadPoolExecutor(FILES_AT_ONCE)
+    try:
+        for readable, found in pool.map(partial(_check_file, snapshot, Rules(snapshot)), snapshot.files("call", since)):
+            all_readable &= readable
+            yield from found
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for file in stray_summaries(snapshot):
+        yield f"{file.path} sums up calls that the ledger does not hold. {_REBUILD}"
+    if all_readable:
+        yield from _repeats(snapshot, since)
+    yield from _recorded_gaps(snapshot, since)
+
+
+def stray_summaries(snapshot: Snapshot) -> list[DataFile]:
+    names = {file.name for file in snapshot.files("call")}
+    return [file for kind in summary_kinds() for file in snapshot.files(kind.name) if file.name not in names]
+
+
+def _check_file(snapshot: Snapshot, rules: Rules, file: DataFile) -> tuple[bool, list[str]]:
+    """Whether it can be read, and what is wrong with it."""
+    try:
+        calls = snapshot.store.read(file)
+    except (OSError, pa.ArrowException) as error:
+        return False, [f"{file.path} cannot be read, and held {file.rows:,} calls: {error}"]
+    found = [*_misfiled(file, calls), *_wrong_costs(file, calls, rules)]
+    for kind in summary_kinds():
+        found += _wrong_summary(snapshot, file, calls, kind)
+    return True, found
+
+
+def _misfiled(file: DataFile, calls: pa.Table) -> Iterator[str]:
+    times_us = integers(calls["ended_at"])
+    if len(calls) != file.rows:
+        yield f"{file.path} holds {len(calls):,} calls, but {file.rows:,} were committed."
+    elif times_us.min() < file.first_us or times_us.max() > file.last_us:
+        yield f"{file.path} holds calls outside the times that were committed for it. {_REBUILD}"
+
+
+def _wrong_costs(file: DataFile, calls: pa.Table, rules: Rules) -> Iterator[str]:
+    if voided := int(is_voided(calls, rules.voided_imports).sum()):
+        yield f"{file.day}: {voided:,} calls of an import that was undone are still in the books. {_REBUILD}"
+    due = costs(calls, rules.book)
+    wrong = pa.table({"tenant": calls["tenant"], "cost": calls["cost"], "due": due}).filter(differ(calls["cost"], due))
+    for row in wrong.group_by("tenant").aggregate([("cost", "sum"), ("due", "sum"), ([], "count_all")]).to_pylist():
+        booked, priced = row["cost_sum"] or Decimal(0), row["due_sum"] or Decimal(0)
+        yield (
+            f"{file.day}: {row['count_all']:,} calls of tenant {row['tenant']!r} are booked at {booked:f}, but their "
+            f"prices give {priced:f}, a difference of {booked - priced:+f}. {_REBUILD}"
+        )
+
+
+def _wrong_summary(snapshot: Snapshot, file: DataFile, calls: pa.Table, kind: Kind) -> Iterator[str]:
+    assert kind.summarize is not None
+    summary = snapshot.summary(file, kind.name)
+    if summary is None:
+        if file.packed or not kind.packed_only:
+            yield f"{file.day}: {file.rows:,} calls are missing from {kind.name}. {_REBUILD}"
+        return
+    try:
+        stored = snapshot.store.read(summary).cast(kind.schema)
+    except (OSError, pa.ArrowException) as error:
+        yield f"{summary.path} cannot be read: {error}. {_REBUILD}"
+        return
+    due = kind.summarize(calls).select(kind.schema.names).cast(kind.schema)
+    if len(stored) != len(due):
+        yield f"{file.day}: {kind.name} has {len(stored):,} rows where the calls give {len(due):,}. {_REBUILD}"
+    elif name := next((name for name in due.column_names if not _same(stored[name], due[name])), None):
+        numeric = any(test(due[name].type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
+        sums = f": {pc.sum(stored[name])} against {pc.sum(due[name])}" if numeric else ""
+        yield f"{file.day}: {kind.name}.{name} differs from the calls{sums}. {_REBUILD}"
+
+
+def _same(stored: pa.ChunkedArray, due: pa.ChunkedArray) -> bool:
+    if pa.types.is_floating(due.type):
+        return bool(np.allclose(stored.to_numpy(), due.to_numpy(), rtol=1e-9, atol=0, equal_nan=True))
+    return bool(stored.equals(due))
+
+
+def _repeats(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:
+    with open_duckdb(snapshot.store.storage) as connection:
+        for kind in ("call", "throttle"):
+            for day, files in by_day(snapshot.files(kind, since)).items():
+                copies = (
+                    f"SELECT id, count(*) - 1 AS extra FROM {scan(snapshot, kind, files)} GROUP BY id, node, ended_at"
+                )
+                [(extra, example)] = connection.sql(
+                    f"SELECT sum(extra), min(id) FROM ({copies}) WHERE extra"
+                ).fetchall()
+                if extra:
+                    yield f"{day}: {extra:,} {kind}s are stored more than once, such as {example!r}."
+
+
+def _recorded_gaps(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:
+    for file in snapshot.files("reject", since):
+        rejects = snapshot.store.read(file, ["rejected_at", "reason", "origin"])
+        for row in rejects.filter(pc.starts_with(rejects["reason"], GAP_REASON)).to_pylist():
+            if since is None or row["rejected_at"] >= since:
+                yield f"{row['rejected_at']:%Y-%m-%d %H:%M:%S}: a gap in {row['origin']}: {row['reason']}."
+
+
+def gaps_ahead(ledger: Ledger, logs: Sequence[Log]) -> Iterator[str]:
+    """Records that are gone from a log although the ledger has not read them."""
+    for log in logs:
+        snapshot = ledger.snapshot()
+        position = snapshot.position(log.name)
+        chunk = log.read_chunk(position or 0, snapshot.mark(log.name), 1)
+        # A worker that has read on meanwhile has released segments with good reason.
+        if chunk and chunk.gap and ledger.snapshot().position(log.name) == position:
+            yield f"A gap in {log.name}: {chunk.gap}."

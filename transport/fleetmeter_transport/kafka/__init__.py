@@ -1,0 +1,7 @@
+"""Kafka, as the shipper, the worker and the health check use it. It is slow to import, so import it only for use."""
+
+from fleetmeter_transport.kafka.failures import KafkaUnavailable, Outage
+from fleetmeter_transport.kafka.security import security_options
+from fleetmeter_transport.kafka.topic import TooLarge, Topic, check_reachable
+
+__all__ = ["KafkaUnavailable", "Outage", "TooLarge", "Topic", "check_reachable", "security_options"]

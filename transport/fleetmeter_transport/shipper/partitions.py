@@ -1,0 +1,150 @@
+"""Keeps the spool's lanes flowing to Kafka."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.records import Record
+from fleetmeter_core.settings import Settings
+from fleetmeter_transport.kafka import Outage, Topic, security_options
+from fleetmeter_transport.shipper.publish import publish
+from fleetmeter_transport.spool import Lane, lanes
+
+POLL_INTERVAL_S = 0.5
+# How often to look for new lanes, and for those whose shipper has died.
+CLAIM_INTERVAL_S = 1
+RETRY_INTERVAL_S = 1.0
+DRAIN_TIMEOUT_S = 10
+# Small enough that encoding it does not hold up a proxy's streams.
+READ_BYTES_MAX = 2**20
+
+log = logging.getLogger(__name__)
+
+
+async def ship(settings: Settings, stop: asyncio.Event, *, drain_timeout_s: float | None = DRAIN_TIMEOUT_S) -> None:
+    """Ship every lane that no other process ships until `stop` is set, then what is left. Outages only delay it."""
+    with contextlib.closing(_Claims(settings.spool_dir)) as claims:
+        async with Topic(settings.kafka) as topic, asyncio.TaskGroup() as tasks:
+            flow = tasks.create_task(_flow(topic, claims, stop))
+            await stop.wait()
+            await asyncio.wait([flow], timeout=drain_timeout_s)
+            flow.cancel()
+        if waiting_bytes := sum(claim.bytes_waiting for claim in claims.held.values()):
+            log.warning("%d bytes of events stay in %s until the next start.", waiting_bytes, settings.spool_dir)
+
+
+def ship_all(settings: Settings) -> None:
+    """Ship what the spool holds now, however long it takes, unless Kafka fails."""
+    stop = asyncio.Event()
+    stop.set()
+    asyncio.run(ship(settings, stop, drain_timeout_s=None))
+
+
+@contextlib.contextmanager
+def shipping(settings: Settings) -> Iterator[None]:
+    """Run `ship` in a thread for the length of the block, if there is a Kafka to ship to."""
+    if not settings.kafka.servers:
+        yield
+        return
+    # A missing password or certificate is an error of the caller's, not of the thread.
+    security_options(settings.kafka)
+    stop, loop = asyncio.Event(), asyncio.new_event_loop()
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(ship(settings, stop))
+
+    thread = threading.Thread(target=run, name="shipper")
+    thread.start()
+    try:
+        yield
+    finally:
+        if thread.is_alive():
+            loop.call_soon_threadsafe(stop.set)
+        thread.join()
+
+
+class _Claim:
+    """A lane that this process ships. Its lock keeps other shippers off until the process ends."""
+
+    def __init__(self, lane: Lane, lock: int) -> None:
+        self.lock = lock
+        self._lane = lane
+        self._position = lane.shipped
+
+    @property
+    def bytes_waiting(self) -> int:
+        return self._lane.bytes_after(self._position)
+
+    async def ship_some(self, topic: Topic) -> bool:
+        """Ship one read, and say whether more may be waiting."""
+        start = self._position
+        # Reading waits for the disk, and this loop may be a proxy's.
+        read = await asyncio.to_thread(self._lane.read, start, READ_BYTES_MAX) if self.bytes_waiting else None
+        if read is None:
+            return False
+        await publish(topic, map(Record, read.keys, read.records))
+        self._position = read.end
+        # A crash here sends these records again, and the stream counts them once.
+        try:
+            self._lane.mark_shipped(read.end)
+        except OSError:
+            # A full disk has no room for the note, and needs the segments deleted all the more.
+            self._lane.release(read.end)
+        # A lane that was never shipped has lost its first segments to the embedded worker, which stored them.
+        if read.gap and start:
+            log.error("Events may be lost: %s.", read.gap)
+        return read.cut_short
+
+
+class _Claims:
+    def __init__(self, spool: Path) -> None:
+        self.held: dict[Lane, _Claim] = {}
+        self._spool = spool
+
+    def renew(self) -> None:
+        for lane in self.held.keys() - (present := set(lanes(self._spool))):
+            os.close(self.held.pop(lane).lock)
+        for lane in present - self.held.keys():
+            lock = os.open(lane.path / "shipper.lock", os.O_WRONLY | os.O_CREAT, 0o644)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(lock)
+            else:
+                self.held[lane] = _Claim(lane, lock)
+
+    def close(self) -> None:
+        while self.held:
+            os.close(self.held.popitem()[1].lock)
+
+
+async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event) -> None:
+    outage = Outage("shipper")
+    claim_due_at_s = 0.0
+    while True:
+        # What was written before the stop is in the spool by the time that a later round reads it.
+        last_round = stop.is_set()
+        pause_s = RETRY_INTERVAL_S
+        with outage.watching((FleetmeterError, OSError)):
+            if last_round or time.monotonic() >= claim_due_at_s:
+                claims.renew()
+                claim_due_at_s = time.monotonic() + CLAIM_INTERVAL_S
+            await topic.partition_count()
+            more = any([await claim.ship_some(topic) for claim in claims.held.values()])
+            outage.ended()
+            if more:
+                continue
+            pause_s = POLL_INTERVAL_S if claims.held else CLAIM_INTERVAL_S
+        if last_round:
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(pause_s):
+                await stop.wait()

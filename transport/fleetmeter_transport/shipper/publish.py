@@ -1,0 +1,60 @@
+"""Records into Kafka, one message each, in compressed batches."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from aiokafka.partitioner import DefaultPartitioner
+
+from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
+from fleetmeter_core.records import Record
+from fleetmeter_transport.kafka import KafkaUnavailable, TooLarge, Topic
+from fleetmeter_transport.shipper.oversized import smaller_records
+
+# Before compression. It is well under a broker's default limit of 1 MB.
+BATCH_BYTES_MAX = 256 * 2**10
+# A topic that refuses this little is set up wrongly, and no record should be given up for that.
+_MESSAGE_LIMIT_BYTES_MIN = 64 * 2**10
+
+
+async def publish(topic: Topic, records: Iterable[Record]) -> None:
+    """Return once Kafka holds all the records, those of each key in their order."""
+    by_key = defaultdict(list)
+    for record in records:
+        # Only an event that will be rejected has a longer key, and no splitting of its record would make that fit.
+        fitting = record if len(record.key) <= NAME_LENGTH_MAX else Record(record.key[:NAME_LENGTH_MAX], record.lines)
+        by_key[fitting.key].append(fitting)
+    partitions = list(range(await topic.partition_count()))
+    by_partition: dict[int, list[Record]] = defaultdict(list)
+    for key, keyed in by_key.items():
+        by_partition[DefaultPartitioner()(key.encode(), partitions, partitions)] += keyed
+    for partition, queued in by_partition.items():
+        for batch in _batches(queued):
+            await _append(topic, partition, batch)
+
+
+async def _append(topic: Topic, partition: int, batch: Sequence[Record]) -> None:
+    try:
+        return await topic.append(partition, batch)
+    except TooLarge:
+        pass
+    if len(batch) > 1:
+        parts = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+    elif len(batch[0].lines) > _MESSAGE_LIMIT_BYTES_MIN:
+        parts = [[Record(batch[0].key, lines)] for lines in smaller_records(batch[0].lines)]
+    else:
+        raise KafkaUnavailable(f"Topic {topic.name} refuses small messages; raise its max.message.bytes to 1 MB.")
+    for part in parts:
+        await _append(topic, partition, part)
+    return None
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for record in records:
+        size += len(record.lines)
+        if batch and size > BATCH_BYTES_MAX:
+            yield batch
+            batch, size = [], len(record.lines)
+        batch.append(record)
+    yield batch

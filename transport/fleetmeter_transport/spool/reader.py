@@ -1,0 +1,197 @@
+import contextlib
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from fleetmeter_core.records import NO_MARK, Chunk
+from fleetmeter_transport.disk import flush
+from fleetmeter_transport.spool.layout import (
+    HEADER_START,
+    SEGMENT_SPAN,
+    Header,
+    journal_folder,
+    lane_paths,
+    segment_numbers,
+    segment_path,
+)
+
+# The key of bytes that have no header, such as the rubble of a power cut.
+UNFRAMED_KEY = "unframed"
+# Enough to hold the ids and times of a few calls.
+_CHECKSUMMED_BYTES = 4096
+
+_decode_header = msgspec.json.Decoder(Header).decode
+
+
+@dataclass
+class Read:
+    """Records in order, with each one's key and position, and the position that follows them."""
+
+    end: int
+    # Before `end` where that has moved on to a later segment.
+    records_end: int = 0
+    keys: list[str] = field(default_factory=list)
+    records: list[bytes] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    gap: str | None = None
+    cut_short: bool = False
+
+    def add(self, key: str, record: bytes, size: int) -> None:
+        self.keys.append(key)
+        self.records.append(record)
+        self.offsets.append(self.end)
+        self.end = self.records_end = self.end + size
+
+
+@dataclass(frozen=True)
+class Lane:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return f"spool/{self.path.name}"
+
+    def read(self, position: int, bytes_max: int) -> Read | None:
+        """About `bytes_max` of whole records from `position` on, or None if there is nothing new."""
+        read = self.peek(position, bytes_max)
+        if read and read.records:
+            _flush_journals(journal_folder(self.path.parent))
+        return read
+
+    def peek(self, position: int, bytes_max: int) -> Read | None:
+        """The same, for one who passes none of it on, and so need not wait for the disk."""
+        numbers = segment_numbers(self.path)
+        read = Read(max(position, self.shipped))
+        for number in numbers:
+            wanted, offset = divmod(read.end, SEGMENT_SPAN)
+            if number < wanted:
+                continue
+            if number > wanted:
+                read.gap = f"segments {wanted} to {number - 1} of {self.path} were deleted before they were read"
+                read.end, offset = number * SEGMENT_SPAN, 0
+            try:
+                bytes_max -= self._read_segment(read, number, offset, bytes_max, sealed=number != numbers[-1])
+            except FileNotFoundError:
+                # Another reader has just released it, so the caller's position is stale.
+                return None
+            read.cut_short = bytes_max <= 0
+            if read.cut_short or read.end // SEGMENT_SPAN == number:
+                break
+        return read if read.end != position else None
+
+    def read_chunk(self, position: int, mark: int | None, bytes_max: int) -> Chunk | None:
+        read = self.read(self.resume_at(position, mark), bytes_max)
+        if read is None or not (read.records or read.gap):
+            return None
+        # The position stays right behind a record, so that there are bytes before it to know the lane by.
+        end = read.end if read.gap else read.records_end
+        return Chunk(
+            self.name, position, end, read.records, read.offsets, self._checksum_before(end), read.gap, read.cut_short
+        )
+
+    def resume_at(self, position: int, mark: int | None) -> int:
+        """Where a reader goes on: at its position, or at the lane's start if this is not the lane that it read.
+
+        A lane that was restored from a backup numbers its segments again, and fills them with other records. Reading
+        it from the start skips none of those, and the stream counts the rest once.
+        """
+        numbers, wanted = segment_numbers(self.path), position // SEGMENT_SPAN
+        if not numbers or numbers[0] > wanted:
+            return position
+        # With no checksum to compare, a segment that should have been released long ago gives a restore away.
+        same = self._checksum_before(position) == mark if mark else numbers[0] == wanted
+        return position if same else numbers[0] * SEGMENT_SPAN
+
+    def release(self, position: int) -> None:
+        """Delete the segments that end before `position`. The last one stays, to carry the numbering on."""
+        for number in segment_numbers(self.path)[:-1]:
+            if number < position // SEGMENT_SPAN:
+                segment_path(self.path, number).unlink(missing_ok=True)
+
+    @property
+    def shipped(self) -> int:
+        """The position up to which Kafka has acknowledged this lane."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return int((self.path / "shipped").read_text())
+        return 0
+
+    def mark_shipped(self, position: int) -> None:
+        # Not synced: losing this note only sends records again, and the stream counts them once.
+        draft = self.path / "shipped.new"
+        draft.write_text(str(position))
+        draft.replace(self.path / "shipped")
+        self.release(position)
+
+    def bytes_after(self, position: int) -> int:
+        """How much of the lane a reader at `position` has yet to read."""
+        wanted, offset = divmod(max(position, self.shipped), SEGMENT_SPAN)
+        total = 0
+        for number in segment_numbers(self.path):
+            with contextlib.suppress(FileNotFoundError):
+                if number >= wanted:
+                    total += max(segment_path(self.path, number).stat().st_size - offset * (number == wanted), 0)
+        return total
+
+    def _checksum_before(self, position: int) -> int:
+        number, offset = divmod(position, SEGMENT_SPAN)
+        try:
+            with segment_path(self.path, number).open("rb") as file:
+                start = file.seek(max(offset - _CHECKSUMMED_BYTES, 0))
+                last_bytes = file.read(offset - start)
+        except FileNotFoundError:
+            return NO_MARK
+        return zlib.crc32(last_bytes) + 1 if last_bytes else NO_MARK
+
+    def _read_segment(self, read: Read, number: int, offset: int, bytes_max: int, *, sealed: bool) -> int:
+        """Add the segment's records from `offset` on to `read`, and return their size."""
+        start = read.end
+        with segment_path(self.path, number).open("rb", buffering=2**18) as file:
+            file.seek(offset)
+            while read.end - start < bytes_max:
+                line = file.readline()
+                if not line.endswith(b"\n") and not (sealed and line):
+                    taken = read.end - start
+                    if sealed:
+                        read.end = (number + 1) * SEGMENT_SPAN
+                    return taken
+                try:
+                    header = _decode_header(line)
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    # A header that follows a torn line starts the next record.
+                    size = line.find(HEADER_START, 1)
+                    if size > 0:
+                        file.seek(size - len(line), 1)
+                        line = line[:size]
+                    read.add(UNFRAMED_KEY, line, len(line))
+                    continue
+                record = file.read(header.size)
+                if len(record) == header.size:
+                    read.add(header.key, record, len(line) + len(record))
+                elif sealed:
+                    # A record counts whole or not at all. As one line after its header, it goes to `rejects`.
+                    read.add(header.key, (line + record).replace(b"\n", b" "), len(line) + len(record))
+                else:
+                    break
+        return read.end - start
+
+
+def _flush_journals(folder: Path) -> None:
+    """A proxy notes a call's end before it spools it, and that note must be on disk before the call goes further.
+
+    Otherwise a power cut could leave the call both in the ledger and in flight, to be recorded again as interrupted.
+    """
+    for path in (*folder.glob("*.ndjson"), folder):
+        # Neither a proxy that has just stopped nor a full disk may hold up the records.
+        with contextlib.suppress(OSError):
+            flush(path)
+
+
+def lanes(spool: Path) -> list[Lane]:
+    return [Lane(path) for path in lane_paths(spool)]
+
+
+def spool_bytes(spool: Path) -> int:
+    """What the spool holds that Kafka has not acknowledged."""
+    return sum(lane.bytes_after(0) for lane in lanes(spool))
