@@ -61,7 +61,8 @@ async def burst(cluster):
     [balance] = await cluster.get("/v1/budgets?tenant=small")
     spent, booked = (Decimal(amount).normalize() for amount in (balance["spent"], usage[0]["cost"]))
     print(
-        f"200 calls of 0.05 at once, budget 3.02: {dict(statuses)}; spent {spent} by the edge, {booked} by the ledger"
+        f"200 calls of 0.05 at once, budget 3.02: {dict(statuses)}; "
+        f"spent {spent} by the coordinator, {booked} by the ledger"
     )
 
 

@@ -65,7 +65,7 @@ async def watch(session, up, proxy_url, api_url, minutes, sent):
         processes |= {role: child for role in ("proxy", "worker", "api") if role in child.cmdline()}
     print("| minutes |", *(f"{role}, MB |" for role in processes), "open files | small call, ms | /v1/usage, ms |")
     other_routes = itertools.cycle(OTHER_ROUTES)
-    for stretch in range(1, STRETCHES + 1):
+    for group in range(1, STRETCHES + 1):
         samples = []
         end = time.monotonic() + minutes * 60 / STRETCHES
         while (began := time.monotonic()) < end:
@@ -84,7 +84,7 @@ async def watch(session, up, proxy_url, api_url, minutes, sent):
             samples.append((*megabytes, sum(process.num_fds() for process in processes.values()), *milliseconds))
             await asyncio.sleep(1)
         medians = (f"{statistics.median(column):.1f} |" for column in zip(*samples, strict=True))
-        print(f"| {minutes * stretch / STRETCHES:g} |", *medians, flush=True)
+        print(f"| {minutes * group / STRETCHES:g} |", *medians, flush=True)
 
 
 async def soak(up, proxy_url, api_url, rows, minutes):

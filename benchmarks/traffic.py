@@ -23,7 +23,7 @@ from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import encode_lines
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.times import to_microseconds
-from fleetmeter_streams.maintenance import PACKED_ROWS_MAX
+from fleetmeter_streams.maintenance import COMPACTED_ROWS_MAX
 from fleetmeter_streams.price import costs
 from fleetmeter_streams.step import Step
 from fleetmeter_warehouse.columns import DAY_US
@@ -54,7 +54,7 @@ PRICES = [
 ]
 
 
-def call_tables(calls, *, rows_max=PACKED_ROWS_MAX):
+def call_tables(calls, *, rows_max=COMPACTED_ROWS_MAX):
     """The calls with their timings, in order of time, in tables that each stay within one day."""
     for slot in _slots(calls, rows_max):
         yield _table(*slot)
@@ -80,7 +80,7 @@ def event_lines(calls):
 
 
 def ledger_of(calls, days=DAYS):
-    """The settings of a packed, priced ledger of that many calls. It is built once and shared: copy it to change it."""
+    """The settings of a compacted, priced ledger of that many calls. It is shared, so copy it to change it."""
     layout = hashlib.sha256(repr([(kind.name, str(kind.schema)) for kind in all_kinds().values()]).encode())
     name = f"ledger-{calls}-{days}-{layout.hexdigest()[:8]}"
     folder = cached(name, lambda folder: _build(Settings(data=str(folder)), calls, days))
@@ -106,11 +106,11 @@ def _build(settings, calls, days):
     def write(slot):
         table = _table(*slot)
         return snapshot.store.write(
-            call.KIND, table.append_column("cost", costs(table, snapshot.price_book)), packed=True
+            call.KIND, table.append_column("cost", costs(table, snapshot.price_book)), compacted=True
         )
 
     with ThreadPoolExecutor(2) as pool:
-        files = [file for written in pool.map(write, _slots(calls, PACKED_ROWS_MAX, days)) for file in written]
+        files = [file for written in pool.map(write, _slots(calls, COMPACTED_ROWS_MAX, days)) for file in written]
     step.ledger.commit(snapshot, Change(files))
 
 

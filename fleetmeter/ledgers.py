@@ -7,7 +7,7 @@ import time
 import duckdb
 
 from fleetmeter_core.settings import Settings
-from fleetmeter_transport.spool import lanes, spool_bytes
+from fleetmeter_transport.spool import spool_bytes, spool_partitions
 from fleetmeter_warehouse import catalog
 from fleetmeter_warehouse.ledger import Ledger, NoLedger
 from fleetmeter_warehouse.reports.reader import spill_to_temporary_folder
@@ -51,10 +51,10 @@ def warn_of_unread_events(settings: Settings, ledger: Ledger) -> None:
     """Unless a worker is evidently at them. Reading them here could take them from a Kafka that they are meant for."""
     snapshot = ledger.snapshot()
     positions = {
-        lane: lane.resume_at(snapshot.position(lane.name) or 0, snapshot.mark(lane.name))
-        for lane in lanes(settings.spool_dir)
+        partition: partition.resume_at(snapshot.position(partition.name) or 0, snapshot.checksum(partition.name))
+        for partition in spool_partitions(settings.spool_dir)
     }
-    unread_bytes = sum(lane.bytes_after(position) for lane, position in positions.items())
+    unread_bytes = sum(partition.bytes_after(position) for partition, position in positions.items())
     just_read = any(positions.values()) and time.time() - snapshot.committed_at.timestamp() < _WORKER_PATIENCE_S
     if unread_bytes and not just_read:
         log.warning(

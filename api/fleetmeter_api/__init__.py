@@ -1,1 +1,1 @@
-"""The query API, the edge that proxies ask, and the dashboard."""
+"""The query API, the coordinator that proxies ask, and the dashboard."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
-from fleetmeter_transport.spool import lanes
+from fleetmeter_transport.spool import spool_partitions
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
 
 if TYPE_CHECKING:
@@ -115,13 +115,16 @@ class PipelineWatch:
 
     def _read_positions(self, snapshot: Snapshot, ends: list[int]) -> list[_Reading]:
         readings = []
-        for lane in lanes(self._settings.spool_dir):
-            position = max(lane.resume_at(snapshot.position(lane.name) or 0, snapshot.mark(lane.name)), lane.shipped)
+        for partition in spool_partitions(self._settings.spool_dir):
+            position = max(
+                partition.resume_at(snapshot.position(partition.name) or 0, snapshot.checksum(partition.name)),
+                partition.shipped,
+            )
             # Half a record, left by a writer that was killed, waits for no reader.
-            waiting = lane.bytes_after(position) if lane.peek(position, 1) else 0
-            readings.append(_Reading(lane.name, position, waiting, "bytes"))
-        for partition, end in enumerate(ends):
-            name = self._settings.kafka.log_name(partition)
+            waiting = partition.bytes_after(position) if partition.peek(position, 1) else 0
+            readings.append(_Reading(partition.name, position, waiting, "bytes"))
+        for number, end in enumerate(ends):
+            name = self._settings.kafka.log_name(number)
             position = snapshot.position(name) or 0
             # A position past the end means that the topic was recreated, and all of it waits.
             readings.append(_Reading(name, position, end - position if position <= end else end, "records"))

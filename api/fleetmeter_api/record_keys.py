@@ -13,14 +13,14 @@ from fleetmeter_core.records import CONTROL_KEY, Record
 UNKEYED = "http"
 
 
-class _Line(msgspec.Struct, gc=False):
+class _KeyFields(msgspec.Struct, gc=False):
     type: str = ""
     id: str = ""
     node: Name | None = None
     credential: Name | None = None
 
 
-_decode = msgspec.json.Decoder(_Line).decode
+_decode = msgspec.json.Decoder(_KeyFields).decode
 
 
 def keyed_records(body: bytes) -> list[Record]:
@@ -33,7 +33,7 @@ def keyed_records(body: bytes) -> list[Record]:
         try:
             line = _decode(text)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            line = _Line()
+            line = _KeyFields()
         key = CONTROL_KEY if line.type in controls else line.credential or line.node or UNKEYED
         if line.type == "call":
             key_of_call[line.id] = key

@@ -16,7 +16,7 @@ from fleetmeter_core.errors import FleetmeterError
 HEAD_BYTES_MAX = 64 * 2**10
 
 _HEAD_REFUSAL = b'{"detail":"The address and headers are over %d KiB."}' % (HEAD_BYTES_MAX // 2**10)
-# Longer than the proxies keep an idle connection to the edge.
+# Longer than the proxies keep an idle connection to the coordinator.
 _KEEP_ALIVE_S = 75
 _SHUTDOWN_WAIT_S = 5
 _TICK_S = 0.5

@@ -51,7 +51,7 @@ def race(task, folder, names, rounds):
         )
         rates[name].append(task["calls"] / result["cpu_s"])
         if "with_packing_cpu_s" in result:
-            rates["Fleetmeter, with the packing that follows"].append(task["calls"] / result["with_packing_cpu_s"])
+            rates["Fleetmeter, with the compaction that follows"].append(task["calls"] / result["with_packing_cpu_s"])
         if "totals" in result:
             totals.add(tuple(result["totals"]))
         if len(totals) > 1:

@@ -5,8 +5,8 @@ from datetime import date, datetime, time, timedelta
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from fleetmeter_core.coordination import Extent
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.coordination import TokenBound
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.admission import Budget, Period
 from fleetmeter_core.price_book import PriceBook, Quantities, Scope, cost_picos, rates_for
 
@@ -24,7 +24,7 @@ class Account(NamedTuple):
     job: str | None
 
 
-class Line(NamedTuple):
+class BudgetPeriod(NamedTuple):
     """An account in one period, which is named by its first day in the billing zone."""
 
     tenant: str
@@ -38,20 +38,20 @@ def accounts_of(tenant: str, job: str | None) -> tuple[Account, ...]:
     return (Account(tenant, None),) if job is None else (Account(tenant, None), Account(tenant, job))
 
 
-def lines_of(account: Account, day: date) -> Iterator[Line]:
+def periods_of(account: Account, day: date) -> Iterator[BudgetPeriod]:
     """The lines that money spent on this day counts in."""
-    yield Line(*account, "total", None)
-    yield Line(*account, "month", day.replace(day=1))
-    yield Line(*account, "day", day)
+    yield BudgetPeriod(*account, "total", None)
+    yield BudgetPeriod(*account, "month", day.replace(day=1))
+    yield BudgetPeriod(*account, "day", day)
 
 
-def line_of(budget: Budget, today: date) -> Line:
-    return next(line for line in lines_of(Account(budget.tenant, budget.job), today) if line.per == budget.per)
+def period_of(budget: Budget, today: date) -> BudgetPeriod:
+    return next(period for period in periods_of(Account(budget.tenant, budget.job), today) if period.per == budget.per)
 
 
-def is_long_past(line: Line, today: date) -> bool:
+def is_long_past(period: BudgetPeriod, today: date) -> bool:
     """Whether no budget can ask about the line again, even if the clock is set back a little."""
-    return line.first_day is not None and (today - line.first_day).days > (32 if line.per == "month" else 1)
+    return period.first_day is not None and (today - period.first_day).days > (32 if period.per == "month" else 1)
 
 
 def resets_at(budget: Budget, today: date, zone: ZoneInfo) -> datetime | None:
@@ -67,19 +67,27 @@ def name_of(budget: Budget) -> str:
 
 
 def worst_case_picos(
-    book: PriceBook, tenant: str, offer: Offer, extent: Extent, *, context_window: int | None, now: datetime
+    book: PriceBook,
+    tenant: str,
+    deployment: Deployment,
+    token_bound: TokenBound,
+    *,
+    context_window: int | None,
+    now: datetime,
 ) -> int | None:
     """The most that the call can cost at any price that it may end under. None for a remote model with no price."""
-    scope = Scope(offer.provider, offer.model, tenant, offer.node)
-    latest_end = now + timedelta(seconds=offer.queue_timeout_s + offer.call_timeout_s)
+    scope = Scope(deployment.provider, deployment.model, tenant, deployment.node)
+    latest_end = now + timedelta(seconds=deployment.queue_timeout_s + deployment.call_timeout_s)
     prices = [book.price_at(scope, at) for at in (now, *(at for at in book.changes(scope) if now < at <= latest_end))]
-    if prices[0] is None and not offer.is_local:
+    if prices[0] is None and not deployment.is_local:
         return None
-    input_tokens = extent.input_tokens or context_window or ASSUMED_INPUT_TOKENS_MAX
+    input_tokens = token_bound.input_tokens or context_window or ASSUMED_INPUT_TOKENS_MAX
     reply_tokens = (
-        (context_window or ASSUMED_OUTPUT_TOKENS_MAX) if extent.output_tokens is None else extent.output_tokens
+        (context_window or ASSUMED_OUTPUT_TOKENS_MAX)
+        if token_bound.output_tokens is None
+        else token_bound.output_tokens
     )
-    most = Quantities(round(offer.call_timeout_s * 1e6), input_tokens, 0, 0, reply_tokens * extent.replies)
+    most = Quantities(round(deployment.call_timeout_s * 1e6), input_tokens, 0, 0, reply_tokens * token_bound.replies)
     worst = 0
     for price in filter(None, prices):
         for length in (

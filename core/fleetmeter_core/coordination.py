@@ -1,4 +1,4 @@
-"""What proxies and the edge say to each other, as JSON. No client's key and no upstream's key is ever in it."""
+"""What proxies and the coordinator say to each other, as JSON. No client's key and no upstream's key is ever in it."""
 
 from typing import Annotated, NamedTuple
 
@@ -6,31 +6,41 @@ import msgspec
 from msgspec import Meta
 
 from fleetmeter_core.aimd import Cap
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.traffic import Call, Count, Name, Tokens
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.settings.admission import HttpUrl
 
-SYNC_PATH = "/edge/sync"
-HOLD_PATH = "/edge/hold"
+HEARTBEAT_PATH = "/edge/sync"
+RESERVATION_PATH = "/edge/hold"
 IN_FORCE_PATH = "/edge/in-force"
 
-SYNC_INTERVAL_S = 0.5
+HEARTBEAT_INTERVAL_S = 0.5
 # A proxy that has been silent for this long is taken for dead.
 SILENCE_MAX_S = 4.0
-# The edge answers a request for a hold within this time, if only to say that it should be asked again.
-HOLD_WAIT_MAX_S = 3.0
-# The token that a proxy finds in a data folder that it shares with the edge starts with this.
+# The coordinator answers a request for a reservation within this time, if only to say that it should be asked again.
+RESERVATION_WAIT_MAX_S = 3.0
+# The token that a proxy finds in a data folder that it shares with the coordinator starts with this.
 FOLDER_TOKEN_PREFIX = "fm_folder_"
 
 Seconds = Annotated[float, Meta(ge=0, le=31 * 86_400)]
 
 
-class Message(msgspec.Struct, kw_only=True, omit_defaults=True):
+# A fleet is upgraded one process at a time, so a field keeps its name in JSON for good.
+_JSON_NAMES = {
+    "coordinator": "edge",
+    "deployment": "offer",
+    "deployments": "offers",
+    "reservation": "hold",
+    "token_bound": "extent",
+}
+
+
+class Message(msgspec.Struct, kw_only=True, omit_defaults=True, rename=_JSON_NAMES):
     pass
 
 
-class Extent(Message, kw_only=True):
+class TokenBound(Message, kw_only=True):
     """The most that a request can use, as far as its body tells. None leaves it to the model's context window."""
 
     input_tokens: Tokens | None
@@ -38,29 +48,29 @@ class Extent(Message, kw_only=True):
     replies: Count = 1
 
 
-class Hold(Message, kw_only=True):
+class Reservation(Message, kw_only=True):
     id: Name
     tenant: Name
     job: Name | None = None
     picos: Annotated[int, Meta(ge=0)]
 
 
-class HoldRequest(Message, kw_only=True):
+class ReservationRequest(Message, kw_only=True):
     id: Name
     tenant: Name
     job: Name | None = None
-    extent: Extent
-    # Where the call might go. The hold covers the dearest.
-    offers: Annotated[list[Offer], Meta(min_length=1)]
+    token_bound: TokenBound
+    # Where the call might go. The reservation covers the dearest.
+    deployments: Annotated[list[Deployment], Meta(min_length=1)]
     waited_s: Seconds = 0
     wait_s: Seconds = 0
 
 
-class HoldReply(Message, kw_only=True):
-    """With neither a hold nor a refusal, other holds stood in the way for all of the wait."""
+class ReservationReply(Message, kw_only=True):
+    """With neither a reservation nor a refusal, other reservations stood in the way for all of the wait."""
 
-    hold: Hold | None = None
-    # Indexes of the offers that have no price, which the call may therefore not use.
+    reservation: Reservation | None = None
+    # Indexes of the deployments that have no price, which the call may therefore not use.
     unpriced: list[int] = []
     # The arguments of a Refusal.
     refusal: tuple[int, str, str] | None = None
@@ -74,7 +84,7 @@ class Demand(NamedTuple):
     calls_max: Count
 
 
-class Share(NamedTuple):
+class CapShare(NamedTuple):
     """A proxy's part of a credential's cap, which the stream last changed at `changed_us`."""
 
     calls_max: int
@@ -96,39 +106,39 @@ class Peer(Message, kw_only=True):
     id: Name
     url: HttpUrl
     token: Annotated[str, Meta(pattern=r"^[\w-]{1,128}\Z")]
-    offers: list[Offer]
+    deployments: list[Deployment]
 
 
-class Report(Message, kw_only=True):
-    """A proxy's regular word to the edge. Each is sent only after the last one's reply, so they keep their order."""
+class Heartbeat(Message, kw_only=True):
+    """A proxy's state. Each heartbeat is sent only after the last one's reply, so they arrive in order."""
 
     proxy: Name
-    # The edge process that last steered this proxy.
-    edge: Name | None = None
+    # The coordinator process that last answered this proxy.
+    coordinator: Name | None = None
     policy_version: str
     peers_version: str = ""
-    # Sent when it changes, or when the edge asks.
+    # Sent when it changes, or when the coordinator asks.
     introduction: Peer | None = None
     loads: dict[Name, NodeLoad] = {}
     demands: dict[Name, Demand] = {}
-    # The node that each job last ran on, by a hash of the job. Only what is new since the last report.
+    # The node that each job last ran on, by a hash of the job. Only what is new since the last heartbeat.
     placements: dict[Name, Name] = {}
-    renewed: list[Hold] = []
-    # By the id of the hold: its call, or None if no call was made.
+    renewed: list[Reservation] = []
+    # By the id of the reservation: its call, or None if no call was made.
     settled: dict[Name, Call | None] = {}
     leaving: bool = False
 
 
-class Steering(Message, kw_only=True):
-    """The reply to a report. The policy and the peers are sent only if the proxy's are out of date."""
+class HeartbeatReply(Message, kw_only=True):
+    """The reply to a heartbeat. The policy and the peers are sent only if the proxy's are out of date."""
 
-    edge: Name | None
+    coordinator: Name | None
     introduce: bool = False
     policy: Policy | None = None
     peers_version: str = ""
     peers: list[Peer] | None = None
     free_slots: dict[str, int] = {}
-    shares: dict[str, Share] = {}
+    shares: dict[str, CapShare] = {}
     placements: dict[str, str] = {}
 
 

@@ -1,8 +1,8 @@
 import msgspec
 
 
-class Offer(msgspec.Struct, kw_only=True, frozen=True, cache_hash=True, omit_defaults=True):
-    """One model on one upstream. Offers travel to the edge and to other proxies, so they hold no address or secret."""
+class Deployment(msgspec.Struct, kw_only=True, frozen=True, cache_hash=True, omit_defaults=True):
+    """One model on one upstream. It is sent to the coordinator and to peers, so it has no address or secret."""
 
     upstream: str
     node: str

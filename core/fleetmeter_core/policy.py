@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.admission import Budget, DataRule, Key, KeyRevocation, Role
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.prices import Price
@@ -18,7 +18,7 @@ from fleetmeter_core.refusal import Refusal
 Control = TypeVar("Control", bound=ControlEvent)
 
 
-class Controls(Protocol):
+class ControlSource(Protocol):
     def controls(self, kind: type[Control], /) -> Sequence[Control]:
         """Every control event of this kind, in `set_at` order."""
 
@@ -65,24 +65,27 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def budgets_for(self, tenant: str, job: str | None) -> list[Budget]:
         return [budget for budget in self.budgets_by_tenant.get(tenant, ()) if budget.job in (None, job)]
 
-    def allows(self, tenant: str, offer: Offer) -> bool:
+    def allows(self, tenant: str, deployment: Deployment) -> bool:
         providers = self.providers_by_tenant.get(tenant)
-        return providers is None or offer.is_local or offer.provider in providers
+        return providers is None or deployment.is_local or deployment.provider in providers
 
-    def describe(self, offer: Offer) -> Description:
+    def describe(self, deployment: Deployment) -> Description:
         """An admin's record of a model goes before what its server says."""
-        recorded = self.descriptions_by_provider.get(offer.provider, {}).get(offer.model, Description())
-        return Description(recorded.capabilities or offer.capabilities, recorded.context_window or offer.context_window)
+        recorded = self.descriptions_by_provider.get(deployment.provider, {}).get(deployment.model, Description())
+        return Description(
+            recorded.capabilities or deployment.capabilities, recorded.context_window or deployment.context_window
+        )
 
-    def data_refusal(self, tenant: str, offer: Offer) -> Refusal:
+    def data_refusal(self, tenant: str, deployment: Deployment) -> Refusal:
         allowed = ", ".join(("local models", *self.providers_by_tenant[tenant]))
         message = (
-            f"Tenant {tenant} may not send data to {offer.provider}, which serves {offer.model}. Allowed: {allowed}."
+            f"Tenant {tenant} may not send data to {deployment.provider}, which serves {deployment.model}. "
+            f"Allowed: {allowed}."
         )
         return Refusal(403, "data_rule", message)
 
 
-def policy_of(source: Controls) -> Policy:
+def policy_of(source: ControlSource) -> Policy:
     keys = source.controls(Key)
     revoked = {revocation.key_id for revocation in source.controls(KeyRevocation)}
     budgets: dict[str, list[Budget]] = {}

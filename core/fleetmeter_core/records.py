@@ -8,8 +8,8 @@ RECORD_BYTES_MAX = 16 * 2**20
 
 # All control events share one Kafka key, so that they keep their order.
 CONTROL_KEY = "control"
-# The mark of a position that follows no record, such as a transaction's end or an accepted loss.
-NO_MARK = 0
+# The checksum of a position that follows no record, such as a transaction's end or an accepted loss.
+NO_CHECKSUM = 0
 
 
 class Record(NamedTuple):
@@ -20,7 +20,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """The records of one log from position `start` up to `end`. A log is a spool lane or a Kafka partition."""
+    """The records of one log from position `start` up to `end`. A log is a spool partition or a Kafka partition."""
 
     log: str
     start: int
@@ -29,7 +29,7 @@ class Chunk:
     # Where each record stands in the log, to tell a rejected line's origin.
     offsets: Sequence[int]
     # A checksum of the last record, for a log that could be replaced by another of the same name.
-    mark: int | None = None
+    checksum: int | None = None
     # Why records between `start` and the first of these are gone for good, if some are. It is kept in `rejects`.
     gap: str | None = None
     # Reading stopped at a size limit, so more is probably waiting.
@@ -42,8 +42,8 @@ class Log(Protocol):
     @property
     def name(self) -> str: ...
 
-    def read_chunk(self, position: int, mark: int | None, bytes_max: int) -> Chunk | None:
-        """What follows `position`, or None if nothing does. If `mark` shows that the log was replaced, all of it."""
+    def read_chunk(self, position: int, checksum: int | None, bytes_max: int) -> Chunk | None:
+        """What follows `position`, if anything does. If `checksum` shows that the log was replaced, all of it."""
 
     def release(self, position: int) -> None:
         """All before `position` is safe elsewhere, and may be deleted."""

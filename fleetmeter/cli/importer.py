@@ -23,7 +23,7 @@ from fleetmeter_producers.imports.prefetch import read_ahead
 from fleetmeter_producers.imports.shipment import Shipment
 from fleetmeter_producers.imports.source import FAULTS_MAX, Lines, Source
 from fleetmeter_producers.imports.usage import UsageLog
-from fleetmeter_streams.maintenance import Upkeep
+from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.rejects import known_fields
 from fleetmeter_streams.step import BATCH_BYTES_MAX, Reject, Result
 from fleetmeter_warehouse.columns import Flags
@@ -34,7 +34,7 @@ _IMPORT_ID = re.compile(r',"import_id":"[^"]*"')
 
 
 @dataclass
-class Summary:
+class ImportSummary:
     import_id: str
     stored: int = 0
     repriced_calls: int = 0
@@ -55,27 +55,29 @@ class Import:
         if self.log is None and (layout.mapped or layout.constants):
             raise source.refusal("it holds Fleetmeter's own events, which take no --map or --set.")
 
-    def run(self, writer: Writer, progress: Progress, *, dry_run: bool) -> Summary:
+    def run(self, writer: Writer, progress: Progress, *, dry_run: bool) -> ImportSummary:
         snapshot = writer.step.ledger.snapshot()
-        summary = Summary(_next_id(snapshot, f"{self._digest}-{_layout_digest(self._source, self._layout)}"))
+        summary = ImportSummary(_next_id(snapshot, f"{self._digest}-{_layout_digest(self._source, self._layout)}"))
         earlier = self._earlier_rejects(snapshot)
         if self.log is None:
             shipments = event_shipments(self._source, summary.import_id, BATCH_BYTES_MAX)
         else:
             shipments = self.log.shipments(summary.import_id, BATCH_BYTES_MAX, lambda share: progress("Reading", share))
-        with _packing_meanwhile(writer.step.ledger) as pack:
+        with _compacting_meanwhile(writer.step.ledger) as compaction:
             for shipment in read_ahead(shipments):
                 self._store(writer, shipment, summary, earlier, dry_run)
                 progress("Checking" if dry_run else "Storing", shipment.share_done)
                 if summary.stored and not dry_run:
-                    pack()
+                    compaction()
         return summary
 
     @cached_property
     def _digest(self) -> str:
         return _file_digest(self._source.path)
 
-    def _store(self, writer: Writer, shipment: Shipment, summary: Summary, earlier: set[Reject], dry_run: bool) -> None:
+    def _store(
+        self, writer: Writer, shipment: Shipment, summary: ImportSummary, earlier: set[Reject], dry_run: bool
+    ) -> None:
         starts = list(accumulate((record.lines.count(b"\n") for record in shipment.records), initial=0))
         place = f"{self._source.path.name} ({self._digest}), line"
         own = [
@@ -166,17 +168,17 @@ def _by_line(reject: Reject) -> Reject:
 
 
 @contextlib.contextmanager
-def _packing_meanwhile(ledger: Ledger) -> Iterator[Callable[[], None]]:
-    """Gives a way to start a round of packing on another core, unless one is under way."""
-    upkeep = Upkeep(ledger)
+def _compacting_meanwhile(ledger: Ledger) -> Iterator[Callable[[], None]]:
+    """Gives a way to start a round of compaction on another core, unless one is under way."""
+    maintenance = Maintenance(ledger)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(bool)
 
-        def pack() -> None:
+        def compaction() -> None:
             nonlocal running
             if running.done():
                 running.result()
-                running = pool.submit(upkeep.work)
+                running = pool.submit(maintenance.work)
 
-        yield pack
+        yield compaction
     running.result()

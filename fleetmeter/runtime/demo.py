@@ -19,12 +19,12 @@ from fleetmeter.cli.output import reading
 from fleetmeter.cli.usage_text import usage_text
 from fleetmeter.config import read_settings
 from fleetmeter.runtime.signals import stop_on_signals
-from fleetmeter.runtime.supervisor import Addresses, supervised
+from fleetmeter.runtime.supervisor import ServiceUrls, supervised
 from fleetmeter_control.operations.store import Writer
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.simulated import SimulatedServer, agents
-from fleetmeter_producers.simulated.fleet import GATEWAY, SERVERS, Server
+from fleetmeter_producers.simulated.fleet import GATEWAY, SERVERS, DemoServer
 from fleetmeter_producers.simulated.history import history
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.reports.ranges import TimeRange
@@ -73,7 +73,7 @@ def _seed(settings: Settings) -> Ledger:
 
 
 @contextlib.asynccontextmanager
-async def _fleetmeter_running(settings: Settings, config: Path) -> AsyncIterator[Addresses]:
+async def _fleetmeter_running(settings: Settings, config: Path) -> AsyncIterator[ServiceUrls]:
     """Started and stopped in a thread, since the proxy talks to this loop's servers meanwhile."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("FLEETMETER_")}
     stack = contextlib.ExitStack()
@@ -121,7 +121,7 @@ def _config_text(data: Path, urls: list[str], proxy_port: int, api_port: int) ->
     return "\n".join(tables)
 
 
-def _upstream_table(server: Server, url: str) -> str:
+def _upstream_table(server: DemoServer, url: str) -> str:
     return _table(
         "[[upstream]]",
         name=server.name,

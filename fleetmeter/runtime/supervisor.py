@@ -23,7 +23,7 @@ SETTLED_S = 10
 STOP_TIMEOUT_S = 60
 
 
-class Addresses(NamedTuple):
+class ServiceUrls(NamedTuple):
     # None where there is no upstream, and so no proxy.
     proxy: str | None
     api: str
@@ -36,7 +36,7 @@ def supervised(
     config: str | None,
     upstream_urls: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
-) -> Iterator[Addresses]:
+) -> Iterator[ServiceUrls]:
     """Enter once all are ready, or raise the error of the first that cannot start. Leaving stores every call first.
 
     The children read `config`, and take the data folder, the broker and the ports from `settings`.
@@ -60,7 +60,7 @@ def supervised(
         for child in children:
             child.release_output()
         proxy_url = url_at(settings.proxy.host, settings.proxy.port) if has_proxy else None
-        yield Addresses(proxy_url, url_at(settings.api.host, settings.api.port))
+        yield ServiceUrls(proxy_url, url_at(settings.api.host, settings.api.port))
     finally:
         for child in children:
             child.stop(settings.proxy.shutdown_grace_s + STOP_TIMEOUT_S)

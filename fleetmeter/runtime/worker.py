@@ -10,11 +10,11 @@ from fleetmeter.runtime.signals import stop_on_signals
 from fleetmeter_core.settings import Settings
 from fleetmeter_streams import embedded
 from fleetmeter_streams.step import Step
-from fleetmeter_transport.spool import lanes
+from fleetmeter_transport.spool import spool_partitions
 
 
 def work_embedded(settings: Settings, *, drain: bool) -> None:
-    step, logs = Step(settings), functools.partial(lanes, settings.spool_dir)
+    step, logs = Step(settings), functools.partial(spool_partitions, settings.spool_dir)
     if drain:
         embedded.drain(step, logs)
         return

@@ -1,4 +1,4 @@
-"""The runner that needs no broker: it reads the spool's lanes straight into the batch step."""
+"""The runner that needs no broker: it reads the spool's partitions straight into the batch step."""
 
 import logging
 import threading
@@ -41,7 +41,7 @@ def _read_batch(step: Step, logs: Sequence[Log]) -> bool:
     share = BATCH_BYTES_MAX // max(len(logs), 1)
     read: list[tuple[Log, Chunk]] = []
     for source in logs:
-        if chunk := source.read_chunk(snapshot.position(source.name) or 0, snapshot.mark(source.name), share):
+        if chunk := source.read_chunk(snapshot.position(source.name) or 0, snapshot.checksum(source.name), share):
             read.append((source, chunk))
     if not read:
         return False

@@ -84,7 +84,7 @@ class Restatement:
         for name, values in _other_columns(snapshot, file, calls).items():
             calls = calls.append_column(name, values)
         calls = calls.drop_columns("cost").append_column("cost", new_costs)
-        added = snapshot.store.write(call.KIND, calls if kept.all() else calls.filter(kept), packed=file.packed)
+        added = snapshot.store.write(call.KIND, calls if kept.all() else calls.filter(kept), compacted=file.compacted)
         return Restated(added, snapshot.with_summaries(file), int(repriced.sum()), cost_change, int((~kept).sum()))
 
 

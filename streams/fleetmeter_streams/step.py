@@ -2,7 +2,7 @@
 
 1. Decode and check the records.
 2. Deduplicate and price them against the newest snapshot, and write their files. A crash here leaves only files that
-   no commit names, which upkeep deletes; the records are read again.
+   no commit names, which maintenance deletes; the records are read again.
 3. Commit the files together with the positions. A crash after this finds the records behind the position.
 4. Replace fleetmeter.duckdb. A crash before this leaves it one commit behind until the next `tend` or command.
 """
@@ -19,7 +19,7 @@ from fleetmeter_core.events.traffic import SERVED_CALL_LEAD_MAX
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
 from fleetmeter_streams.commit import Locate, PendingBatch, Result, Sender
-from fleetmeter_streams.maintenance import Upkeep
+from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.notices import Notices
 from fleetmeter_streams.rejects import Reject
 from fleetmeter_warehouse.catalog import Catalog
@@ -50,7 +50,7 @@ class Step:
         self.ledger = Ledger(settings)
         self._aimd = settings.aimd
         self._catalog = Catalog(self.ledger)
-        self._upkeep = Upkeep(self.ledger)
+        self._maintenance = Maintenance(self.ledger)
         self._notices = Notices()
         self._backlog_until = 0.0
         self._published_at = time.monotonic()
@@ -86,8 +86,8 @@ class Step:
         return self._commit(records, sender, ())
 
     def tend(self) -> bool:
-        """Do a piece of the upkeep that is due, and say whether there was any."""
-        worked = self._upkeep.work(urgent_only=time.monotonic() < self._backlog_until)
+        """Do a piece of the maintenance that is due, and say whether there was any."""
+        worked = self._maintenance.work(urgent_only=time.monotonic() < self._backlog_until)
         self._publish_if_due()
         return worked
 
@@ -109,7 +109,7 @@ class Step:
             positions = _positions_after(snapshot, chunks)
             change, result = pending.prepare(snapshot)
             change.positions = positions
-            change.marks = {chunk.log: chunk.mark for chunk in chunks if chunk.mark is not None}
+            change.checksums = {chunk.log: chunk.checksum for chunk in chunks if chunk.checksum is not None}
             with suppress(Conflict):
                 if change.added or change.removed or change.positions:
                     self.ledger.commit(snapshot, change)

@@ -83,7 +83,7 @@ def _wrong_summary(snapshot: Snapshot, file: DataFile, calls: pa.Table, kind: Ki
     assert kind.summarize is not None
     summary = snapshot.summary(file, kind.name)
     if summary is None:
-        if file.packed or not kind.packed_only:
+        if file.compacted or not kind.compacted_only:
             yield f"{file.day}: {file.rows:,} calls are missing from {kind.name}. {_REBUILD}"
         return
     try:
@@ -133,7 +133,7 @@ def gaps_ahead(ledger: Ledger, logs: Sequence[Log]) -> Iterator[str]:
     for log in logs:
         snapshot = ledger.snapshot()
         position = snapshot.position(log.name)
-        chunk = log.read_chunk(position or 0, snapshot.mark(log.name), 1)
+        chunk = log.read_chunk(position or 0, snapshot.checksum(log.name), 1)
         # A worker that has read on meanwhile has released segments with good reason.
         if chunk and chunk.gap and ledger.snapshot().position(log.name) == position:
             yield f"A gap in {log.name}: {chunk.gap}."

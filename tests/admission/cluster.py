@@ -69,8 +69,8 @@ class Cluster(contextlib.AsyncExitStack):
 
     def _proxy(self, port):
         (home := self.folder / f"node-{port}").mkdir()
-        edge = f'[edge]\nurl = "{self.api}"\n'
-        (home / "fleetmeter.toml").write_text(f'node = "node-{port}"\n{self._shared}{edge}{self._upstream}')
+        coordinator = f'[edge]\nurl = "{self.api}"\n'
+        (home / "fleetmeter.toml").write_text(f'node = "node-{port}"\n{self._shared}{coordinator}{self._upstream}')
         return fleetmeter_daemon("proxy", "--port", port, cwd=home)
 
     async def get(self, path):

@@ -1,19 +1,19 @@
 import pytest
 
-from fleetmeter_producers.proxy.admission import reporting
+from fleetmeter_producers.proxy.admission import heartbeats
 from tests.support.fleets import Fleet
 from tests.support.proxies import ScriptedServer
 
 
 @pytest.fixture(autouse=True)
 def quick_reports(monkeypatch):
-    monkeypatch.setattr(reporting, "SYNC_INTERVAL_S", 0.05)
+    monkeypatch.setattr(heartbeats, "HEARTBEAT_INTERVAL_S", 0.05)
 
 
 @pytest.fixture
 async def fleet(tmp_path):
     async with Fleet(tmp_path) as fleet:
-        await fleet.start_edge()
+        await fleet.start_coordinator()
         yield fleet
 
 

@@ -1,4 +1,4 @@
-"""The edge's sums, with time passed in."""
+"""The coordinator's sums, with time passed in."""
 
 import json
 from datetime import UTC, datetime, timedelta
@@ -10,16 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetmeter_control.coordinator.balances import Audit, Balances
-from fleetmeter_control.coordinator.journal import Journal
-from fleetmeter_core.budgets import Account, line_of, worst_case_picos
-from fleetmeter_core.coordination import Extent, Hold
-from fleetmeter_core.deployments import Offer
+from fleetmeter_control.coordinator.balances import Balances, LedgerCheck
+from fleetmeter_control.coordinator.journal import ReservationJournal
+from fleetmeter_core.budgets import Account, period_of, worst_case_picos
+from fleetmeter_core.coordination import Reservation, TokenBound
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.price_book import PriceBook, from_picos
-from fleetmeter_producers.proxy.admission.token_bound import extent_of
+from fleetmeter_producers.proxy.admission.token_bound import token_bound_of
 from fleetmeter_producers.wire.formats import FORMATS
 from tests.support.books import call, price
 
@@ -33,54 +33,54 @@ def balances(journal):
     return Balances(journal, ZoneInfo("UTC"), lease_s=30, now=0)
 
 
-def audit(sought=(), ledger=()):
-    booked = {line_of(BUDGET, NOW.date()): len(ledger)}
-    return Audit({Account("acme", None)}, booked, BOOK, set(sought), set(sought) & set(ledger))
+def check(sought=(), ledger=()):
+    booked = {period_of(BUDGET, NOW.date()): len(ledger)}
+    return LedgerCheck({Account("acme", None)}, booked, BOOK, set(sought), set(sought) & set(ledger))
 
 
-def test_a_hold_lapses_unless_renewed_and_a_late_renewal_cannot_reopen_a_settled_one():
-    edge = balances(Journal(None))
-    edge.apply(audit())
-    kept, dropped = Hold(id="kept", tenant="acme", picos=5), Hold(id="dropped", tenant="acme", picos=7)
-    edge.hold([kept, dropped], now=0)
-    edge.hold([kept], now=20)
-    edge.expire(now=31)
-    assert edge.of(BUDGET, NOW.date()).held == 5
-    edge.settle({"kept": None})
-    edge.hold([kept], now=32)
-    assert edge.of(BUDGET, NOW.date()).held == 0
+def test_a_reservation_lapses_unless_renewed_and_a_late_renewal_cannot_reopen_a_settled_one():
+    coordinator = balances(ReservationJournal(None))
+    coordinator.apply(check())
+    kept, dropped = Reservation(id="kept", tenant="acme", picos=5), Reservation(id="dropped", tenant="acme", picos=7)
+    coordinator.reserve([kept, dropped], now=0)
+    coordinator.reserve([kept], now=20)
+    coordinator.expire(now=31)
+    assert coordinator.of(BUDGET, NOW.date()).reserved == 5
+    coordinator.settle({"kept": None})
+    coordinator.reserve([kept], now=32)
+    assert coordinator.of(BUDGET, NOW.date()).reserved == 0
 
 
 @given(st.lists(st.tuples(st.sampled_from(["settle", "book", "look", "apply", "crash"]), st.sampled_from("abc"))))
-def test_each_call_counts_once_whatever_the_order_of_settling_booking_auditing_and_crashing(steps):
-    journal = Journal(None)
-    edge = balances(journal)
-    edge.apply(audit())
-    edge.hold([Hold(id=name, tenant="acme", picos=1) for name in "abc"], now=0)
+def test_each_call_counts_once_whatever_the_order_of_settling_booking_checking_and_crashing(steps):
+    journal = ReservationJournal(None)
+    coordinator = balances(journal)
+    coordinator.apply(check())
+    coordinator.reserve([Reservation(id=name, tenant="acme", picos=1) for name in "abc"], now=0)
     ledger, settled, looked = set(), set(), None
     for step, name in steps:
         if step == "settle":
-            edge.settle({name: msgspec.convert(call(id=name, output_tokens=1, ended_at=NOW), Call)})
+            coordinator.settle({name: msgspec.convert(call(id=name, output_tokens=1, ended_at=NOW), Call)})
             settled.add(name)
         elif step == "book":
             ledger.add(name)
         elif step == "look":
-            looked = audit(edge.settled_calls(only_unsure=False), ledger)
+            looked = check(coordinator.settled_calls(only_unsure=False), ledger)
         elif step == "apply" and looked:
-            edge.apply(looked)
+            coordinator.apply(looked)
             looked = None
         elif step == "crash":
-            edge, looked = balances(journal), None
-            edge.apply(audit(edge.settled_calls(only_unsure=False), ledger))
-        balance = edge.of(BUDGET, NOW.date())
+            coordinator, looked = balances(journal), None
+            coordinator.apply(check(coordinator.settled_calls(only_unsure=False), ledger))
+        balance = coordinator.of(BUDGET, NOW.date())
         assert balance.spent <= len(ledger | settled), "a call could be refused with money left"
         assert sum(balance) >= 3, "a call is counted nowhere"
-    edge.apply(audit(edge.settled_calls(only_unsure=False), ledger))
-    assert edge.of(BUDGET, NOW.date()) == (len(ledger | settled), 0, 3 - len(settled))
+    coordinator.apply(check(coordinator.settled_calls(only_unsure=False), ledger))
+    assert coordinator.of(BUDGET, NOW.date()) == (len(ledger | settled), 0, 3 - len(settled))
 
 
-def extent(body, path="/v1/chat/completions"):
-    return extent_of(json.dumps(body).encode(), generates=FORMATS[path].generates)
+def token_bound(body, path="/v1/chat/completions"):
+    return token_bound_of(json.dumps(body).encode(), generates=FORMATS[path].generates)
 
 
 @pytest.mark.parametrize(
@@ -98,16 +98,16 @@ def extent(body, path="/v1/chat/completions"):
     ],
 )
 def test_the_most_that_a_request_can_generate(body, path, output_tokens, replies):
-    found = extent(body, path)
+    found = token_bound(body, path)
     assert (found.output_tokens, found.replies) == (output_tokens, replies)
 
 
 def test_a_prompt_is_bounded_by_its_body_unless_the_server_adds_to_it():
-    assert 1000 < extent({"messages": [{"role": "user", "content": "x" * 1000}]}).input_tokens < 1200
+    assert 1000 < token_bound({"messages": [{"role": "user", "content": "x" * 1000}]}).input_tokens < 1200
     picture = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
-    assert extent({"messages": [{"role": "user", "content": [picture]}]}).input_tokens is None
-    assert extent({"previous_response_id": "resp_1"}, "/v1/responses").input_tokens is None
-    assert extent({"tools": [{"type": "advisor_20260301"}]}, "/v1/messages").input_tokens is None
+    assert token_bound({"messages": [{"role": "user", "content": [picture]}]}).input_tokens is None
+    assert token_bound({"previous_response_id": "resp_1"}, "/v1/responses").input_tokens is None
+    assert token_bound({"tools": [{"type": "advisor_20260301"}]}, "/v1/messages").input_tokens is None
 
 
 @pytest.mark.parametrize(
@@ -136,9 +136,9 @@ def test_a_prompt_is_bounded_by_its_body_unless_the_server_adds_to_it():
         pytest.param([], 100, "0", id="a local model with no price"),
     ],
 )
-def test_a_hold_is_the_worst_case(prices, output_tokens, worst):
+def test_a_reservation_is_the_worst_case(prices, output_tokens, worst):
     book = PriceBook(msgspec.convert(price(**fields), Price) for fields in prices)
     names = {"upstream": "llama", "node": "gpu-1", "provider": "local", "model": "smol"}
-    offer = Offer(**names, formats=frozenset(), queue_timeout_s=60, call_timeout_s=600)
-    asked = Extent(input_tokens=1000, output_tokens=output_tokens)
-    assert from_picos(worst_case_picos(book, "acme", offer, asked, context_window=8000, now=NOW)) == Decimal(worst)
+    deployment = Deployment(**names, formats=frozenset(), queue_timeout_s=60, call_timeout_s=600)
+    asked = TokenBound(input_tokens=1000, output_tokens=output_tokens)
+    assert from_picos(worst_case_picos(book, "acme", deployment, asked, context_window=8000, now=NOW)) == Decimal(worst)

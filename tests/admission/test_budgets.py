@@ -56,7 +56,7 @@ async def test_the_402_names_the_budget_the_spend_and_the_reset_in_the_billing_z
     async with Fleet(tmp_path, billing={"timezone": zone.key}) as fleet:
         yesterday = spend(9, job="j", ended_at=midnight - timedelta(microseconds=1))
         await fleet.decide(PRICE, budget("1", job="j", per="day"), yesterday, spend(0.99, job="j", ended_at=midnight))
-        await fleet.start_edge()
+        await fleet.start_coordinator()
         proxy = await fleet.add_proxy(remote(server))
         assert (await fleet.chat(proxy, job="j")).status == 200
         refused = await fleet.chat(proxy, job="j")
@@ -111,37 +111,37 @@ async def test_a_call_that_hangs_up_while_it_waits_leaves_no_hold(fleet, server)
     running = fleet.begin(1, proxy, max_tokens=20)
     await eventually(lambda: server.in_flight)
     [waiting] = fleet.begin(1, proxy, max_tokens=20)
-    await eventually(lambda: fleet.app.state.edge._desk.has_waiting)
+    await eventually(lambda: fleet.app.state.coordinator._authorizer.has_waiting)
     waiting.cancel()
     await proxy.recorded(1)
     answer.set()
     assert await statuses(running) == [200]
-    await eventually(lambda: not proxy.admission.holds.settled)
+    await eventually(lambda: not proxy.admission.reservations.settled)
     assert Decimal((await fleet.get("/v1/budgets"))[0]["held"]) == 0
     assert len(server.received) == 1
 
 
-async def test_with_the_edge_down_only_budgeted_tenants_stop_even_after_the_proxy_restarts(fleet, server):
+async def test_with_the_coordinator_down_only_budgeted_tenants_stop_even_after_the_proxy_restarts(fleet, server):
     await fleet.decide(PRICE, budget("5"))
     proxy = await fleet.add_proxy(remote(server), node="gpu")
-    await fleet.stop_edge()
+    await fleet.stop_coordinator()
     for _ in range(2):
         assert [(await fleet.chat(proxy, tenant=tenant)).status for tenant in ("acme", "other")] == [503, 200]
         await fleet.stop_proxy(proxy)
         proxy = await fleet.add_proxy(remote(server), node="gpu")
     never_in_touch = await fleet.add_proxy(remote(server))
     assert (await fleet.chat(never_in_touch)).status == 503
-    await fleet.start_edge()
+    await fleet.start_coordinator()
     assert (await fleet.chat(proxy)).status == 200
 
 
-async def test_a_killed_edge_recovers_spend_that_the_ledger_has_not_seen_and_holds(tmp_path, server):
-    def edge():
+async def test_a_killed_coordinator_recovers_spend_that_the_ledger_has_not_seen_and_holds(tmp_path, server):
+    def coordinator():
         return fleetmeter_daemon("api", "--port", fleet.port, "--data", "api", cwd=tmp_path)
 
     async with Fleet(tmp_path) as fleet:
         await fleet.decide(PRICE, budget("0.2"))
-        with edge() as first:
+        with coordinator() as first:
             await asyncio.to_thread(first.wait_for_url, f"{fleet.url}/v1/budgets")
             proxy = await fleet.add_proxy(remote(server))
             assert await statuses(fleet.begin(3, proxy, max_tokens=5)) == [200] * 3
@@ -152,7 +152,7 @@ async def test_a_killed_edge_recovers_spend_that_the_ledger_has_not_seen_and_hol
             first.kill()
         answer.set()
         assert await statuses(running) == [200]
-        with edge() as second:
+        with coordinator() as second:
             await asyncio.to_thread(second.wait_for_url, f"{fleet.url}/v1/budgets")
             assert (await fleet.chat(proxy, max_tokens=5)).status == 402
             assert await fleet.balance() == Decimal("0.2")
@@ -167,11 +167,11 @@ async def test_a_slow_report_delays_no_hold(fleet, server):
     stuck, release = [], asyncio.Event()
     original = reports.run
 
-    async def run_stuck(report):
+    async def run_stuck(heartbeat):
         def wait(reader):
             stuck.append(reader)
             asyncio.run_coroutine_threadsafe(release.wait(), loop).result()
-            return report(reader)
+            return heartbeat(reader)
 
         return await original(wait)
 

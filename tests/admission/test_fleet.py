@@ -147,8 +147,8 @@ async def test_a_dead_server_and_then_a_dead_proxy_are_routed_around(fleet, serv
     await eventually(lambda: first.admission._placements._nodes)
     assert [(await fleet.chat(proxy, job="agent")).status for proxy in (first, second)] == [200, 200]
 
-    # With the edge down too, nobody tells the first proxy that the second is gone.
-    await fleet.stop_edge()
+    # With the coordinator down too, nobody tells the first proxy that the second is gone.
+    await fleet.stop_coordinator()
     await fleet.stop_proxy(second)
     assert await statuses(fleet.begin(12, first)) == [200] * 12
     fleet.book()
@@ -162,7 +162,7 @@ async def test_a_peers_cloud_account_is_no_overflow_for_a_local_model(fleet, ser
     assert (await statuses(fleet.begin(5, entry)), other.received) == ([200] * 5, [])
 
 
-async def test_only_a_peer_may_reserve_a_slot_or_claim_one(fleet, server):
+async def test_only_a_peer_may_request_lease_a_slot_or_claim_one(fleet, server):
     proxy = await fleet.add_proxy(server.url)
     async with fleet.http.post(f"{proxy.url}/fleet/slot", data=json.dumps({"type": "release", "id": "x"})) as reply:
         assert reply.status == 401
@@ -200,7 +200,7 @@ HEAD, GPU_1, GPU_2 = (
     ("url", "own", "asker", "reached_at"),
     [
         pytest.param("http://0.0.0.0:8400", GPU_1, GPU_2, "http://10.0.0.1:8400", id="where it calls from"),
-        pytest.param("http://0.0.0.0:8400", HEAD, GPU_2, "http://10.0.0.9:8400", id="on the edge's machine"),
+        pytest.param("http://0.0.0.0:8400", HEAD, GPU_2, "http://10.0.0.9:8400", id="on the coordinator's machine"),
         pytest.param("http://127.0.0.1:8400", HEAD, GPU_2, None, id="loopback of another machine"),
         pytest.param("http://127.0.0.1:8400", GPU_1, GPU_1, "http://127.0.0.1:8400", id="loopback of the same"),
         pytest.param("https://gpu-1.internal", GPU_1, HEAD, "https://gpu-1.internal", id="as advertised"),

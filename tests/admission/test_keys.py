@@ -11,14 +11,14 @@ from fastapi.testclient import TestClient
 
 from fleetmeter_api import auth
 from fleetmeter_api.app import create_app
-from fleetmeter_core.coordination import HOLD_PATH, IN_FORCE_PATH, SYNC_PATH
+from fleetmeter_core.coordination import HEARTBEAT_PATH, IN_FORCE_PATH, RESERVATION_PATH
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.admission import KeyRevocation
 from fleetmeter_core.keys import check_may_listen, mint_key
 from fleetmeter_core.policy import Holder
 from fleetmeter_producers.proxy.admission import Admission
 from fleetmeter_streams.embedded import drain
-from fleetmeter_transport.spool import lanes
+from fleetmeter_transport.spool import spool_partitions
 from tests.support.books import Books, call, ndjson, price, timing
 from tests.support.fleets import budget, remote
 from tests.support.proxies import CHAT, RunningProxy, ScriptedServer, eventually, proxy_settings
@@ -107,8 +107,8 @@ def test_no_route_shows_data_without_a_key_or_to_a_node(keyed):
             assert "acme" not in readable(reply), path
 
 
-@pytest.mark.parametrize("path", [SYNC_PATH, HOLD_PATH, IN_FORCE_PATH])
-def test_only_nodes_and_admins_talk_to_the_edge(keyed, path):
+@pytest.mark.parametrize("path", [HEARTBEAT_PATH, RESERVATION_PATH, IN_FORCE_PATH])
+def test_only_nodes_and_admins_talk_to_the_coordinator(keyed, path):
     callers = keyed.keys | {"nobody": {}, "another folder": {"Authorization": "Bearer fm_folder_0"}}
     found = {role: keyed.post(path, content=b"[", headers=headers).status_code for role, headers in callers.items()}
     assert found == {"admin": 400, "node": 400, "read-only": 403, "tenant": 403, "nobody": 401, "another folder": 401}
@@ -143,7 +143,7 @@ def test_who_may_send_which_events(keyed):
 def test_however_a_node_spells_a_control_event_none_is_stored(keyed, start):
     body = ndjson(call(), start + b',"tenant":"forged","limit":"1"}')
     assert keyed.post("/v1/events", content=body, headers=keyed.keys["node"]).status_code in (202, 403)
-    drain(keyed.books.step, lambda: lanes(keyed.books.settings.spool_dir))
+    drain(keyed.books.step, lambda: spool_partitions(keyed.books.settings.spool_dir))
     assert "forged" not in auth.current_policy(keyed.books.ledger).budgets_by_tenant
 
 
@@ -177,7 +177,11 @@ async def test_a_web_page_cannot_use_a_keyless_proxy_or_api(fleet, server):
         ("GET", f"{proxy.url}/v1/models"),
         ("GET", f"{proxy.url}/metrics"),
     ]
-    targets += [("GET", f"{fleet.url}/v1/budgets"), ("POST", f"{fleet.url}/v1/events"), ("POST", fleet.url + SYNC_PATH)]
+    targets += [
+        ("GET", f"{fleet.url}/v1/budgets"),
+        ("POST", f"{fleet.url}/v1/events"),
+        ("POST", fleet.url + HEARTBEAT_PATH),
+    ]
     for method, url in targets:
         for headers in PAGES:
             async with fleet.http.request(method, url, headers=headers, json=CHAT) as reply:
@@ -208,11 +212,11 @@ async def test_a_key_names_the_tenant_until_it_is_revoked_and_the_door_then_stay
         assert (await fleet.chat(proxy, headers={"x-api-key": secret, "Origin": "https://example.com"})).status == 200
         assert [call["tenant"] for call in proxy.calls()] == ["acme", "acme"]
 
-        # Stored as a worker stores it, with nobody to hurry the edge.
+        # Stored as a worker stores it, with nobody to hurry the coordinator.
         fleet.books.store(KeyRevocation(key_id=key.id), KeyRevocation(key_id=admin.rpartition("_")[0]))
         while (await fleet.chat(proxy, key=secret)).status != 401:
             await asyncio.sleep(0.05)
-    await fleet.stop_edge()
+    await fleet.stop_coordinator()
     async with RunningProxy(fleet.books.settings.data, server.url) as proxy:
         assert [(await fleet.chat(proxy, key=sent)).status for sent in (secret, None)] == [401, 401]
     stored = b"".join(path.read_bytes() for path in fleet.folder.rglob("*") if path.is_file())
@@ -244,15 +248,15 @@ async def test_a_proxy_whose_node_key_is_revoked_stops_serving_and_a_wiped_ledge
     proxy = await fleet.add_proxy(server.url)
     assert (await fleet.chat(proxy, key=key)).status == 200
 
-    await fleet.stop_edge()
+    await fleet.stop_coordinator()
     real, fleet.books = fleet.books, Books(fleet.folder / "wiped")
-    await fleet.start_edge()
-    await eventually(lambda: "has no keys" in str(proxy.admission._reporter.trouble))
+    await fleet.start_coordinator()
+    await eventually(lambda: "has no keys" in str(proxy.admission._heartbeats.trouble))
     assert [(await fleet.chat(proxy, key=sent)).status for sent in (key, None)] == [200, 401]
 
-    await fleet.stop_edge()
+    await fleet.stop_coordinator()
     fleet.books = real
     await fleet.decide(KeyRevocation(key_id=node_key.rpartition("_")[0]))
-    await fleet.start_edge()
+    await fleet.start_coordinator()
     await eventually(lambda: not proxy.admission.link.knows_policy)
     assert (await fleet.chat(proxy, key=key)).status == 503

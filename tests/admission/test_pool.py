@@ -4,7 +4,7 @@ from time import monotonic
 import msgspec
 import pytest
 
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission import Admission, Ask, Caller
@@ -12,9 +12,9 @@ from tests.support.fleets import Fleet, remote, statuses
 from tests.support.proxies import chat_reply, eventually, json_reply
 
 
-def offer(**fields):
+def deployment(**fields):
     names = {"upstream": "llama", "node": "gpu-1", "provider": "local", "model": "smol"}
-    return Offer(**names | {"formats": frozenset({"chat"}), "queue_timeout_s": 60, "call_timeout_s": 60} | fields)
+    return Deployment(**names | {"formats": frozenset({"chat"}), "queue_timeout_s": 60, "call_timeout_s": 60} | fields)
 
 
 class Door:
@@ -24,10 +24,12 @@ class Door:
         self.admission = Admission(msgspec.convert({"data": str(folder), **sections}, Settings))
         self.entered, self.refused, self.tasks = [], [], []
 
-    async def knock(self, *offers, tenant="acme", count=1):
+    async def knock(self, *deployments, tenant="acme", count=1):
         async def one():
             try:
-                ticket = await self.admission.admit(Caller(tenant), Ask("smol", "chat", offers, b"{}", monotonic()))
+                ticket = await self.admission.admit(
+                    Caller(tenant), Ask("smol", "chat", deployments, b"{}", monotonic())
+                )
                 self.entered.append((tenant, ticket))
             except Refusal as refusal:
                 self.refused.append((tenant, refusal.status))
@@ -45,22 +47,26 @@ class Door:
 
 
 @pytest.mark.parametrize(
-    ("pool", "offers", "at_once"),
+    ("pool", "deployments", "at_once"),
     [
-        pytest.param({}, [offer()], 4, id="48 units at 12 a call"),
-        pytest.param({"units": 100, "local_call_units": 30}, [offer()], 3, id="configured units"),
-        pytest.param({}, [offer(slots=7)], 7, id="slots that do not divide the pool"),
-        pytest.param({}, [offer(slots=8, server_slots=2)], 2, id="no more than the server has"),
-        pytest.param({}, [offer(model_slots=1), offer(model="other", model_slots=1)], 2, id="one for each model"),
-        pytest.param({}, [offer(), offer(upstream="second")], 4, id="servers on one node share it"),
-        pytest.param({}, [offer(), offer(upstream="second", node="gpu-2")], 8, id="each node has its pool"),
-        pytest.param({}, [offer(), offer(upstream="cloud", credential="key")], 4 + 16, id="remote calls take none"),
-        pytest.param({"remote_call_units": 8}, [offer(credential="key")], 6, id="unless configured"),
+        pytest.param({}, [deployment()], 4, id="48 units at 12 a call"),
+        pytest.param({"units": 100, "local_call_units": 30}, [deployment()], 3, id="configured units"),
+        pytest.param({}, [deployment(slots=7)], 7, id="slots that do not divide the pool"),
+        pytest.param({}, [deployment(slots=8, server_slots=2)], 2, id="no more than the server has"),
+        pytest.param(
+            {}, [deployment(model_slots=1), deployment(model="other", model_slots=1)], 2, id="one for each model"
+        ),
+        pytest.param({}, [deployment(), deployment(upstream="second")], 4, id="servers on one node share it"),
+        pytest.param({}, [deployment(), deployment(upstream="second", node="gpu-2")], 8, id="each node has its pool"),
+        pytest.param(
+            {}, [deployment(), deployment(upstream="cloud", credential="key")], 4 + 16, id="remote calls take none"
+        ),
+        pytest.param({"remote_call_units": 8}, [deployment(credential="key")], 6, id="unless configured"),
     ],
 )
-async def test_how_many_calls_run_at_once(tmp_path, pool, offers, at_once):
+async def test_how_many_calls_run_at_once(tmp_path, pool, deployments, at_once):
     door = Door(tmp_path, pool=pool)
-    await door.knock(*offers, count=30)
+    await door.knock(*deployments, count=30)
     assert len(door.entered) == at_once
     await door.finish(0)
     await door.finish(0)
@@ -70,7 +76,7 @@ async def test_how_many_calls_run_at_once(tmp_path, pool, offers, at_once):
 async def test_tenants_take_turns_however_many_calls_one_has_queued(tmp_path):
     door = Door(tmp_path)
     for tenant, count in (("a", 5), ("b", 2), ("c", 1)):
-        await door.knock(offer(slots=1), tenant=tenant, count=count)
+        await door.knock(deployment(slots=1), tenant=tenant, count=count)
     for index in range(7):
         await door.finish(index)
     assert "".join(tenant for tenant, _ in door.entered) == "aabcabaa"
@@ -78,24 +84,24 @@ async def test_tenants_take_turns_however_many_calls_one_has_queued(tmp_path):
 
 async def test_a_call_for_a_busy_model_holds_up_none_for_a_free_one(tmp_path):
     door = Door(tmp_path)
-    await door.knock(offer(model_slots=1), count=2)
-    await door.knock(offer(model="other", model_slots=1))
-    assert [ticket.offer.model for _, ticket in door.entered] == ["smol", "other"]
+    await door.knock(deployment(model_slots=1), count=2)
+    await door.knock(deployment(model="other", model_slots=1))
+    assert [ticket.deployment.model for _, ticket in door.entered] == ["smol", "other"]
 
 
 async def test_small_calls_do_not_starve_one_that_takes_the_whole_node(tmp_path):
     door = Door(tmp_path)
-    await door.knock(offer())
-    await door.knock(offer(upstream="big", slots=1), tenant="big")
-    await door.knock(offer(), count=3)
+    await door.knock(deployment())
+    await door.knock(deployment(upstream="big", slots=1), tenant="big")
+    await door.knock(deployment(), count=3)
     await door.finish(0)
     assert [tenant for tenant, _ in door.entered] == ["acme", "big"]
 
 
 async def test_a_full_queue_turns_away_the_tenant_that_filled_it(tmp_path):
     door = Door(tmp_path, pool={"queue_length_max": 4})
-    await door.knock(offer(slots=1), tenant="flood", count=6)
-    await door.knock(offer(slots=1), tenant="quiet")
+    await door.knock(deployment(slots=1), tenant="flood", count=6)
+    await door.knock(deployment(slots=1), tenant="quiet")
     assert door.refused == [("flood", 429)] * 2
     await door.finish(0)
     await door.finish(1)
@@ -105,7 +111,7 @@ async def test_a_full_queue_turns_away_the_tenant_that_filled_it(tmp_path):
 async def test_a_call_cancelled_just_as_its_turn_comes_passes_the_slot_on(tmp_path):
     door = Door(tmp_path)
     for tenant in "abc":
-        await door.knock(offer(slots=1), tenant=tenant)
+        await door.knock(deployment(slots=1), tenant=tenant)
     door.entered[0][1].finish()
     door.tasks[1].cancel()
     await door.settle()
@@ -124,7 +130,7 @@ async def test_a_call_that_waits_too_long_is_a_queue_timeout_and_free(tmp_path, 
                 "per_second": "1",
             }
         )
-        await fleet.start_edge()
+        await fleet.start_coordinator()
         proxy = await fleet.add_proxy({"url": server.url, "slots": 1, "queue_timeout_s": 0.05})
         running = fleet.begin(1, proxy)
         await eventually(lambda: server.in_flight)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from fleetmeter_control.coordinator.fleet import Addresses, Fleet
 from fleetmeter_control.coordinator.shares import split
 from fleetmeter_core.aimd import Cap
-from fleetmeter_core.coordination import Demand, Report
+from fleetmeter_core.coordination import Demand, Heartbeat
 from fleetmeter_core.settings.admission import AimdSettings
-from fleetmeter_producers.proxy.admission import reporting
+from fleetmeter_producers.proxy.admission import heartbeats
 from fleetmeter_warehouse.caps import Standing
 from tests.support.fleets import remote, statuses
 from tests.support.proxies import chat_reply, eventually
@@ -41,9 +41,9 @@ def test_the_fleet_never_passes_its_cap_while_shares_move_and_replies_are_lost(s
     for now, (step, proxy, waiting) in enumerate(steps):
         if step in ("report", "lose"):
             demands = {"key": Demand(in_flight[proxy], waiting, share[proxy])}
-            steering = fleet.steer(Report(proxy=proxy, policy_version="", demands=demands), HERE, now)
+            reply = fleet.answer(Heartbeat(proxy=proxy, policy_version="", demands=demands), HERE, now)
             if step == "report":
-                share[proxy] = steering.shares["key"].calls_max
+                share[proxy] = reply.shares["key"].calls_max
         else:
             in_flight[proxy] = max(in_flight[proxy], share[proxy]) if step == "start" else 0
         assert sum(in_flight.values()) <= 5
@@ -58,9 +58,11 @@ def throttle(number):
     }
 
 
-async def test_a_cut_seen_by_another_node_caps_three_proxies_together_and_outlives_the_edge(fleet, server, monkeypatch):
+async def test_a_cut_seen_by_another_node_caps_three_proxies_together_and_outlives_the_coordinator(
+    fleet, server, monkeypatch
+):
     # However slow this machine is, the restart below counts as a short one.
-    monkeypatch.setattr(reporting, "SILENCE_MAX_S", 600)
+    monkeypatch.setattr(heartbeats, "SILENCE_MAX_S", 600)
     proxies = [await fleet.add_proxy(remote(server)) for _ in range(3)]
     credentials = [proxy.admission.pools.credentials["cloud"] for proxy in proxies]
     await fleet.decide(throttle(1), throttle(2))
@@ -70,8 +72,8 @@ async def test_a_cut_seen_by_another_node_caps_three_proxies_together_and_outliv
     server.reply = chat_reply(after=(answer := asyncio.Event()))
     calls = [task for proxy in proxies for task in fleet.begin(10, proxy)]
     await eventually(lambda: server.in_flight == 5)
-    await fleet.stop_edge()
-    await fleet.start_edge()
+    await fleet.stop_coordinator()
+    await fleet.start_coordinator()
     while [(row["cap"], row["in_flight"], row["waiting"]) for row in await fleet.get("/v1/caps")] != [(5, 5, 25)]:
         await asyncio.sleep(0.02)
     answer.set()
@@ -91,11 +93,11 @@ async def test_one_busy_proxy_gets_the_shares_of_idle_ones(fleet, server):
     assert await statuses(calls) == [200] * 20
 
 
-async def test_a_proxy_with_no_share_works_on_when_the_edge_is_gone(fleet, server, monkeypatch):
+async def test_a_proxy_with_no_share_works_on_when_the_coordinator_is_gone(fleet, server, monkeypatch):
     await fleet.decide(*map(throttle, range(4)))
     proxies = [await fleet.add_proxy(remote(server)) for _ in range(2)]
     limits = [proxy.admission.pools.credentials["cloud"].limit for proxy in proxies]
     await eventually(lambda: sorted(limit.capacity for limit in limits) == [0, 1])
-    await fleet.stop_edge()
-    monkeypatch.setattr(reporting, "SILENCE_MAX_S", 0.1)
+    await fleet.stop_coordinator()
+    monkeypatch.setattr(heartbeats, "SILENCE_MAX_S", 0.1)
     assert [(await fleet.chat(proxy)).status for proxy in proxies] == [200, 200]

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events.capacity import Profile as Stored
+from fleetmeter_core.events.capacity import Profile
 from fleetmeter_core.settings.proxy import Upstream
 from fleetmeter_producers.probe import Limits, Probe
-from fleetmeter_producers.simulated import Profile, SimulatedServer
+from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
 from tests.support.books import Books
 from tests.support.processes import fleetmeter, free_port
 from tests.support.proxies import in_background
@@ -20,7 +20,7 @@ def probe(url, model=None, limits=QUICK, **upstream):
 
 
 async def test_it_finds_the_speeds_at_rising_concurrency_and_sends_no_more_than_the_slots():
-    async with SimulatedServer(Profile(slots=6, decode_tps=5000, slowdown=0.25)) as server:
+    async with SimulatedServer(ServerProfile(slots=6, decode_tps=5000, slowdown=0.25)) as server:
         profile = await probe(server.url).run()
     assert server.in_flight_max == 6
     assert [level.concurrency for level in profile.levels] == [1, 2, 4, 6]
@@ -31,13 +31,13 @@ async def test_it_finds_the_speeds_at_rising_concurrency_and_sends_no_more_than_
 
 
 async def test_a_server_without_a_cache_does_its_whole_prompt_again():
-    async with SimulatedServer(Profile(slots=1, cached_prompts=0)) as server:
+    async with SimulatedServer(ServerProfile(slots=1, cached_prompts=0)) as server:
         trial = (await probe(server.url).run()).retry
     assert (trial.reprocessed_tokens, trial.estimated) == (trial.prompt_tokens, False)
 
 
 async def test_a_server_that_is_too_slow_ends_at_the_limit():
-    async with SimulatedServer(Profile(decode_tps=0.01)) as server:
+    async with SimulatedServer(ServerProfile(decode_tps=0.01)) as server:
         with pytest.raises(FleetmeterError, match=r"gave no speeds in 0\.2 s"):
             await probe(server.url, limits=Limits(seconds=0.2)).run()
 
@@ -45,9 +45,9 @@ async def test_a_server_that_is_too_slow_ends_at_the_limit():
 @pytest.mark.parametrize(
     ("profile", "model", "message"),
     [
-        (Profile(models=("a", "b")), None, "lists 'a', 'b'. Choose one with --model"),
-        (Profile(), "absent", "lists 'sim'"),
-        (Profile(api_key="secret"), None, "answered a call with 401: .*Wrong key"),
+        (ServerProfile(models=("a", "b")), None, "lists 'a', 'b'. Choose one with --model"),
+        (ServerProfile(), "absent", "lists 'sim'"),
+        (ServerProfile(api_key="secret"), None, "answered a call with 401: .*Wrong key"),
     ],
 )
 async def test_what_stands_in_the_way_is_named(profile, model, message):
@@ -62,13 +62,13 @@ async def test_a_closed_port_is_named():
 
 
 def test_the_command_stores_the_profile_of_the_configured_upstream(tmp_path):
-    with in_background(SimulatedServer(Profile(slots=2, api_key="secret"))) as server:
+    with in_background(SimulatedServer(ServerProfile(slots=2, api_key="secret"))) as server:
         upstream = f'name = "a"\nurl = "{server.url}/v1"\nhardware = "H200"\nnode = "gpu-7"\napi_key_env = "KEY"'
         (tmp_path / "fleetmeter.toml").write_text(f"[[upstream]]\n{upstream}\n")
         options = ("--quantization", "FP8", "--prompt-tokens", 500, "--format", "json")
         done = fleetmeter("probe", server.url, *options, cwd=tmp_path, env={"KEY": "secret"})
     assert [row["concurrency"] for row in json.loads(done.stdout)] == [1, 2]
-    [stored] = Books(tmp_path / "fleetmeter-data").snapshot().controls(Stored)
+    [stored] = Books(tmp_path / "fleetmeter-data").snapshot().controls(Profile)
     assert (stored.model, stored.hardware, stored.quantization, stored.node) == ("sim", "H200", "FP8", "gpu-7")
 
 

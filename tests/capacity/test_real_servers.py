@@ -8,7 +8,7 @@ from fleetmeter_core.settings.proxy import Upstream
 from fleetmeter_producers.probe import Limits, Probe
 from fleetmeter_producers.probe.prompts import STORY, fresh_prompt
 from fleetmeter_streams.embedded import drain
-from fleetmeter_transport.spool import lanes
+from fleetmeter_transport.spool import spool_partitions
 from tests.capacity.reports import diagnosed, retried
 from tests.support.books import Books
 from tests.support.proxies import RunningProxy
@@ -27,7 +27,7 @@ async def complete(*arguments, **headers):
 
 def stored(folder):
     books = Books(folder)
-    drain(books.step, lambda: lanes(books.settings.spool_dir))
+    drain(books.step, lambda: spool_partitions(books.settings.spool_dir))
     return books
 
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 import msgspec
 import pytest
 
-from fleetmeter_core.capacity.simulation import Agents, Arrivals, Request, simulate
+from fleetmeter_core.capacity.simulation import Agents, Arrivals, SimulatedCall, simulate
 from fleetmeter_core.capacity.sizer import Sizer, Target, Workload
 from fleetmeter_core.events.capacity import Level, Profile, RetryTrial
 from fleetmeter_warehouse.reports.ranges import BadParameter
@@ -15,7 +15,7 @@ from tests.support.books import Books, call, price, timing, utc
 
 START = utc("2026-12-01T10:00:00")
 # On the profile below: one second of prompt, and four of reply.
-STEP = Request(prompt_tokens=1000, cached_tokens=0, output_tokens=201)
+STEP = SimulatedCall(prompt_tokens=1000, cached_tokens=0, output_tokens=201)
 STEPS = {"prompt_tokens": 1000, "output_tokens": 201, "retry_rate": 0}
 
 
@@ -29,7 +29,7 @@ def profile(*, slots=4, batching=True, **fields):
 
 def test_the_queue_matches_erlangs_formula():
     luck, slots, load = random.Random(1), 4, 3.0
-    requests = [Request(1, 0, 1 + round(luck.expovariate(1 / 500))) for _ in range(60_000)]
+    requests = [SimulatedCall(1, 0, 1 + round(luck.expovariate(1 / 500))) for _ in range(60_000)]
     arrivals = Arrivals([luck.expovariate(load / 10) for _ in requests])
     found = simulate(profile(), requests, arrivals, nodes=2, slots=2)
     all_busy = load**slots / math.factorial(slots) * slots / (slots - load)

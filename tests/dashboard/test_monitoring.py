@@ -12,7 +12,7 @@ import httpx
 import yaml
 
 from fleetmeter_core.keys import mint_key
-from fleetmeter_producers.simulated import Profile, SimulatedServer
+from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
 from tests.support.books import Books, call, timing
 from tests.support.processes import DEADLINE_S, Daemon, fleetmeter_daemon, free_port
 from tests.support.proxies import in_background
@@ -99,7 +99,7 @@ def test_every_query_finds_data_and_planted_faults_raise_their_alerts(tmp_path, 
 
     with (
         in_background(SimulatedServer()) as local,
-        in_background(SimulatedServer(Profile(models=("cloud",), cloud_calls_max=4, api_key="unknown"))) as cloud,
+        in_background(SimulatedServer(ServerProfile(models=("cloud",), cloud_calls_max=4, api_key="unknown"))) as cloud,
     ):
         kafka = {"kafka": kafka_broker.address, "topic": kafka_broker.new_topic_name()}
         (tmp_path / "fleetmeter.toml").write_text(SETTINGS.format(local=local.url, cloud=cloud.url, **kafka))

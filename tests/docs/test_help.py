@@ -3,8 +3,7 @@ import re
 
 from click.testing import CliRunner
 
-from fleetmeter import commands
-from fleetmeter.cli import main
+from fleetmeter.cli import commands, main
 
 
 def test_the_help_lists_every_command_that_there_is():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from fleetmeter_producers.simulated import Profile, SimulatedServer
+from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
 from tests.support.processes import Daemon, free_port, run
 from tests.support.proxies import CHAT, in_background
 from tests.support.services import Broker, conda_program
@@ -105,7 +105,7 @@ def test_every_service_that_stays_up_restarts_and_has_a_health_check_and_a_volum
 
 
 def test_the_services_meter_a_call_with_keys_and_prometheus_sees_it(tmp_path):
-    with in_background(SimulatedServer(Profile())) as model, Containers(tmp_path, model.url) as containers:
+    with in_background(SimulatedServer(ServerProfile())) as model, Containers(tmp_path, model.url) as containers:
         containers.start_kafka()
         assert containers.start("keys").wait() == 0
         api, worker = containers.start("api"), containers.start("worker")

@@ -8,7 +8,7 @@ from fleetmeter_api import pipeline
 from fleetmeter_api.app import create_app
 from fleetmeter_streams.embedded import drain
 from fleetmeter_streams.step import Step
-from fleetmeter_transport.spool import SpoolWriter, lanes
+from fleetmeter_transport.spool import SpoolWriter, spool_partitions
 from tests.support.books import call
 from tests.support.processes import free_port, wait_until
 
@@ -47,7 +47,7 @@ def test_waiting_events_without_a_worker_are_stuck_but_idleness_is_not(site):
         assert metric(api, "fleetmeter_spool_bytes") > 200
         assert metric(api, "fleetmeter_pipeline_stuck") == 1
 
-        drain(Step(site.settings), lambda: lanes(site.settings.spool_dir))
+        drain(Step(site.settings), lambda: spool_partitions(site.settings.spool_dir))
         assert stays_healthy(api)
         assert metric(api, "fleetmeter_spool_bytes") == metric(api, "fleetmeter_pipeline_stuck") == 0
         assert metric(api, "fleetmeter_rejects_total") == 1
@@ -62,7 +62,7 @@ def test_waiting_events_without_a_worker_are_stuck_but_idleness_is_not(site):
 
 def test_half_a_record_from_a_killed_writer_is_not_a_backlog(site):
     with SpoolWriter(site.settings.spool_dir) as spool:
-        [segment] = spool.lane.glob("*.ndjson")
+        [segment] = spool.partition.glob("*.ndjson")
     segment.write_bytes(b'{"type":"record","key":"gpu-1","size":200}\n{"type":"ca')
     with api_of(site) as api:
         assert stays_healthy(api)

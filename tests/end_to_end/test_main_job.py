@@ -119,6 +119,8 @@ def test_plain_duckdb_in_another_process_gets_the_apis_totals(stack, tmp_path):
     assert stack.up.wait_until(from_the_file) == sorted([row[column] for column in columns] for row in rows)
 
 
-def test_the_pipeline_is_healthy_and_has_said_nothing(stack):
+def test_the_pipeline_is_healthy_and_has_said_nothing_but_that_lines_were_rejected(stack):
     stack.up.wait_for_url(f"{stack.up.api_url}/healthz")
-    assert stack.up.output.endswith("Ready. Ctrl-C stops it, and loses nothing.\n")
+    _, ready, later = stack.up.output.partition("Ready. Ctrl-C stops it, and loses nothing.\n")
+    assert ready
+    assert [line for line in later.splitlines() if " went to `rejects`, such as " not in line] == []

@@ -16,7 +16,7 @@ from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_transport.kafka import check_reachable
 from fleetmeter_transport.kafka.failures import explain
 from fleetmeter_transport.shipper import shipping
-from fleetmeter_transport.spool import Lane, SpoolWriter, spool_bytes
+from fleetmeter_transport.spool import SpoolPartition, SpoolWriter, spool_bytes
 from tests.support.books import call, ndjson, timing, utc
 from tests.support.processes import free_port, wait_until
 
@@ -92,10 +92,10 @@ def test_a_topic_that_refuses_ordinary_records_costs_none_of_them(kafka_site, ca
 
 
 def test_shipping_frees_a_disk_that_is_too_full_to_note_its_progress(kafka_site, monkeypatch):
-    def no_room(lane, position):
+    def no_room(partition, position):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Lane, "mark_shipped", no_room)
+    monkeypatch.setattr(SpoolPartition, "mark_shipped", no_room)
     for _ in range(3):
         kafka_site.spool(call())
     kafka_site.ship()

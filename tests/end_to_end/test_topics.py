@@ -146,4 +146,4 @@ async def test_a_log_written_anew_while_records_wait_is_not_read_from_the_middle
             await asyncio.to_thread(append, site, 0, call(), call())
             await worker.add(fetched(await topic.record_at(0, 1)))
             with pytest.raises(RecordsLost, match="recreated or cut short"):
-                await worker.audit([0])
+                await worker.check_positions([0])

@@ -5,7 +5,7 @@ import httpx
 import psutil
 import pytest
 
-from fleetmeter_producers.simulated import Profile, SimulatedServer
+from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
 from tests.support.processes import free_port, is_listening, wait_until
 from tests.support.proxies import CHAT, in_background
 from tests.support.sites import Site, kafka_section
@@ -13,7 +13,7 @@ from tests.support.sites import Site, kafka_section
 
 @pytest.fixture(scope="module")
 def upstream_url():
-    with in_background(SimulatedServer(Profile())) as server:
+    with in_background(SimulatedServer(ServerProfile())) as server:
         yield server.url
 
 

@@ -143,7 +143,7 @@ class Fleet(contextlib.ExitStack):
         spool = self._spools[node]
         spool.close()
         header = b'{"type":"record","key":"%b","size":%d}\n' % (key.encode(), len(lines))
-        with max(spool.lane.glob("*.ndjson")).open("ab") as segment:
+        with max(spool.partition.glob("*.ndjson")).open("ab") as segment:
             segment.write((header + lines)[: self._random.randrange(1, len(header) + len(lines))])
         self._spools[node] = SpoolWriter(node.settings.spool_dir)
         self.send([(key, lines)])

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from fleetmeter.cli import main
 from fleetmeter_producers.proxy.recorder import Recorder
 from fleetmeter_streams.embedded import drain
-from fleetmeter_transport.spool import lanes
+from fleetmeter_transport.spool import spool_partitions
 from fleetmeter_warehouse.ledger.table import FORMAT_VERSION
 from tests.support.books import Books
 
@@ -39,7 +39,7 @@ def test_a_data_folder_opens_with_its_totals_and_goes_on(version, tmp_path):
     assert "month" in run("budget", "list")
 
     Recorder(books.settings).close()
-    drain(books.step, lambda: lanes(books.settings.spool_dir))
+    drain(books.step, lambda: spool_partitions(books.settings.spool_dir))
     assert books.rows(totals) == [(6, 204_000, 10_200, Decimal("4.13"))]
     assert statement("2026-11") == [
         ("usage", "a", "0.72", "1.65"),

@@ -11,7 +11,7 @@ from fleetmeter_core.records import Record
 from fleetmeter_producers.proxy.journal import Journal
 from fleetmeter_streams import maintenance
 from fleetmeter_streams.embedded import drain
-from fleetmeter_transport.spool import SpoolWriter, lanes
+from fleetmeter_transport.spool import SpoolWriter, spool_partitions
 from fleetmeter_warehouse.ledger.table import FORMAT_VERSION
 from tests.support.books import Books, call, ndjson, timing
 from tests.support.processes import fleetmeter
@@ -50,7 +50,7 @@ def write(folder):
         fleetmeter(*command.split(), cwd=folder)
     with SpoolWriter(books.settings.spool_dir) as spool:
         spool.append("gpu-1", ndjson(*half_hour("read", "a", "2026-12-01T10:00:00Z", "2026-12-01T10:30:00Z")))
-        drain(books.step, lambda: lanes(books.settings.spool_dir))
+        drain(books.step, lambda: spool_partitions(books.settings.spool_dir))
         spool.append("gpu-1", ndjson(*half_hour("unread", "b", "2026-11-29T10:00:00Z", "2026-11-29T10:30:00Z")))
     journal = Journal(books.settings.data_dir / "in-flight")
     journal.note("killed", Record("gpu-1", ndjson(call(id="killed", outcome="interrupted"))))

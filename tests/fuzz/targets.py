@@ -10,7 +10,7 @@ import msgspec
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import Call, Throttle, Timing
 from fleetmeter_core.price_book import PriceBook
-from fleetmeter_producers.proxy.admission.token_bound import extent_of
+from fleetmeter_producers.proxy.admission.token_bound import token_bound_of
 from fleetmeter_producers.wire.errors import pushback_status
 from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens
 from fleetmeter_producers.wire.formats import FORMATS
@@ -155,8 +155,8 @@ def request(data):
         asked["stream_options"] = options | {"include_usage": True}
     assert sent == asked
     assert parsed.guess_input_tokens() is None or 0 <= parsed.guess_input_tokens() <= 2 * len(body)
-    extent = extent_of(body, generates=wire_format.generates)
-    assert msgspec.json.decode(msgspec.json.encode(extent), type=type(extent)) == extent
+    token_bound = token_bound_of(body, generates=wire_format.generates)
+    assert msgspec.json.decode(msgspec.json.encode(token_bound), type=type(token_bound)) == token_bound
 
 
 def _as_a_server_reads(body):

@@ -5,7 +5,7 @@ from fleetmeter.cli import main
 from tests.support.books import Books
 
 
-class Desk:
+class CommandLine:
     """An empty folder, and the command line run in this process."""
 
     def __init__(self, folder):
@@ -30,8 +30,8 @@ class Desk:
 
 
 @pytest.fixture
-def desk(tmp_path, monkeypatch):
+def cli(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("DATA", "CONFIG", "KAFKA"):
         monkeypatch.delenv(f"FLEETMETER_{name}", raising=False)
-    return Desk(tmp_path)
+    return CommandLine(tmp_path)

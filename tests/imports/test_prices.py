@@ -64,16 +64,16 @@ def test_a_back_dated_description_moves_no_price():
     assert book_after(change(10, per_second=1), change(1, context_window=8000)).price_at(SMOL, december(5)) is None
 
 
-def test_a_price_from_now_leaves_earlier_calls_alone_until_it_is_back_dated(desk):
-    desk.books.store(*(call(sent_at="2026-12-01T09:59:57.5Z") for _ in range(2)), call(model="other"))
-    output = desk.run(*MODEL, "--capabilities", "tools", "--context-window", "128k", "--per-second", "0.0004")
+def test_a_price_from_now_leaves_earlier_calls_alone_until_it_is_back_dated(cli):
+    cli.books.store(*(call(sent_at="2026-12-01T09:59:57.5Z") for _ in range(2)), call(model="other"))
+    output = cli.run(*MODEL, "--capabilities", "tools", "--context-window", "128k", "--per-second", "0.0004")
     assert "leaves 2 earlier calls alone. To back-date it, repeat it with --from 2026-12-01." in output
-    assert "nothing changed" in desk.run(*MODEL, "--per-second", "0.0004")
-    assert "Re-priced 2 calls. Charges changed by +0.002 USD." in desk.run(*MODEL, "--from", "2026-12-01")
-    output = desk.run(*MODEL, "--per-second", "0.0001", "--from", "2026-12-01")
+    assert "nothing changed" in cli.run(*MODEL, "--per-second", "0.0004")
+    assert "Re-priced 2 calls. Charges changed by +0.002 USD." in cli.run(*MODEL, "--from", "2026-12-01")
+    output = cli.run(*MODEL, "--per-second", "0.0001", "--from", "2026-12-01")
     assert "when another price takes over" in output
     assert "Re-priced 2 calls. Charges changed by -0.0015 USD." in output
-    [row] = json.loads(desk.run("prices", "list", "--at", "now", "--format", "json"))
+    [row] = json.loads(cli.run("prices", "list", "--at", "now", "--format", "json"))
     assert (Decimal(row["per_second"]), row["context_window"], row["capabilities"]) == (
         Decimal("0.0004"),
         128000,
@@ -81,18 +81,18 @@ def test_a_price_from_now_leaves_earlier_calls_alone_until_it_is_back_dated(desk
     )
 
 
-def test_cache_writes_and_tiers(desk):
-    desk.books.store(call(input_tokens=159_223, cache_write_tokens=159_217, output_tokens=2_745))
+def test_cache_writes_and_tiers(cli):
+    cli.books.store(call(input_tokens=159_223, cache_write_tokens=159_217, output_tokens=2_745))
     rates = ("--per-million-input", "5", "--per-million-cache-write", "6.25", "--per-million-output", "25")
-    assert "+1.06376125 USD" in desk.run(*MODEL, *rates, "--from", "2026-12-01")
+    assert "+1.06376125 USD" in cli.run(*MODEL, *rates, "--from", "2026-12-01")
     tier = (*MODEL, "--from", "2026-12-01", "--above-input-tokens", "100k", "--per-million-output")
-    assert "+0.068625 USD" in desk.run(*tier, "50")
-    assert "-0.068625 USD" in desk.run(*tier, "none")
+    assert "+0.068625 USD" in cli.run(*tier, "50")
+    assert "-0.068625 USD" in cli.run(*tier, "none")
 
 
-def test_a_name_that_nearly_matches_is_pointed_out(desk):
-    desk.books.store(call())
-    assert "but some are of local/smol" in desk.run("provider", "model", "local", "Smol", "--per-second", "1")
+def test_a_name_that_nearly_matches_is_pointed_out(cli):
+    cli.books.store(call())
+    assert "but some are of local/smol" in cli.run("provider", "model", "local", "Smol", "--per-second", "1")
 
 
 @pytest.mark.parametrize(
@@ -108,8 +108,8 @@ def test_a_name_that_nearly_matches_is_pointed_out(desk):
         (("--above-input-tokens", "1k", "--per-second", "1"), "needs a rate for tokens"),
     ],
 )
-def test_a_wrong_option_is_named(desk, arguments, cause):
-    assert cause in desk.error(*MODEL, *arguments)
+def test_a_wrong_option_is_named(cli, arguments, cause):
+    assert cause in cli.error(*MODEL, *arguments)
 
 
 SHEET = """\
@@ -121,20 +121,20 @@ local;smol;=1+1;01.12.2026;;$1;$0
 """
 
 
-def test_a_price_list_is_imported_once_and_reads_back_from_its_listing(desk):
+def test_a_price_list_is_imported_once_and_reads_back_from_its_listing(cli):
     tokens = {"input_tokens": 1_000_000, "output_tokens": 1_000_000}
-    desk.books.store(
+    cli.books.store(
         call(tenant="globex", **tokens), call(tenant="=1+1", **tokens), call(tenant="x", input_tokens=200_000)
     )
-    desk.write("prices.csv", SHEET)
-    assert "dry run" in desk.run("prices", "import", "prices.csv", "--dry-run")
-    assert "Re-priced 3 calls" in desk.run("prices", "import", "prices.csv")
-    assert desk.books.rows("SELECT cost FROM calls ORDER BY tenant") == [(1,), (Decimal("6.5"),), (Decimal("0.25"),)]
-    assert "nothing changed" in desk.run("prices", "import", "prices.csv")
+    cli.write("prices.csv", SHEET)
+    assert "dry run" in cli.run("prices", "import", "prices.csv", "--dry-run")
+    assert "Re-priced 3 calls" in cli.run("prices", "import", "prices.csv")
+    assert cli.books.rows("SELECT cost FROM calls ORDER BY tenant") == [(1,), (Decimal("6.5"),), (Decimal("0.25"),)]
+    assert "nothing changed" in cli.run("prices", "import", "prices.csv")
 
-    desk.write("listed.csv", desk.run("prices", "list", "--format", "csv"))
-    desk.run("prices", "import", "listed.csv", "--data", "other")
-    assert desk.run("prices", "list", "--data", "other") == desk.run("prices", "list")
+    cli.write("listed.csv", cli.run("prices", "list", "--format", "csv"))
+    cli.run("prices", "import", "listed.csv", "--data", "other")
+    assert cli.run("prices", "list", "--data", "other") == cli.run("prices", "list")
 
 
 @pytest.mark.parametrize(
@@ -146,30 +146,30 @@ def test_a_price_list_is_imported_once_and_reads_back_from_its_listing(desk):
         ("local;big;;01.12.2026;1k;9;9", "big needs a price for short prompts"),
     ],
 )
-def test_one_wrong_row_stops_the_whole_list(desk, row, cause):
-    desk.write("prices.csv", SHEET + row)
-    assert cause in desk.error("prices", "import", "prices.csv")
-    assert desk.books.snapshot().version == 0
+def test_one_wrong_row_stops_the_whole_list(cli, row, cause):
+    cli.write("prices.csv", SHEET + row)
+    assert cause in cli.error("prices", "import", "prices.csv")
+    assert cli.books.snapshot().version == 0
 
 
-def test_adopting_list_prices_fills_gaps_and_changes_no_call_that_has_a_price(desk):
+def test_adopting_list_prices_fills_gaps_and_changes_no_call_that_has_a_price(cli):
     tokens = {"input_tokens": 300_000, "cached_tokens": 100_000, "output_tokens": 1_000}
     own = call(**SONNET, **tokens, ended_at="2026-12-20T10:00:00Z")
-    desk.books.store(call(**SONNET, **tokens), own, call(provider="anthropic", model="nonesuch"))
-    desk.run("provider", "model", *SONNET.values(), "--per-million-input", "1", "--from", "2026-12-15")
-    output = desk.run("prices", "adopt")
+    cli.books.store(call(**SONNET, **tokens), own, call(provider="anthropic", model="nonesuch"))
+    cli.run("provider", "model", *SONNET.values(), "--per-million-input", "1", "--from", "2026-12-15")
+    output = cli.run("prices", "adopt")
     assert "Re-priced 1 call." in output
     assert "anthropic/nonesuch stays without a price" in output
     usage = Usage(input_tokens=300_000, cache_read_tokens=100_000, output_tokens=1_000)
     listed = calc_price(usage, SONNET["model"], provider_id="anthropic", genai_request_timestamp=december(1))
-    costs = desk.books.rows("SELECT cost FROM calls WHERE cost IS NOT NULL ORDER BY ended_at")
+    costs = cli.books.rows("SELECT cost FROM calls WHERE cost IS NOT NULL ORDER BY ended_at")
     assert costs == [(listed.total_price,), (Decimal("0.3"),)]
-    assert "has no list price" in desk.error("prices", "adopt", "anthropic", "nonesuch")
+    assert "has no list price" in cli.error("prices", "adopt", "anthropic", "nonesuch")
 
 
-def test_list_prices_are_not_taken_for_another_currency(desk):
-    desk.write("fleetmeter.toml", '[billing]\ncurrency = "EUR"\n')
-    assert "the books are in EUR" in desk.error("prices", "adopt")
+def test_list_prices_are_not_taken_for_another_currency(cli):
+    cli.write("fleetmeter.toml", '[billing]\ncurrency = "EUR"\n')
+    assert "the books are in EUR" in cli.error("prices", "adopt")
 
 
 @pytest.mark.parametrize("provider", ["anthropic", "openai", "google"])

@@ -100,7 +100,7 @@ def up(bench):
         with SpoolWriter(bench.folder / "elsewhere") as spool:
             spool.append("gpu-1", ndjson(*(call() for _ in range(5001))))
         with filled(bench):
-            spool.lane.rename(bench.settings.spool_dir / spool.lane.name)
+            spool.partition.rename(bench.settings.spool_dir / spool.partition.name)
             daemon.wait_for_output("No space left")
         daemon.wait_until(lambda: bench.call_count() > 5000, "the worker to catch up")
     return books(bench)

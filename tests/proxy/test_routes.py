@@ -9,7 +9,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from fleetmeter_producers.simulated import Profile, SimulatedServer
+from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
 from tests.support.proxies import CHAT, DIE, Reply, RunningProxy, ScriptedServer, eventually, json_reply
 
 PATH = "/v1/chat/completions"
@@ -129,7 +129,7 @@ async def test_a_call_goes_to_the_server_that_lists_its_model(tmp_path, server, 
 async def test_a_call_has_the_listed_name_whatever_the_client_typed(tmp_path, server, proxy, http):
     server.reply = json_reply({"model": "sim"})
     await http.post(proxy.url + PATH, json=CHAT | {"model": "free"})
-    async with SimulatedServer(Profile(slots=2)) as llama, RunningProxy(tmp_path, llama.url) as second:
+    async with SimulatedServer(ServerProfile(slots=2)) as llama, RunningProxy(tmp_path, llama.url) as second:
         await http.post(second.url + PATH, json=CHAT | {"model": "gpt-4"})
     assert sorted((call["model"], call["slots"]) for call in proxy.calls()) == [("sim", 2), ("sim", 4)]
 
@@ -171,7 +171,7 @@ async def test_metrics_count_calls_and_made_up_names_add_no_labels(tmp_path, ser
 
 
 async def test_speeds_reach_the_histograms(tmp_path, http):
-    async with SimulatedServer(Profile(decode_tps=400)) as server, RunningProxy(tmp_path, server.url) as proxy:
+    async with SimulatedServer(ServerProfile(decode_tps=400)) as server, RunningProxy(tmp_path, server.url) as proxy:
         messages = [{"role": "user", "content": "word " * 100}]
         await (await http.post(proxy.url + PATH, json={"messages": messages, "stream": True})).read()
         text = await (await http.get(proxy.url + "/metrics")).text()

@@ -1,4 +1,4 @@
-"""Four days of calls around Europe's clock change of 25 October 2026, in packed files and loose ones that overlap."""
+"""Four days of calls around Europe's clock change of 25 October 2026, in compacted and loose files that overlap."""
 
 import random
 from datetime import timedelta
@@ -49,7 +49,7 @@ def events(seed, count):
         )
 
 
-def pack(books):
+def compaction(books):
     small_groups = mock.patch.dict(vars(call_kind.KIND), rows_per_group=100)
     with mock.patch.object(maintenance, "QUIET_MS", 0), small_groups:
         books.step.settle()
@@ -59,9 +59,9 @@ def stored_fleet(folder):
     books = Books(folder)
     books.store(price(per_second="0.0004"), price(model="big", per_million_input="3.1", per_million_output="15"))
     books.store(*events(1, 3_000))
-    pack(books)
+    compaction(books)
     books.store(*events(2, 300))
-    assert {file.packed for file in books.snapshot().files("call")} == {True, False}
+    assert {file.compacted for file in books.snapshot().files("call")} == {True, False}
     return books
 
 

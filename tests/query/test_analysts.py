@@ -12,7 +12,7 @@ import pytest
 
 import fleetmeter
 from fleetmeter_warehouse.catalog import views
-from tests.query.fleet import client_of, command, events, get, pack
+from tests.query.fleet import client_of, command, compaction, events, get
 from tests.support.books import Books, call, price, timing
 from tests.support.processes import FLEETMETER, run
 from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached
@@ -144,7 +144,7 @@ def test_a_connection_keeps_its_snapshot(books):
     books.store(call())
     opened = fleetmeter.connect(books.settings.data)
     books.store(call())
-    pack(books)
+    compaction(books)
     assert opened.sql("SELECT count(id) FROM calls").fetchall() == [(1,)]
     assert fleetmeter.connect(books.settings.data).sql("SELECT count(id) FROM calls").fetchall() == [(2,)]
 
@@ -155,7 +155,7 @@ def test_reports_read_a_ledger_on_s3(s3_server, tmp_path, monkeypatch):
     url = s3_server.new_url()
     books = Books(tmp_path / "data", ledger={"url": url})
     books.store(*events(3, 20))
-    pack(books)
+    compaction(books)
     (config := tmp_path / "fleetmeter.toml").write_text(f"ledger.url = '{url}'")
     since = "2026-10-24T10:20:00Z"
     with fleetmeter.connect(books.settings.data, config=config) as db, client_of(books) as api:

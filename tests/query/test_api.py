@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from fastapi import HTTPException
 
-from fleetmeter_api import running
+from fleetmeter_api import report_runner
 from fleetmeter_api.report_runner import ReportRunner
 from fleetmeter_core.keys import mint_key
 from fleetmeter_core.settings.api import ApiSettings
@@ -106,7 +106,7 @@ async def test_a_report_past_a_limit_is_stopped(fleet, limits, query, cause):
 
 
 async def test_a_full_queue_refuses_at_once(fleet, monkeypatch):
-    monkeypatch.setattr(running, "WAITING_REPORTS_MAX", 1)
+    monkeypatch.setattr(report_runner, "WAITING_REPORTS_MAX", 1)
     runner, release = ReportRunner(fleet.ledger, ApiSettings(reports_at_once=1)), threading.Event()
     admitted = [asyncio.create_task(runner.run(lambda reader: release.wait(60))) for _ in range(2)]
     await asyncio.sleep(0)

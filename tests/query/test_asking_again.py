@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from fleetmeter_core.budgets import Account, Line
+from fleetmeter_core.budgets import Account, BudgetPeriod
 from fleetmeter_core.price_book import Scope, to_picos
 from fleetmeter_warehouse.reports import file_groups
 from fleetmeter_warehouse.reports.calls import Page, calls
@@ -20,9 +20,9 @@ from fleetmeter_warehouse.reports.statements.exports import export
 from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_cost
 from fleetmeter_warehouse.reports.statements.statement import statement
 from fleetmeter_warehouse.reports.usage import usage
-from tests.query.fleet import events, pack
+from tests.query.fleet import compaction, events
 from tests.support.books import Books, call, price, utc
-from tests.support.statements import node_cost, pack_each, ran, reader_of
+from tests.support.statements import compact_each, node_cost, ran, reader_of
 
 ZONE = "Asia/Kathmandu"
 PERIOD = parse_range("2026-10-23T12:34", "2026-10-26T20:00", ZONE)
@@ -32,7 +32,7 @@ PERIOD = parse_range("2026-10-23T12:34", "2026-10-26T20:00", ZONE)
 def books(tmp_path):
     books = Books(tmp_path, billing={"timezone": ZONE})
     books.store(price(per_second="0.0004"), node_cost("2026-10-22T00:00"), *events(1, 400))
-    pack(books)
+    compaction(books)
     return books
 
 
@@ -58,11 +58,11 @@ def test_kept_sums_follow_every_change(books):
     ]
     for change in changes:
         books.store(change)
-        with mock.patch.object(file_groups, "STRETCH_CALLS_MIN", 150):
+        with mock.patch.object(file_groups, "GROUP_CALLS_MIN", 150):
             kept = answers(keeping)
         assert before != kept == answers(Database(books.ledger))
         before = kept
-        pack_each(books)
+        compact_each(books)
 
 
 def test_nothing_is_kept_of_files_that_were_replaced(books):
@@ -77,7 +77,7 @@ def test_nothing_is_kept_of_files_that_were_replaced(books):
     for seed in range(2, 5):
         books.store(*events(seed, 50))
         kept_after_asking(running)
-        pack(books)
+        compaction(books)
     fresh = kept_after_asking(Database(books.ledger, memory_mb_max=256))
     assert kept_after_asking(running) == fresh
     assert min(fresh[:2]) > 0
@@ -103,10 +103,10 @@ def test_spend_is_cut_at_a_midnight_that_falls_inside_an_hours_summary(tmp_path)
     for _ in ("loose", "packed"):
         for totals in (spend.totals(books.snapshot(), accounts), Spend().totals(books.snapshot(), accounts)):
             for (per, job), amount in spent.items():
-                assert totals[Line("acme", job, per, midnight.date() if per == "day" else None)] == to_picos(
+                assert totals[BudgetPeriod("acme", job, per, midnight.date() if per == "day" else None)] == to_picos(
                     Decimal(amount)
                 )
-        pack(books)
+        compaction(books)
 
 
 def test_earlier_calls_count_once_in_scopes_that_overlap(books):

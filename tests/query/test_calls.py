@@ -1,6 +1,6 @@
 import pytest
 
-from tests.query.fleet import TENANTS, client_of, get, pack
+from tests.query.fleet import TENANTS, client_of, compaction, get
 from tests.support.books import call
 
 ORDERS = {
@@ -30,14 +30,14 @@ def test_the_pages_hold_each_call_once_in_order(api, fleet, sort):
 
 
 @pytest.mark.parametrize("sort", ["newest", "costliest"])
-def test_paging_through_ties_is_not_upset_by_new_calls_or_packing(books, sort):
+def test_paging_through_ties_is_not_upset_by_new_calls_or_compaction(books, sort):
     books.store(*(call(id=f"tied-{number}") for number in range(6)))
     seen = []
     with client_of(books) as api:
         for page in pages(api, limit=2, sort=sort):
             seen.append(page)
             books.store(call(ended_at="2026-12-01T11:00:00Z"))
-            pack(books)
+            compaction(books)
     assert seen == [["tied-5", "tied-4"], ["tied-3", "tied-2"], ["tied-1", "tied-0"]]
 
 

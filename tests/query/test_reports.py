@@ -16,7 +16,7 @@ from fleetmeter_warehouse.reports.buckets import bucket_starts
 from fleetmeter_warehouse.reports.ranges import parse_range
 from fleetmeter_warehouse.reports.selection import DIMENSIONS
 from fleetmeter_warehouse.rollups import FIGURES, TOKENS
-from tests.query.fleet import LENGTH, START, TENANTS, client_of, get, pack
+from tests.query.fleet import LENGTH, START, TENANTS, client_of, compaction, get
 from tests.support.books import call, price, timing, utc
 
 times = st.one_of(
@@ -176,14 +176,14 @@ def test_top_finds_jobs_that_are_costly_only_in_sum(books, per_token):
     ]
     steady = [call(job=f"steady-{n}", input_tokens=n, ended_at=day) for n in range(12) for day in days]
     books.store(price(per_million_input=per_token), *brief, *steady)
-    pack(books)
+    compaction(books)
     ranked = books.rows("SELECT job FROM calls GROUP BY job ORDER BY sum(cost) DESC, count(*) DESC, job")
     with client_of(books) as api:
         for top in (1, 20, 5_000):
             assert [(row["job"],) for row in get(api, "usage", by="job", top=top)["data"]] == ranked[:top]
 
 
-def test_answers_follow_packing_late_calls_and_new_prices(books):
+def test_answers_follow_compaction_late_calls_and_new_prices(books):
     two_seconds = {"sent_at": "2026-12-01T09:59:58Z"}
     with client_of(books) as api:
 
@@ -195,7 +195,7 @@ def test_answers_follow_packing_late_calls_and_new_prices(books):
         assert get(api, "speed", bucket="day")["data"] == get(api, "calls")["data"] == []
         books.store(price(per_second="1"), call(**two_seconds))
         assert total() == (1, 2)
-        pack(books)
+        compaction(books)
         assert total() == (1, 2)
         books.store(call(**two_seconds))
         assert total() == (2, 4)
@@ -207,7 +207,7 @@ def test_the_largest_values_add_up_exactly(books):
     calls = [call(input_tokens=10**12 - 1) for _ in range(50)]
     timings = [timing(one, decode_tps=1e9, queued_ms=0) for one in calls]
     books.store(price(per_million_input="999999.999999"), *calls, *timings)
-    pack(books)
+    compaction(books)
     with client_of(books) as api:
         assert Decimal(get(api, "usage")["total"]["cost"]) == books.value("SELECT sum(cost) FROM calls") > 10**13
         [row] = get(api, "speed")["data"]

@@ -12,7 +12,7 @@ from fleetmeter_warehouse.kinds import gpu_share
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_cost
 from tests.support.books import Books, call, price, utc
-from tests.support.statements import exported, node_cost, pack_each, ran, reader_of, two_tenants
+from tests.support.statements import compact_each, exported, node_cost, ran, reader_of, two_tenants
 
 COSTS = "SELECT tenant, sum(cost) FROM gpu_cost GROUP BY tenant"
 EVERYTHING = "SELECT * FROM gpu_cost ORDER BY ALL"
@@ -32,10 +32,10 @@ def test_overlap_is_split_and_the_rest_is_idle(books):
     ]
 
 
-def test_a_late_call_takes_its_share_from_a_packed_one(books):
+def test_a_late_call_takes_its_share_from_a_compacted_one(books):
     cost, first, late = two_tenants()
     books.store(cost, first)
-    pack_each(books)
+    compact_each(books)
     assert dict(books.rows(COSTS)) == {"a": Decimal("2.20"), None: Decimal("6.60")}
     books.store(late)
     assert dict(books.rows(COSTS)) == {"a": Decimal("1.65"), "b": Decimal("1.65"), None: Decimal("5.50")}
@@ -45,7 +45,7 @@ def test_remote_and_unserved_calls_take_no_gpu(books):
     times = "2026-10-01T10:00", "2026-10-01T11:00"
     books.store(node_cost(*times), ran("a", *times, provider="openai"), ran("b", *times, outcome="refused"))
     assert dict(books.rows(COSTS)) == {None: Decimal("4.40")}
-    pack_each(books)
+    compact_each(books)
     assert dict(books.rows(COSTS)) == {None: Decimal("4.40")}
 
 
@@ -84,7 +84,7 @@ def test_calls_too_long_to_summarize_are_swept_instead(books, monkeypatch):
     monkeypatch.setattr(gpu_share, "_PIECES_MAX", 1)
     books.store(*two_tenants())
     loose = books.rows(EVERYTHING)
-    pack_each(books)
+    compact_each(books)
     [summary] = books.snapshot().files("gpu_share")
     assert summary.rows == 3
     assert books.rows(EVERYTHING) == loose
@@ -170,12 +170,12 @@ def test_random_overlaps_match_a_model_in_any_order_of_arrival(tmp_path, seed):
     events = chance.sample([*calls, *costs, *prices], len(calls) + len(costs) + len(prices))
     for batch in (events[::3], events[1::3]):
         shuffled.store(*batch)
-        pack_each(shuffled)
+        compact_each(shuffled)
     shuffled.store(*events[2::3])
     statements = [exported(at_once, month, idle="share") for month in ("2026-10", "2026-11")]
-    pack_each(at_once)
+    compact_each(at_once)
     assert at_once.rows(EVERYTHING) == shuffled.rows(EVERYTHING) == rows
-    pack_each(shuffled)
+    compact_each(shuffled)
     assert [exported(shuffled, month, idle="share") for month in ("2026-10", "2026-11")] == statements
 
 

@@ -16,9 +16,9 @@ from tests.support.books import Books, call, price
 from tests.support.statements import (
     close,
     columns,
+    compact_each,
     exported,
     node_cost,
-    pack_each,
     ran,
     ready,
     rows_of,
@@ -70,7 +70,7 @@ def test_cache_writes_have_their_own_rate_and_the_month_is_the_billing_zones(tmp
 def test_a_call_across_the_months_end_has_gpu_cost_in_both(books):
     times = "2026-10-31T23:30", "2026-11-01T01:00"
     books.store(node_cost(*times), ran("a", *times))
-    pack_each(books)
+    compact_each(books)
     assert columns(rows_of(books, "2026-10")[:1], "calls", "allocated_gpu_cost") == [("0", "2.20")]
     assert columns(rows_of(books, "2026-11"), "calls", "allocated_gpu_cost") == [("1", "4.40")]
 
@@ -141,7 +141,7 @@ def test_late_calls_and_new_prices_are_corrections_in_the_next_open_month(books)
     books.store(*two_tenants(), price(per_million_output="2"))
     close(books, "2026-10")
     close(books, "2026-11")
-    pack_each(books)
+    compact_each(books)
     assert rows_of(books, "2026-12") == []
     books.store(ran("c", "2026-10-01T11:00", "2026-10-01T11:30"), price(tenant="b", per_million_output="1"))
     assert columns(

@@ -34,7 +34,7 @@ def logged_versions(folder):
 
 
 def test_positions_and_replaced_files_outlast_the_entries_that_named_them(books, tmp_path):
-    books.ledger.commit(books.snapshot(), Change(positions={"quiet": 2**40}, marks={"quiet": 2**32}))
+    books.ledger.commit(books.snapshot(), Change(positions={"quiet": 2**40}, checksums={"quiet": 2**32}))
     books.store(call(output_tokens=1))
     books.store(price(per_million_output=1))
     left_behind = Ledger(books.settings)
@@ -44,7 +44,7 @@ def test_positions_and_replaced_files_outlast_the_entries_that_named_them(books,
 
     assert logged_versions(tmp_path) == list(range(9, 15))
     snapshot = left_behind.snapshot()
-    assert (snapshot.position("quiet"), snapshot.mark("quiet"), snapshot.position("busy")) == (2**40, 2**32, 14)
+    assert (snapshot.position("quiet"), snapshot.checksum("quiet"), snapshot.position("busy")) == (2**40, 2**32, 14)
     assert books.ledger.remove_old_files() == 0
 
 
@@ -107,7 +107,7 @@ def test_a_commit_that_landed_counts_even_if_its_answer_was_lost(books, monkeypa
     assert (result.stored, result.repeated, books.value("SELECT count(*) FROM calls")) == (1, 0, 1)
 
 
-def test_upkeep_leaves_alone_what_else_is_kept_beside_the_ledger(books, tmp_path):
+def test_maintenance_leaves_alone_what_else_is_kept_beside_the_ledger(books, tmp_path):
     books.store(call())
     strangers = [tmp_path / "ledger" / path for path in ("notes.txt", "copy/kind=call/day=2026-12-01/old.parquet")]
     for path in strangers:

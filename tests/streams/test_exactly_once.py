@@ -7,7 +7,7 @@ from fleetmeter_core.records import Chunk
 from fleetmeter_streams.embedded import drain
 from fleetmeter_streams.step import StalePosition
 from fleetmeter_streams.verify import differences
-from fleetmeter_transport.spool import SpoolWriter, lanes
+from fleetmeter_transport.spool import SpoolWriter, spool_partitions
 from fleetmeter_warehouse.ledger import Ledger
 from tests.support.books import Books, call, ndjson, price, timing
 
@@ -27,7 +27,7 @@ def just_before_commit(books, interlude):
     books.ledger.commit = commit
 
 
-def test_a_resent_event_counts_once_however_late_and_after_packing_and_a_restart(books, tmp_path, monkeypatch):
+def test_a_resent_event_counts_once_however_late_and_after_compaction_and_a_restart(books, tmp_path, monkeypatch):
     old = call(ended_at="2019-03-01T10:00:00.000999Z", input_tokens=5)
     throttle = {**call(), "type": "throttle", "status": 503}
     events = (old, timing(old, queued_ms=3), throttle, price(id="p"))
@@ -127,13 +127,13 @@ def test_a_failed_commit_loses_nothing_from_the_spool(books, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="gone"):
         patch.setattr(Ledger, "commit", fail)
-        drain(books.step, lambda: lanes(spool))
+        drain(books.step, lambda: spool_partitions(spool))
     assert len(list(spool.glob("*/*.ndjson"))) == 3
-    drain(books.step, lambda: lanes(spool))
+    drain(books.step, lambda: spool_partitions(spool))
     assert (books.value("SELECT count(*) FROM calls"), len(list(spool.glob("*/*.ndjson")))) == (3, 1)
 
 
-def test_writers_that_race_with_overlapping_batches_a_price_and_packing_reach_the_plain_sum(tmp_path, monkeypatch):
+def test_writers_that_race_with_overlapping_batches_a_price_and_compaction_reach_the_plain_sum(tmp_path, monkeypatch):
     monkeypatch.setattr("fleetmeter_streams.maintenance.LOOSE_FILES_MAX", 2)
     events = [call(output_tokens=n, ended_at=f"2026-12-0{1 + n % 2}T10:00:{n % 60:02}Z") for n in range(100)]
     events.append(price(id="p", per_million_output=10**6))

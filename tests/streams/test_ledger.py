@@ -37,7 +37,7 @@ def test_every_view_works_when_empty_and_has_a_comment_on_each_column(books, tmp
     assert {"calls", "node_speed", "throttles", "caps", "gpu_cost", "prices", "rejects"} <= views().keys()
 
 
-def test_a_reader_keeps_its_snapshot_through_packing_and_repricing(books, monkeypatch):
+def test_a_reader_keeps_its_snapshot_through_compaction_and_repricing(books, monkeypatch):
     books.store(call(output_tokens=10**6))
     with connect(books.snapshot()) as reader:
         books.store(call(output_tokens=10**6), price(per_million_output=1))
@@ -45,7 +45,7 @@ def test_a_reader_keeps_its_snapshot_through_packing_and_repricing(books, monkey
         books.step.settle()
         books.ledger.remove_old_files()
         assert reader.sql("SELECT count(*), sum(cost) FROM calls").fetchall() == [(1, 0)]
-    assert [(file.rows, file.packed) for file in books.snapshot().files("call")] == [(2, True)]
+    assert [(file.rows, file.compacted) for file in books.snapshot().files("call")] == [(2, True)]
 
 
 @pytest.mark.parametrize("name", ["o'brien's [copy] #1 é", "book?", "b*", "100%20{call}"])
@@ -147,9 +147,9 @@ def test_files_go_a_day_after_they_were_replaced_or_abandoned(books, tmp_path):
 def test_a_day_of_one_call_a_second_stays_in_few_files_and_ends_in_one():
     files, most, rewritten = [], 0, 0
 
-    def pack(now_ms):
+    def compaction(now_ms):
         nonlocal rewritten
-        for merged in list(maintenance.packs_due(files, now_ms=now_ms)):
+        for merged in list(maintenance.compactions_due(files, now_ms=now_ms)):
             rows = sum(file.rows for file in merged)
             files[:] = [
                 *(set(files) - set(merged)),
@@ -161,8 +161,8 @@ def test_a_day_of_one_call_a_second_stays_in_few_files_and_ends_in_one():
         files.append(DataFile("call", date.min, f"batch-{second}", 1, 0, second * 1000, 0, 0))
         if second % 8 == 7:
             most = max(most, len(files))
-            pack(second * 1000)
-    pack(86_400_000 + maintenance.QUIET_MS)
+            compaction(second * 1000)
+    compaction(86_400_000 + maintenance.QUIET_MS)
     assert most < 50
     assert [file.rows for file in files] == [86_400]
     assert rewritten < 10 * 86_400

@@ -17,7 +17,7 @@ from tests.support.books import call, ndjson, price, utc
 
 
 def cost_both_ways(calls, prices):
-    """The stream's costs, which must also be what the edge works out call by call."""
+    """The stream's costs, which must also be what the coordinator works out call by call."""
     book = PriceBook(msgspec.convert(prices, list[Price]))
     batch = decode([ndjson(*calls)])
     check(batch, utc("2027-01-01"))

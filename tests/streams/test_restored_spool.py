@@ -6,7 +6,7 @@ import pytest
 
 from fleetmeter_streams.embedded import drain
 from fleetmeter_streams.verify import differences, gaps_ahead
-from fleetmeter_transport.spool import SpoolWriter, lanes, writer
+from fleetmeter_transport.spool import SpoolWriter, spool_partitions, writer
 from tests.support.books import call, ndjson
 
 
@@ -18,7 +18,7 @@ def serve(books, calls, restarts=1):
 
 
 def store(books):
-    drain(books.step, lambda: lanes(books.settings.spool_dir))
+    drain(books.step, lambda: spool_partitions(books.settings.spool_dir))
     return books.value("SELECT count(*) FROM calls")
 
 
@@ -39,7 +39,7 @@ def test_no_later_call_is_skipped(
     shutil.rmtree(spool)
     shutil.copytree(tmp_path / "backup", spool)
     serve(books, later_calls, later_restarts)
-    assert list(gaps_ahead(books.ledger, lanes(spool))) == []
+    assert list(gaps_ahead(books.ledger, spool_partitions(spool))) == []
     assert store(books) == 30 + later_calls
     assert (books.rejects(), list(differences(books.snapshot()))) == ([], [])
 
@@ -55,7 +55,7 @@ def test_an_ordinary_restart_reads_nothing_twice(books):
 
 def test_a_shipped_note_that_is_newer_than_the_segments_hides_no_record(books):
     serve(books, 1)
-    [lane] = lanes(books.settings.spool_dir)
-    lane.mark_shipped(writer.SEGMENT_SPAN + 5000)
+    [partition] = spool_partitions(books.settings.spool_dir)
+    partition.mark_shipped(writer.SEGMENT_SPAN + 5000)
     serve(books, 3)
-    assert len(lane.read(0, 2**20).records) == 3
+    assert len(partition.read(0, 2**20).records) == 3

@@ -1,4 +1,4 @@
-"""A real API with its edge on a port, and proxies that report to it."""
+"""A real API with its coordinator on a port, and proxies that report to it."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from fleetmeter_api.server import listen, serve
 from fleetmeter_control.operations.publish_policy import put_in_force
 from fleetmeter_core.keys import mint_key
 from fleetmeter_streams.embedded import drain
-from fleetmeter_transport.spool import lanes
+from fleetmeter_transport.spool import spool_partitions
 from tests.support.books import Books
 from tests.support.processes import DEADLINE_S, free_port
 from tests.support.proxies import CHAT, RunningProxy, eventually
@@ -52,10 +52,10 @@ class Fleet(contextlib.AsyncExitStack):
     async def __aenter__(self):
         await super().__aenter__()
         self.http = await self.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
-        self.push_async_callback(self.stop_edge)
+        self.push_async_callback(self.stop_coordinator)
         return self
 
-    async def start_edge(self):
+    async def start_coordinator(self):
         self.app = create_app(self.books.settings)
         stop, ready = threading.Event(), threading.Event()
         thread = threading.Thread(target=serve, args=(self.app, listen("127.0.0.1", self.port), stop, ready.set))
@@ -63,14 +63,14 @@ class Fleet(contextlib.AsyncExitStack):
         self._serving = thread, stop
         await eventually(ready.is_set)
 
-    async def stop_edge(self):
+    async def stop_coordinator(self):
         if self._serving:
             (thread, stop), self._serving = self._serving, None
             stop.set()
             await asyncio.to_thread(thread.join)
 
     async def add_proxy(self, *upstreams, node=None, **sections):
-        """A proxy with a data folder of its own, which the edge and every other proxy know of."""
+        """A proxy with a data folder of its own, which the coordinator and every other proxy know of."""
         node = node or f"node-{len(self.proxies) + 1}"
         sections = self.sections | sections | {"edge": self.sections.get("edge", {}) | {"url": self.url}}
         proxy = RunningProxy(self.folder / node, *upstreams, node=node, **sections)
@@ -97,7 +97,10 @@ class Fleet(contextlib.AsyncExitStack):
         return secret
 
     def book(self):
-        drain(self.books.step, lambda: [lane for spool in self.folder.glob("*/spool") for lane in lanes(spool)])
+        drain(
+            self.books.step,
+            lambda: [partition for spool in self.folder.glob("*/spool") for partition in spool_partitions(spool)],
+        )
 
     async def chat(self, proxy, *, tenant="acme", job=None, key=None, headers=None, **fields):
         named = {"X-Fleetmeter-Tenant": tenant, "X-Fleetmeter-Job": job, "Authorization": key and f"Bearer {key}"}
@@ -121,9 +124,10 @@ class Fleet(contextlib.AsyncExitStack):
 
     def _all_acquainted(self):
         admissions = [proxy.admission for proxy in self.proxies]
-        offers = sum(len(admission.pools.offers) for admission in admissions)
+        deployments = sum(len(admission.pools.deployments) for admission in admissions)
         return all(
-            admission.link.in_touch and len(admission.pools.offers) + len(admission.peers.offers) >= offers
+            admission.link.in_touch
+            and len(admission.pools.deployments) + len(admission.peers.deployments) >= deployments
             for admission in admissions
         )
 

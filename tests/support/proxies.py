@@ -13,7 +13,7 @@ from aiohttp import web
 
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.service import Proxy
-from fleetmeter_transport.spool import lanes
+from fleetmeter_transport.spool import spool_partitions
 from tests.support.processes import DEADLINE_S, fleetmeter_daemon, free_port
 
 CHAT = {"model": "sim", "messages": [{"role": "user", "content": "Name three fruits."}]}
@@ -34,7 +34,7 @@ def proxy_settings(data, *upstreams, **sections):
 
 def spooled(data, kind=None):
     """The events in a data folder's spool, as dicts. A record that was sent twice counts once, as in the ledger."""
-    reads = [lane.read(0, 2**30) for lane in lanes(Path(data) / "spool")]
+    reads = [partition.read(0, 2**30) for partition in spool_partitions(Path(data) / "spool")]
     records = dict.fromkeys(record for read in reads if read for record in read.records)
     events = [json.loads(line) for record in records for line in record.splitlines()]
     return [event for event in events if kind in (None, event["type"])]

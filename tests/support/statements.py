@@ -32,14 +32,14 @@ def two_tenants(day="2026-10-01"):
     )
 
 
-def pack_each(books):
-    """Pack every loose file of calls by itself, which leaves packed files that overlap."""
+def compact_each(books):
+    """Pack every loose file of calls by itself, which leaves compacted files that overlap."""
     snapshot = books.snapshot()
     change = Change(changes_rows=False)
     for file in snapshot.files("call"):
-        if not file.packed:
+        if not file.compacted:
             calls = snapshot.store.read(file).sort_by("ended_at")
-            change.added += snapshot.store.write(call_kind.KIND, calls, packed=True)
+            change.added += snapshot.store.write(call_kind.KIND, calls, compacted=True)
             change.removed += snapshot.with_summaries(file)
     if change.added:
         books.ledger.commit(snapshot, change)

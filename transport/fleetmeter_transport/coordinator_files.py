@@ -1,4 +1,4 @@
-"""DATA/edge: the last known policy, and the way to an edge that shares this data folder."""
+"""DATA/edge: the last known policy, and the way to a coordinator that shares this data folder."""
 
 import contextlib
 from collections.abc import Callable
@@ -45,21 +45,21 @@ class PrivateFile(Generic[Content]):
         replace_durably(self.path, msgspec.json.encode(content), mode=0o600)
 
 
-def edge_folder(data_dir: Path) -> Path:
+def coordinator_folder(data_dir: Path) -> Path:
     return data_dir / "edge"
 
 
 def policy_file(data_dir: Path) -> PrivateFile[Policy]:
-    return PrivateFile(edge_folder(data_dir) / "policy.json", msgspec.json.Decoder(Policy).decode)
+    return PrivateFile(coordinator_folder(data_dir) / "policy.json", msgspec.json.Decoder(Policy).decode)
 
 
 def access_file(data_dir: Path) -> PrivateFile[Access]:
-    return PrivateFile(edge_folder(data_dir) / "access.json", msgspec.json.Decoder(Access).decode)
+    return PrivateFile(coordinator_folder(data_dir) / "access.json", msgspec.json.Decoder(Access).decode)
 
 
 def keep_policy(settings: Settings, policy: Policy) -> None:
-    """Leave this folder's ledger's policy for its proxies. One that names an edge keeps that edge's instead."""
-    if settings.edge.url is not None:
+    """Write the policy for this folder's proxies, unless the settings say that theirs comes from `[edge] url`."""
+    if settings.coordinator.url is not None:
         return
     file = policy_file(settings.data_dir)
     with contextlib.suppress(FleetmeterError):

@@ -51,7 +51,7 @@ def roll_up(rows: pa.Table, starts_us: Integers, keys: Sequence[str], measures: 
 
 @dataclass(frozen=True)
 class Summary:
-    """A stored rollup of each packed file."""
+    """A stored rollup of each compacted file."""
 
     name: str
     grain_us: int
@@ -64,7 +64,7 @@ class Summary:
     def kind(self) -> Kind:
         starts_at = column(START, TIME, "The start of the hour or the day in which the calls ended")
         schema = rollup_schema(self.keys, self.measures).set(0, starts_at)
-        return Kind(self.name, schema, START, self, packed_only=True, dictionary_columns=(START, *self.keys))
+        return Kind(self.name, schema, START, self, compacted_only=True, dictionary_columns=(START, *self.keys))
 
 
 def _source(measure: str) -> str:

@@ -33,8 +33,8 @@ class Kind:
     # Makes this kind a summary: each file of calls gets a file of the same name with the rows that this returns for
     # them, in a fixed order. The two are added and removed in one commit, so they can never disagree.
     summarize: Callable[[pa.Table], pa.Table] | None = None
-    # A summary that is only worth making for packed files. Its readers take the other files' calls as they are.
-    packed_only: bool = False
+    # A summary that is only worth making for compacted files. Its readers take the other files' calls as they are.
+    compacted_only: bool = False
     rows_per_group: int = 65_536
     # Columns with few distinct values, which Parquet stores as a dictionary. None tries that for every column.
     dictionary_columns: tuple[str, ...] | None = None

@@ -47,7 +47,7 @@ def render(
 ) -> str:
     """Replace each `{name}` with the SQL in `parts`, the rows of that kind, or the query in `views/parts/name.sql`.
 
-    `{loose_call}` is the calls that are not packed yet. The range only leaves out whole files, so the template must
+    `{loose_call}` is the calls that are not compacted yet. The range only leaves out whole files, so the template must
     still filter by time.
     """
 
@@ -56,7 +56,7 @@ def render(
         if name in parts:
             return parts[name]
         if name == "loose_call":
-            return scan(snapshot, "call", [file for file in snapshot.files("call", since, until) if not file.packed])
+            return scan(snapshot, "call", [file for file in snapshot.files("call", since, until) if not file.compacted])
         if name not in all_kinds():
             return render(view_part(name), snapshot, since, until, **parts)
         dated = all_kinds()[name].time_column is not None

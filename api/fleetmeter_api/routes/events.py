@@ -32,8 +32,8 @@ class Receipt(BaseModel):
     lines: int = Field(description="How many lines are on disk. Any that cannot be used will be in `rejects`")
 
 
-class Intake:
-    """The API's lane of the spool. It is claimed by the first events, so that a read-only folder can be served."""
+class EventSpool:
+    """The API's partition of the spool. It is claimed by the first events, so that a read-only folder can be served."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -57,7 +57,7 @@ class Intake:
 
 @contextlib.asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    with contextlib.closing(Intake(app.state.settings)) as app.state.intake:
+    with contextlib.closing(EventSpool(app.state.settings)) as app.state.intake:
         yield
 
 
@@ -86,7 +86,7 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _accept(intake: Intake, sender: Holder, body: bytes, *, gzipped: bool) -> Receipt:
+def _accept(intake: EventSpool, sender: Holder, body: bytes, *, gzipped: bool) -> Receipt:
     if gzipped:
         try:
             body = gzip.GzipFile(fileobj=BytesIO(body)).read(RECORD_BYTES_MAX + 1)

@@ -33,7 +33,7 @@ class Health(BaseModel):
 class LogLag(BaseModel):
     log: str = Field(examples=["kafka/fleetmeter.events/3"])
     waiting: int = Field(description="What the log holds that has not gone on")
-    unit: Unit = Field(description="records for a Kafka partition, bytes for a lane of the spool")
+    unit: Unit = Field(description="records for a Kafka partition, bytes for a partition of the spool")
     stalled_s: float = Field(description="How long something has been waiting while the reader stood still")
 
 
@@ -43,7 +43,7 @@ class RejectReason(BaseModel):
     last_rejected_at: datetime
 
 
-class Reject(BaseModel):
+class RejectRow(BaseModel):
     rejected_at: datetime
     reason: str
     origin: str
@@ -56,7 +56,7 @@ class PipelineReport(Health):
     lags: list[LogLag]
     rejects: int = Field(description="Lines that were set aside in the range")
     rejects_by_reason: list[RejectReason] = Field(description=f"The {REJECTS_SHOWN_MAX} most common reasons")
-    latest_rejects: list[Reject]
+    latest_rejects: list[RejectRow]
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Budgets, caps and nodes as the edge sees them now, and how the caps came to be."""
+"""Budgets, caps and nodes as the coordinator sees them now, and how the caps came to be."""
 
 from datetime import datetime
 from time import monotonic
@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth
 from fleetmeter_api.answers import Money, Range, Respond, Rows, documented
-from fleetmeter_control.coordinator import Edge
+from fleetmeter_control.coordinator import Coordinator
 from fleetmeter_core.events.admission import Period
 from fleetmeter_warehouse.reports.caps import Bucket, cap_history, throttle_counts
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange
@@ -71,9 +71,9 @@ class NodeRow(BaseModel):
 
 @router.get("/v1/budgets", summary="Budgets, and what is left of them", responses=documented(Rows[BudgetRow]))
 async def budgets(request: Request, viewer: auth.Viewer, respond: Respond, tenant: str | None = None) -> Response:
-    edge: Edge = request.app.state.edge
-    rows = await edge.budget_rows(auth.confine(viewer, tenant))
-    return await respond(lambda _: rows, TimeRange(zone=edge.balances.zone))
+    coordinator: Coordinator = request.app.state.coordinator
+    rows = await coordinator.budget_rows(auth.confine(viewer, tenant))
+    return await respond(lambda _: rows, TimeRange(zone=coordinator.balances.zone))
 
 
 @router.get("/v1/caps", summary="Each remote credential's cap", responses=documented(Rows[CapRow]))
@@ -87,9 +87,9 @@ async def caps(
         return await respond(lambda reader: cap_history(reader, period), period)
     if period.since or period.until:
         raise BadParameter("history", "must be true with since or until. Without it the caps are those of now.")
-    edge: Edge = request.app.state.edge
-    await edge.watch()
-    rows = pa.Table.from_pylist([status._asdict() for status in edge.fleet.credentials()], _CAPS)
+    coordinator: Coordinator = request.app.state.coordinator
+    await coordinator.watch()
+    rows = pa.Table.from_pylist([status._asdict() for status in coordinator.fleet.credentials()], _CAPS)
     return await respond(lambda _: rows, period)
 
 
@@ -98,8 +98,8 @@ async def throttles(period: Range, respond: Respond, bucket: Bucket = "hour") ->
     return await respond(lambda reader: throttle_counts(reader, period, bucket), period)
 
 
-@router.get("/v1/nodes", summary="The nodes, by their proxies' last reports", responses=documented(Rows[NodeRow]))
+@router.get("/v1/nodes", summary="The nodes, by their proxies' last heartbeats", responses=documented(Rows[NodeRow]))
 async def nodes(request: Request, respond: Respond) -> Response:
-    edge: Edge = request.app.state.edge
-    rows = pa.Table.from_pylist([node._asdict() for node in edge.fleet.nodes(monotonic())], _NODES)
-    return await respond(lambda _: rows, TimeRange(zone=edge.balances.zone))
+    coordinator: Coordinator = request.app.state.coordinator
+    rows = pa.Table.from_pylist([node._asdict() for node in coordinator.fleet.nodes(monotonic())], _NODES)
+    return await respond(lambda _: rows, TimeRange(zone=coordinator.balances.zone))

@@ -1,5 +1,5 @@
-"""The edge: the part of the API that proxies ask about budgets, shared caps, keys and each other."""
+"""The coordinator: the part of the API that proxies ask about budgets, shared caps, keys and each other."""
 
-from fleetmeter_control.coordinator.service import Edge, running_edge
+from fleetmeter_control.coordinator.service import Coordinator, running_coordinator
 
-__all__ = ["Edge", "running_edge"]
+__all__ = ["Coordinator", "running_coordinator"]

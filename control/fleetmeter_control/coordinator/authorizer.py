@@ -1,4 +1,4 @@
-"""Grants holds, refuses them, or keeps them waiting while other holds are in the way."""
+"""Grants reservations, refuses them, or keeps them waiting while other reservations are in the way."""
 
 import asyncio
 import bisect
@@ -8,7 +8,7 @@ from time import monotonic
 
 from fleetmeter_control.coordinator.balances import Balances
 from fleetmeter_core.budgets import name_of, resets_at, worst_case_picos
-from fleetmeter_core.coordination import HOLD_WAIT_MAX_S, Hold, HoldReply, HoldRequest
+from fleetmeter_core.coordination import RESERVATION_WAIT_MAX_S, Reservation, ReservationReply, ReservationRequest
 from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.price_book import PriceBook, from_picos
@@ -18,12 +18,12 @@ from fleetmeter_core.text import money_text
 @dataclass(eq=False)
 class _Waiting:
     arrived: float
-    granted: HoldReply
-    hold: Hold
-    reply: asyncio.Future[HoldReply]
+    granted: ReservationReply
+    reservation: Reservation
+    reply: asyncio.Future[ReservationReply]
 
 
-class Desk:
+class Authorizer:
     def __init__(self, balances: Balances, currency: str) -> None:
         self.policy = Policy()
         self.price_book = PriceBook(())
@@ -35,45 +35,49 @@ class Desk:
     def has_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def quote(self, request: HoldRequest) -> HoldReply:
-        """The hold that the call would need, or its refusal if it has no price anywhere."""
+    def quote(self, request: ReservationRequest) -> ReservationReply:
+        """The reservation that the call would need, or its refusal if it has no price anywhere."""
         now = datetime.now(UTC)
         costs = [
             worst_case_picos(
                 self.price_book,
                 request.tenant,
-                offer,
-                request.extent,
-                context_window=self.policy.describe(offer).context_window,
+                deployment,
+                request.token_bound,
+                context_window=self.policy.describe(deployment).context_window,
                 now=now,
             )
-            for offer in request.offers
+            for deployment in request.deployments
         ]
         priced = [cost for cost in costs if cost is not None]
         if not priced:
-            offer = request.offers[0]
+            deployment = request.deployments[0]
             message = (
-                f"Tenant {request.tenant} has a budget, and {offer.provider}/{offer.model} has no price to count "
-                "against it. An admin can set one with `fleetmeter provider model`."
+                f"Tenant {request.tenant} has a budget, and {deployment.provider}/{deployment.model} has no price "
+                "to count against it. An admin can set one with `fleetmeter provider model`."
             )
-            return HoldReply(refusal=(403, "model_not_priced", message))
-        hold = Hold(id=request.id, tenant=request.tenant, job=request.job, picos=max(priced))
-        return HoldReply(hold=hold, unpriced=[index for index, cost in enumerate(costs) if cost is None])
+            return ReservationReply(refusal=(403, "model_not_priced", message))
+        reservation = Reservation(id=request.id, tenant=request.tenant, job=request.job, picos=max(priced))
+        return ReservationReply(
+            reservation=reservation, unpriced=[index for index, cost in enumerate(costs) if cost is None]
+        )
 
-    async def decide(self, request: HoldRequest, quote: HoldReply, on_wait: asyncio.Event) -> HoldReply:
-        if quote.hold is None:
+    async def decide(
+        self, request: ReservationRequest, quote: ReservationReply, on_wait: asyncio.Event
+    ) -> ReservationReply:
+        if quote.reservation is None:
             return quote
-        if reply := self._judge(quote.hold, quote, self._today()):
+        if reply := self._judge(quote.reservation, quote, self._today()):
             return reply
-        waiting = _Waiting(monotonic() - request.waited_s, quote, quote.hold, asyncio.Future())
+        waiting = _Waiting(monotonic() - request.waited_s, quote, quote.reservation, asyncio.Future())
         bisect.insort(self._waiting, waiting, key=lambda other: other.arrived)
         on_wait.set()
         try:
-            await asyncio.wait([waiting.reply], timeout=min(request.wait_s, HOLD_WAIT_MAX_S))
+            await asyncio.wait([waiting.reply], timeout=min(request.wait_s, RESERVATION_WAIT_MAX_S))
         finally:
             if not waiting.reply.done():
                 self._waiting.remove(waiting)
-        return waiting.reply.result() if waiting.reply.done() else HoldReply()
+        return waiting.reply.result() if waiting.reply.done() else ReservationReply()
 
     def review(self) -> None:
         """Judge the waiting calls again, after anything that may have freed money or spent it."""
@@ -82,24 +86,29 @@ class Desk:
         today = self._today()
         try:
             for waiting in self._waiting:
-                if reply := self._judge(waiting.hold, waiting.granted, today):
+                if reply := self._judge(waiting.reservation, waiting.granted, today):
                     waiting.reply.set_result(reply)
         finally:
             self._waiting = [waiting for waiting in self._waiting if not waiting.reply.done()]
 
-    def _judge(self, hold: Hold, granted: HoldReply, today: date) -> HoldReply | None:
+    def _judge(self, reservation: Reservation, granted: ReservationReply, today: date) -> ReservationReply | None:
         """A call may go if money would be left even should all before it cost their worst. None means wait."""
-        if self._balances.is_closed(hold.id):
-            return HoldReply()
+        if self._balances.is_closed(reservation.id):
+            return ReservationReply()
         blocked = False
-        for budget in self.policy.budgets_for(hold.tenant, hold.job):
+        for budget in self.policy.budgets_for(reservation.tenant, reservation.job):
             balance, limit = self._balances.of(budget, today), budget.limit_picos
             if balance is not None and balance.spent >= limit:
-                return HoldReply(refusal=(402, "budget_exceeded", self._spent_message(budget, balance.spent, today)))
-            blocked |= balance is None or balance.spent + balance.unsure + (balance.held if hold.picos else 0) >= limit
+                return ReservationReply(
+                    refusal=(402, "budget_exceeded", self._spent_message(budget, balance.spent, today))
+                )
+            blocked |= (
+                balance is None
+                or balance.spent + balance.unsure + (balance.reserved if reservation.picos else 0) >= limit
+            )
         if blocked:
             return None
-        self._balances.hold([hold], monotonic())
+        self._balances.reserve([reservation], monotonic())
         return granted
 
     def _spent_message(self, budget: Budget, spent_picos: int, today: date) -> str:

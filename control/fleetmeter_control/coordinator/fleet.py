@@ -1,4 +1,4 @@
-"""The proxies that report to this edge: who they are, what they serve, and their shares of each cap."""
+"""The proxies that send heartbeats to this coordinator: who they are, what they serve, and their shares of each cap."""
 
 import secrets
 from collections import Counter
@@ -13,13 +13,22 @@ import msgspec
 from fleetmeter_control.coordinator.shares import split
 from fleetmeter_core import aimd
 from fleetmeter_core.addresses import is_loopback
-from fleetmeter_core.coordination import SILENCE_MAX_S, SYNC_INTERVAL_S, NodeLoad, Peer, Report, Share, Steering, url_at
+from fleetmeter_core.coordination import (
+    HEARTBEAT_INTERVAL_S,
+    SILENCE_MAX_S,
+    CapShare,
+    Heartbeat,
+    HeartbeatReply,
+    NodeLoad,
+    Peer,
+    url_at,
+)
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_warehouse.caps import Standing
 
-# After a restart the edge leaves the last one's orders standing until every live proxy has had time to report.
-WARM_UP_S = 3 * SYNC_INTERVAL_S
+# A restarted coordinator leaves the shares as they were until every live proxy has had time to send a heartbeat.
+WARM_UP_S = 3 * HEARTBEAT_INTERVAL_S
 TURN_S = 2
 SILENT_NODE_LISTED = timedelta(hours=24)
 PLACEMENTS_QUEUED_MAX = 4096
@@ -28,10 +37,10 @@ _WILDCARDS = ("0.0.0.0", "::")
 
 
 class Addresses(NamedTuple):
-    """The two ends of a proxy's connection to the edge."""
+    """The two ends of a proxy's connection to the coordinator."""
 
     proxy: str
-    edge: str
+    coordinator: str
 
 
 class CredentialStatus(NamedTuple):
@@ -56,7 +65,7 @@ class Node(NamedTuple):
 
 @dataclass
 class _Member:
-    report: Report
+    heartbeat: Heartbeat
     addresses: Addresses
     heard_at: float = 0
     peer: Peer | None = None
@@ -65,7 +74,7 @@ class _Member:
 
     def claim(self, credential: str) -> int:
         """The most that it can have in flight, whether or not the last reply has reached it."""
-        demand = self.report.demands[credential]
+        demand = self.heartbeat.demands[credential]
         return max(demand.in_flight, demand.calls_max, self.granted.get(credential, 0))
 
 
@@ -79,22 +88,22 @@ class Fleet:
         self._changes = 0
         self._departed: dict[str, Node] = {}
 
-    def steer(self, report: Report, addresses: Addresses, now: float) -> Steering:
-        member = self._hear(report, addresses, now)
-        if report.leaving:
-            self._remove(report.proxy, now)
-        warming_up = report.edge not in (None, self._id) and now - self._started_at < WARM_UP_S
-        if warming_up or report.leaving:
-            return Steering(edge=report.edge, introduce=member.peer is None)
+    def answer(self, heartbeat: Heartbeat, addresses: Addresses, now: float) -> HeartbeatReply:
+        member = self._hear(heartbeat, addresses, now)
+        if heartbeat.leaving:
+            self._remove(heartbeat.proxy, now)
+        warming_up = heartbeat.coordinator not in (None, self._id) and now - self._started_at < WARM_UP_S
+        if warming_up or heartbeat.leaving:
+            return HeartbeatReply(coordinator=heartbeat.coordinator, introduce=member.peer is None)
         version = f"{self._id}.{self._changes}"
         placements, member.placements = member.placements, {}
-        return Steering(
-            edge=self._id,
+        return HeartbeatReply(
+            coordinator=self._id,
             introduce=member.peer is None,
             peers_version=version,
-            peers=None if report.peers_version == version else self._peers_of(member),
+            peers=None if heartbeat.peers_version == version else self._peers_of(member),
             free_slots=self._free_slots(member),
-            shares={credential: self._share(member, credential, now) for credential in report.demands},
+            shares={credential: self._share(member, credential, now) for credential in heartbeat.demands},
             placements=placements,
         )
 
@@ -103,14 +112,14 @@ class Fleet:
             self._remove(proxy, now)
 
     def all_follow(self, policy_version: str) -> bool:
-        return all(member.report.policy_version == policy_version for member in self._members.values())
+        return all(member.heartbeat.policy_version == policy_version for member in self._members.values())
 
     def _cap_of(self, credential: str) -> Standing:
         standing = self.caps.get(credential) or Standing(aimd.Cap(self._rule.start))
         return standing._replace(cap=aimd.within_bounds(standing.cap, self._rule))
 
     def credentials(self) -> list[CredentialStatus]:
-        reported = [member.report.demands for member in self._members.values()]
+        reported = [member.heartbeat.demands for member in self._members.values()]
         found = []
         for name in sorted(set(self.caps).union(*reported)):
             cap, _, changed_at, reason = self._cap_of(name)
@@ -127,10 +136,10 @@ class Fleet:
             live[node.node] = _merged(live[node.node], node) if node.node in live else node
         return sorted((self._recently_departed() | live).values())
 
-    def _hear(self, report: Report, addresses: Addresses, now: float) -> _Member:
-        member = self._members.setdefault(report.proxy, _Member(report, addresses))
-        member.report, member.addresses, member.heard_at = report, addresses, now
-        if peer := report.introduction:
+    def _hear(self, heartbeat: Heartbeat, addresses: Addresses, now: float) -> _Member:
+        member = self._members.setdefault(heartbeat.proxy, _Member(heartbeat, addresses))
+        member.heartbeat, member.addresses, member.heard_at = heartbeat, addresses, now
+        if peer := heartbeat.introduction:
             # A proxy that was killed and is back has a new id, and its old self must not keep a share.
             for proxy, other in list(self._members.items()):
                 if other is not member and other.peer and (other.peer.url, other.addresses) == (peer.url, addresses):
@@ -138,8 +147,8 @@ class Fleet:
             member.peer = peer
             self._changes += 1
         for other in self._members.values():
-            if report.placements and other is not member and len(other.placements) < PLACEMENTS_QUEUED_MAX:
-                other.placements |= report.placements
+            if heartbeat.placements and other is not member and len(other.placements) < PLACEMENTS_QUEUED_MAX:
+                other.placements |= heartbeat.placements
         return member
 
     def _remove(self, proxy: str, now: float) -> None:
@@ -165,27 +174,29 @@ class Fleet:
         free: Counter[str] = Counter()
         for other in self._members.values():
             if other is not member:
-                free.update({node: _free(load) for node, load in other.report.loads.items()})
+                free.update({node: _free(load) for node, load in other.heartbeat.loads.items()})
         return dict(free)
 
-    def _share(self, member: _Member, credential: str, now: float) -> Share:
+    def _share(self, member: _Member, credential: str, now: float) -> CapShare:
         """Its part of the cap, but never what another proxy may still be using."""
-        users = {proxy: user for proxy, user in self._members.items() if credential in user.report.demands}
-        demands = {proxy: user.report.demands[credential] for proxy, user in users.items()}
+        users = {proxy: user for proxy, user in self._members.items() if credential in user.heartbeat.demands}
+        demands = {proxy: user.heartbeat.demands[credential] for proxy, user in users.items()}
         cap, _, changed_at, _ = self._cap_of(credential)
         wanted = {proxy: demand.in_flight + demand.waiting for proxy, demand in demands.items()}
-        part = split(cap.calls_max, wanted, turn=int(now // TURN_S))[member.report.proxy]
+        part = split(cap.calls_max, wanted, turn=int(now // TURN_S))[member.heartbeat.proxy]
         unclaimed = cap.calls_max - sum(user.claim(credential) for user in users.values() if user is not member)
         member.granted[credential] = max(min(part, unclaimed), 0)
-        return Share(member.granted[credential], len(users), cap, to_microseconds(changed_at) if changed_at else None)
+        return CapShare(
+            member.granted[credential], len(users), cap, to_microseconds(changed_at) if changed_at else None
+        )
 
 
 def peer_url(url: str, own: Addresses, asker: Addresses) -> str | None:
     """Where one proxy reaches another that listens at `url`, or None if it cannot."""
     parts = urlsplit(url)
     if parts.hostname in _WILDCARDS:
-        # A proxy on the edge's own machine is wherever the asker finds the edge.
-        return url_at(asker.edge if is_loopback(own.proxy) else own.proxy, parts.port)
+        # A proxy on the coordinator's own machine is wherever the asker finds the coordinator.
+        return url_at(asker.coordinator if is_loopback(own.proxy) else own.proxy, parts.port)
     same_machine = own.proxy == asker.proxy or (is_loopback(own.proxy) and is_loopback(asker.proxy))
     return url if same_machine or not is_loopback(parts.hostname or "") else None
 
@@ -196,10 +207,16 @@ def _free(load: NodeLoad) -> int:
 
 def _nodes_of(member: _Member, now: float) -> list[Node]:
     seen_at = datetime.now(UTC) - timedelta(seconds=now - member.heard_at)
-    offers = member.peer.offers if member.peer else []
+    deployments = member.peer.deployments if member.peer else []
     return [
-        Node(node, sorted({offer.model for offer in offers if offer.node == node}), *load, seen_at, True)
-        for node, load in member.report.loads.items()
+        Node(
+            node,
+            sorted({deployment.model for deployment in deployments if deployment.node == node}),
+            *load,
+            seen_at,
+            True,
+        )
+        for node, load in member.heartbeat.loads.items()
     ]
 
 

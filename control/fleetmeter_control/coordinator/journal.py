@@ -1,4 +1,4 @@
-"""The edge's holds and settled calls on disk, so that a crash forgets no money that the ledger has yet to hear of."""
+"""Reservations and settled calls on disk, so that a crash forgets no money that the ledger has yet to hear of."""
 
 import sqlite3
 from collections.abc import Iterator, Mapping
@@ -6,16 +6,16 @@ from pathlib import Path
 
 import msgspec
 
-from fleetmeter_core.coordination import Hold
+from fleetmeter_core.coordination import Reservation
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.traffic import Call
 
-_decode_hold = msgspec.json.Decoder(Hold).decode
+_decode_reservation = msgspec.json.Decoder(Reservation).decode
 _decode_call = msgspec.json.Decoder(Call).decode
 
 
-class Journal:
-    """One row for each hold. Its call takes its place when it is settled, and goes when the ledger has it."""
+class ReservationJournal:
+    """One row for each reservation. Its call takes its place when it is settled, and goes when the ledger has it."""
 
     def __init__(self, path: Path | None) -> None:
         try:
@@ -29,12 +29,12 @@ class Journal:
         except sqlite3.Error as error:
             raise FleetmeterError(f"Cannot open the budget journal {path}: {error}.") from error
 
-    def entries(self) -> Iterator[tuple[str, Hold | Call]]:
-        for hold_id, settled, body in self._database.execute("SELECT id, settled, body FROM holds").fetchall():
-            yield hold_id, _decode_call(body) if settled else _decode_hold(body)
+    def entries(self) -> Iterator[tuple[str, Reservation | Call]]:
+        for reservation_id, settled, body in self._database.execute("SELECT id, settled, body FROM holds").fetchall():
+            yield reservation_id, _decode_call(body) if settled else _decode_reservation(body)
 
-    def write(self, entries: Mapping[str, Hold | Call | None]) -> None:
-        """Store each entry under its hold's id, or with None remove what is there."""
+    def write(self, entries: Mapping[str, Reservation | Call | None]) -> None:
+        """Store each entry under its reservation's id, or with None remove what is there."""
         if not entries:
             return
         kept = [(id, type(entry) is Call, msgspec.json.encode(entry)) for id, entry in entries.items() if entry]

@@ -1,4 +1,4 @@
-"""The running edge. It answers from memory, and reads the ledger on threads of its own, which no query can occupy."""
+"""The running coordinator. It answers from memory, and reads the ledger on threads that no query can occupy."""
 
 import asyncio
 import contextlib
@@ -16,95 +16,102 @@ from typing import TypeVar
 import duckdb
 import pyarrow as pa
 
-from fleetmeter_control.coordinator.authorizer import Desk
-from fleetmeter_control.coordinator.balances import Audit, Balances
+from fleetmeter_control.coordinator.authorizer import Authorizer
+from fleetmeter_control.coordinator.balances import Balances, LedgerCheck
 from fleetmeter_control.coordinator.fleet import Addresses, Fleet
-from fleetmeter_control.coordinator.journal import Journal
+from fleetmeter_control.coordinator.journal import ReservationJournal
 from fleetmeter_control.policy import policy_in
 from fleetmeter_core.budgets import Account
-from fleetmeter_core.coordination import FOLDER_TOKEN_PREFIX, SYNC_INTERVAL_S, HoldReply, HoldRequest, Report, Steering
+from fleetmeter_core.coordination import (
+    FOLDER_TOKEN_PREFIX,
+    HEARTBEAT_INTERVAL_S,
+    Heartbeat,
+    HeartbeatReply,
+    ReservationReply,
+    ReservationRequest,
+)
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_core.settings import Settings
-from fleetmeter_transport.coordinator_files import Access, access_file, edge_folder, keep_policy
+from fleetmeter_transport.coordinator_files import Access, access_file, coordinator_folder, keep_policy
 from fleetmeter_warehouse.caps import Standing, standing_caps
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
 from fleetmeter_warehouse.reports.budgets import budget_rows
 from fleetmeter_warehouse.reports.spend import Spend
 
 WATCH_INTERVAL_S = 0.5
-IN_FORCE_WAIT_S = 6 * SYNC_INTERVAL_S
+IN_FORCE_WAIT_S = 6 * HEARTBEAT_INTERVAL_S
 
 Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
 
-class Edge:
-    def __init__(self, settings: Settings, ledger: Ledger, journal: Journal, *, is_primary: bool) -> None:
-        # A second API on one data folder only answers queries: two edges would each grant the same money.
+class Coordinator:
+    def __init__(self, settings: Settings, ledger: Ledger, journal: ReservationJournal, *, is_primary: bool) -> None:
+        # A second API on one data folder only answers queries: two coordinators would each grant the same money.
         self.is_primary = is_primary
         self.folder_token = FOLDER_TOKEN_PREFIX + secrets.token_hex(24)
-        self.balances = Balances(journal, settings.billing.zone, settings.edge.hold_lease_s, now=monotonic())
+        self.balances = Balances(journal, settings.billing.zone, settings.coordinator.hold_lease_s, now=monotonic())
         self.fleet = Fleet(settings.aimd, now=monotonic())
-        self._desk = Desk(self.balances, settings.billing.currency)
+        self._authorizer = Authorizer(self.balances, settings.billing.currency)
         self._settings, self._ledger = settings, ledger
         self._spend = Spend()
         self._snapshot: Snapshot | None = None
-        self._audited: Snapshot | None = None
-        self._audit_due = asyncio.Event()
-        # Watching and auditing each take one thread, so that a long audit holds up no revocation.
-        self._threads = ThreadPoolExecutor(2, "edge")
-        self._watching, self._auditing = asyncio.Lock(), asyncio.Lock()
+        self._checked: Snapshot | None = None
+        self._check_due = asyncio.Event()
+        # Watching and checking each take one thread, so that a long check of the ledger holds up no revocation.
+        self._threads = ThreadPoolExecutor(2, "coordinator")
+        self._watching, self._checking = asyncio.Lock(), asyncio.Lock()
 
     @property
     def policy(self) -> Policy:
-        return self._desk.policy
+        return self._authorizer.policy
 
     def listening_at(self, url: str) -> None:
-        """Let the proxies that share the data folder find this edge, with no setting and no key."""
+        """Let the proxies that share the data folder find this coordinator, with no setting and no key."""
         if self.is_primary:
             access_file(self._settings.data_dir).write(Access(url, self.folder_token))
 
-    def sync(self, report: Report, addresses: Addresses) -> Steering:
+    def heartbeat(self, heartbeat: Heartbeat, addresses: Addresses) -> HeartbeatReply:
         now = monotonic()
-        self.balances.settle(report.settled)
-        self.balances.hold(report.renewed, now)
-        if report.settled:
-            self._desk.review()
-            if self._desk.has_waiting:
-                self._audit_due.set()
-        steering = self.fleet.steer(report, addresses, now)
-        if report.policy_version != self.policy.version:
-            steering.policy = self.policy
-        return steering
+        self.balances.settle(heartbeat.settled)
+        self.balances.reserve(heartbeat.renewed, now)
+        if heartbeat.settled:
+            self._authorizer.review()
+            if self._authorizer.has_waiting:
+                self._check_due.set()
+        reply = self.fleet.answer(heartbeat, addresses, now)
+        if heartbeat.policy_version != self.policy.version:
+            reply.policy = self.policy
+        return reply
 
-    async def hold(self, request: HoldRequest) -> HoldReply:
-        quote = self._desk.quote(request)
-        if quote.hold is None:
+    async def reserve(self, request: ReservationRequest) -> ReservationReply:
+        quote = self._authorizer.quote(request)
+        if quote.reservation is None:
             # The price may have been set a moment ago.
             await self.watch()
-            quote = self._desk.quote(request)
-        return await self._desk.decide(request, quote, self._audit_due)
+            quote = self._authorizer.quote(request)
+        return await self._authorizer.decide(request, quote, self._check_due)
 
     async def budget_rows(self, tenant: str | None) -> pa.Table:
-        def spent_and_held(budget: Budget, today: date) -> tuple[int, int]:
-            spent, unsure, held = self.balances.of(budget, today) or (0, 0, 0)
-            return spent, unsure + held
+        def spent_and_reserved(budget: Budget, today: date) -> tuple[int, int]:
+            spent, unsure, reserved = self.balances.of(budget, today) or (0, 0, 0)
+            return spent, unsure + reserved
 
         await self.watch()
-        # The audit that follows covers these budgets, whatever is committed meanwhile.
+        # The check of the ledger that follows covers these budgets, whatever is committed meanwhile.
         budgets = [budget for budget in self.policy.budgets if tenant in (None, budget.tenant)]
-        await self._audit()
-        return budget_rows(budgets, self.balances.zone, spent_and_held)
+        await self._check()
+        return budget_rows(budgets, self.balances.zone, spent_and_reserved)
 
     async def put_in_force(self) -> None:
         """Return once every live proxy follows the newest commit's policy, or has had ample time to."""
         await self.watch()
-        await self._audit()
+        await self._check()
         give_up_at = monotonic() + IN_FORCE_WAIT_S
         while not self.fleet.all_follow(self.policy.version) and monotonic() < give_up_at:
             await asyncio.sleep(0.02)
@@ -112,11 +119,11 @@ class Edge:
     async def watch(self) -> None:
         async with self._watching:
             if news := await self._in_thread(self._read_news):
-                self._snapshot, self._desk.policy, self._desk.price_book, self.fleet.caps = news
+                self._snapshot, self._authorizer.policy, self._authorizer.price_book, self.fleet.caps = news
 
     async def run(self) -> None:
         try:
-            await asyncio.gather(_repeat(self._tick), _repeat(self._audit_when_due))
+            await asyncio.gather(_repeat(self._tick), _repeat(self._check_when_due))
         finally:
             self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -124,25 +131,25 @@ class Edge:
         await asyncio.sleep(WATCH_INTERVAL_S)
         self.fleet.forget_silent(monotonic())
         self.balances.expire(monotonic())
-        self._desk.review()
+        self._authorizer.review()
         await self.watch()
-        if self._snapshot is not self._audited or self.balances.has_unsure:
-            self._audit_due.set()
+        if self._snapshot is not self._checked or self.balances.has_unsure:
+            self._check_due.set()
 
-    async def _audit_when_due(self) -> None:
-        await self._audit_due.wait()
-        self._audit_due.clear()
-        await self._audit()
+    async def _check_when_due(self) -> None:
+        await self._check_due.wait()
+        self._check_due.clear()
+        await self._check()
 
-    async def _audit(self) -> None:
-        async with self._auditing:
+    async def _check(self) -> None:
+        async with self._checking:
             snapshot = self._snapshot
-            if snapshot is None or (snapshot is self._audited and not self.balances.has_unsure):
+            if snapshot is None or (snapshot is self._checked and not self.balances.has_unsure):
                 return
-            sought = self.balances.settled_calls(only_unsure=snapshot is self._audited)
-            self.balances.apply(await self._in_thread(lambda: self._read_audit(snapshot, sought)))
-            self._audited = snapshot
-            self._desk.review()
+            sought = self.balances.settled_calls(only_unsure=snapshot is self._checked)
+            self.balances.apply(await self._in_thread(lambda: self._read_check(snapshot, sought)))
+            self._checked = snapshot
+            self._authorizer.review()
 
     def _read_news(self) -> tuple[Snapshot, Policy, PriceBook, dict[str, Standing]] | None:
         snapshot = self._ledger.snapshot()
@@ -153,31 +160,35 @@ class Edge:
             try:
                 keep_policy(self._settings, policy)
             except OSError as error:
-                log.error("Cannot keep the policy in %s: %s", edge_folder(self._settings.data_dir), error.strerror)
+                log.error(
+                    "Cannot keep the policy in %s: %s", coordinator_folder(self._settings.data_dir), error.strerror
+                )
         return snapshot, policy, snapshot.price_book, standing_caps(snapshot)
 
-    def _read_audit(self, snapshot: Snapshot, sought: Mapping[str, Call]) -> Audit:
+    def _read_check(self, snapshot: Snapshot, sought: Mapping[str, Call]) -> LedgerCheck:
         accounts = {Account(budget.tenant, budget.job) for budget in policy_in(snapshot).budgets}
         booked = self._spend.totals(snapshot, accounts)
-        return Audit(accounts, booked, snapshot.price_book, set(sought), self._spend.booked(snapshot, sought))
+        return LedgerCheck(accounts, booked, snapshot.price_book, set(sought), self._spend.booked(snapshot, sought))
 
     async def _in_thread(self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
 
 @contextlib.asynccontextmanager
-async def running_edge(settings: Settings, ledger: Ledger) -> AsyncIterator[Edge]:
-    folder = edge_folder(settings.data_dir)
+async def running_coordinator(settings: Settings, ledger: Ledger) -> AsyncIterator[Coordinator]:
+    folder = coordinator_folder(settings.data_dir)
     with contextlib.ExitStack() as stack:
         is_primary = _claim(folder, stack)
-        journal = stack.enter_context(contextlib.closing(Journal(folder / "holds.sqlite" if is_primary else None)))
+        journal = stack.enter_context(
+            contextlib.closing(ReservationJournal(folder / "holds.sqlite" if is_primary else None))
+        )
         if is_primary:
             stack.callback(access_file(settings.data_dir).path.unlink, missing_ok=True)
-        edge = Edge(settings, ledger, journal, is_primary=is_primary)
-        await edge.watch()
-        running = asyncio.create_task(edge.run())
+        coordinator = Coordinator(settings, ledger, journal, is_primary=is_primary)
+        await coordinator.watch()
+        running = asyncio.create_task(coordinator.run())
         try:
-            yield edge
+            yield coordinator
         finally:
             running.cancel()
             with contextlib.suppress(asyncio.CancelledError):
@@ -196,7 +207,7 @@ def _claim(folder: Path, stack: contextlib.ExitStack) -> bool:
 
 
 async def _repeat(step: Callable[[], Awaitable[None]]) -> None:
-    """A ledger or a disk that fails is named once. Meanwhile the edge goes on from what it knows."""
+    """A ledger or a disk that fails is named once. Meanwhile the coordinator goes on from what it knows."""
     failing = False
     while True:
         try:
@@ -204,8 +215,8 @@ async def _repeat(step: Callable[[], Awaitable[None]]) -> None:
             failing = False
         except (FleetmeterError, OSError, duckdb.Error, sqlite3.Error) as error:
             if not failing:
-                log.error("The edge cannot keep up with the ledger: %s", " ".join(str(error).split()))
+                log.error("The coordinator cannot keep up with the ledger: %s", " ".join(str(error).split()))
             failing = True
         except Exception:
             # If this loop ended, revoked keys would stay in force with nobody the wiser.
-            log.exception("The edge failed to follow the ledger.")
+            log.exception("The coordinator failed to follow the ledger.")

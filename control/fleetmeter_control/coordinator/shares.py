@@ -14,7 +14,7 @@ def split(cap: int, wanted: Mapping[str, int], *, turn: int) -> dict[str, int]:
         name = hungry.pop()
         parts[name] = wanted[name]
         cap -= wanted[name]
-    # What nobody wants yet is spread too, so that a new call seldom has to wait for the edge.
+    # What nobody wants yet is spread too, so that a new call seldom has to wait for the coordinator.
     takers, turn = (sorted(hungry), turn) if hungry else (sorted(wanted), 0)
     each, odd = divmod(cap, len(takers))
     for place, name in enumerate(takers):

@@ -16,7 +16,7 @@ _WAIT_S = 5
 
 def put_in_force(settings: Settings, snapshot: Snapshot) -> None:
     keep_policy(settings, policy_of(snapshot))
-    # An edge that does not answer reads the ledger by itself as soon as it can.
+    # A coordinator that does not answer reads the ledger by itself as soon as it can.
     with contextlib.suppress(FleetmeterError, OSError, HTTPException):
         if access := access_file(settings.data_dir).read():
             with contextlib.closing(HTTPConnection(urlsplit(access.url).netloc, timeout=_WAIT_S)) as connection:

@@ -20,7 +20,7 @@ ABANDONED_AT_SHARE = 0.8
 WARM_UP_SHARE = 0.25
 
 
-class Request(NamedTuple):
+class SimulatedCall(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -58,7 +58,7 @@ class Prediction:
 
 @dataclass(slots=True)
 class _Call:
-    request: Request
+    request: SimulatedCall
     arrived_s: float
     waiting_since_s: float
     counted: bool
@@ -102,19 +102,19 @@ def speeds_at(profile: Profile, concurrency: float) -> tuple[float, float]:
     )
 
 
-def prompt_work(profile: Profile, request: Request) -> float:
+def prompt_work(profile: Profile, request: SimulatedCall) -> float:
     """In tokens at the start of a context. Even a full cache hit leaves one."""
     tokens = max(request.prompt_tokens - request.cached_tokens, 1)
     return tokens * (1 + profile.prompt_drag * (request.prompt_tokens - tokens / 2))
 
 
-def decode_work(profile: Profile, request: Request) -> float:
+def decode_work(profile: Profile, request: SimulatedCall) -> float:
     """The first token comes with the prompt."""
     tokens = max(request.output_tokens - 1, 0)
     return tokens * (1 + profile.decode_drag * (request.prompt_tokens + tokens / 2))
 
 
-def retry_work(profile: Profile, request: Request) -> float:
+def retry_work(profile: Profile, request: SimulatedCall) -> float:
     """A server whose retries were not measured is taken to redo the whole prompt."""
     whole = prompt_work(profile, request._replace(cached_tokens=0))
     if profile.retry is None:
@@ -128,7 +128,7 @@ def retry_work(profile: Profile, request: Request) -> float:
 
 def simulate(
     profile: Profile,
-    requests: Sequence[Request],
+    requests: Sequence[SimulatedCall],
     source: Agents | Arrivals,
     *,
     nodes: int,
@@ -147,7 +147,7 @@ class _Fleet:
     def __init__(
         self,
         profile: Profile,
-        requests: Sequence[Request],
+        requests: Sequence[SimulatedCall],
         source: Agents | Arrivals,
         nodes: int,
         slots: int,

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fleetmeter_core.capacity.simulation import WARM_UP_SHARE, Agents, Arrivals, Prediction, Request, simulate
+from fleetmeter_core.capacity.simulation import WARM_UP_SHARE, Agents, Arrivals, Prediction, SimulatedCall, simulate
 from fleetmeter_core.events.capacity import Profile
 
 # A larger fleet is simulated as pools of this many nodes. One shared queue could only do better.
@@ -27,7 +27,7 @@ UTILIZATION_MAX = 0.95
 class Workload:
     """The requests are sent in order, over and over."""
 
-    requests: Sequence[Request]
+    requests: Sequence[SimulatedCall]
     source: Agents | Arrivals
     retry_rate: float = 0
 
@@ -105,7 +105,7 @@ class Sizer:
                 too_few = middle.nodes
         return enough
 
-    def _requests(self, places: int) -> list[Request]:
+    def _requests(self, places: int) -> list[SimulatedCall]:
         workload = self._workload
         each_once = math.ceil(len(workload.requests) / (1 - WARM_UP_SHARE))
         count = max(SIMULATED_CALLS_MIN, each_once, min(CALLS_PER_PLACE * places, SIMULATED_CALLS_MAX))
@@ -117,12 +117,12 @@ class Sizer:
         ]
 
 
-def varied(request: Request, spread: float) -> list[Request]:
+def varied(request: SimulatedCall, spread: float) -> list[SimulatedCall]:
     """Requests whose prompts and replies range evenly to `spread` either side of this one's."""
     luck = random.Random(0)
     factors = [[luck.uniform(1 - spread, 1 + spread) for _ in range(2)] for _ in range(1000)]
     return [
-        Request(
+        SimulatedCall(
             max(round(request.prompt_tokens * prompt), 1),
             round(request.cached_tokens * prompt),
             max(round(request.output_tokens * reply), 1),

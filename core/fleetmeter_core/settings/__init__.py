@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from fleetmeter_core.events.traffic import Name
-from fleetmeter_core.settings.admission import AimdSettings, EdgeSettings, PoolSettings
+from fleetmeter_core.settings.admission import AimdSettings, CoordinatorSettings, PoolSettings
 from fleetmeter_core.settings.api import ApiSettings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_core.settings.proxy import ProxySettings, Upstream, check_upstreams
@@ -57,7 +57,7 @@ class Settings(Section, kw_only=True, frozen=True):
     upstream: tuple[Upstream, ...] = ()
     proxy: ProxySettings = ProxySettings()
     api: ApiSettings = ApiSettings()
-    edge: EdgeSettings = EdgeSettings()
+    coordinator: CoordinatorSettings = msgspec.field(default=CoordinatorSettings(), name="edge")
     pool: PoolSettings = PoolSettings()
     aimd: AimdSettings = AimdSettings()
     kafka: KafkaSettings = KafkaSettings()

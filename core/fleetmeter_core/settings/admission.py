@@ -53,8 +53,8 @@ class AimdSettings(Section, kw_only=True, frozen=True):
         return self.ceiling or self.start
 
 
-class EdgeSettings(Section, kw_only=True, frozen=True):
-    """How a proxy reaches the edge, the part of the API that keeps budgets, shared caps and the list of nodes."""
+class CoordinatorSettings(Section, kw_only=True, frozen=True):
+    """How a proxy reaches the coordinator, the part of the API that keeps budgets, caps and the list of nodes."""
 
     # The API's address. Without it a proxy uses the API that shares its data folder, if one does.
     url: HttpUrl | None = None
@@ -62,5 +62,5 @@ class EdgeSettings(Section, kw_only=True, frozen=True):
     key_env: str = "FLEETMETER_NODE_KEY"
     # Where other proxies reach this one. Without it: its port, at the address that it listens on or calls from.
     advertise_url: HttpUrl | None = None
-    # The edge lets go of a hold that no proxy has renewed for this long.
+    # The coordinator lets go of a reservation that no proxy has renewed for this long.
     hold_lease_s: Annotated[float, Meta(ge=2, le=86_400)] = 30

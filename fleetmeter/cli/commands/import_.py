@@ -11,7 +11,7 @@ from fleetmeter.cli.output import say
 from fleetmeter_core.text import counted
 
 if TYPE_CHECKING:
-    from fleetmeter.cli.importer import Summary
+    from fleetmeter.cli.importer import ImportSummary
     from fleetmeter_core.settings import Settings
     from fleetmeter_producers.imports.fields import Layout
     from fleetmeter_producers.imports.source import Source
@@ -69,7 +69,7 @@ def _undo(settings: Settings, target: Source, layout: Layout, dry_run: bool) -> 
     return f"Took out the {counted(result.voided_calls, 'call')} of import {import_id}. Charges changed by {change}."
 
 
-def _summary_lines(summary: Summary, dry_run: bool) -> Iterator[str]:
+def _summary_lines(summary: ImportSummary, dry_run: bool) -> Iterator[str]:
     repeated, rejected = int(summary.is_repeated.sum()), len(summary.rejected)
     counts = (
         f"{summary.stored:,} {'would be stored' if dry_run else 'stored'}, {repeated:,} repeated, {rejected:,} rejected"

@@ -24,7 +24,7 @@ def command(settings: "Settings", since: str | None) -> None:
     from fleetmeter.ledgers import open_ledger
     from fleetmeter_core.text import counted
     from fleetmeter_streams.verify import differences, gaps_ahead
-    from fleetmeter_transport.spool import lanes
+    from fleetmeter_transport.spool import spool_partitions
     from fleetmeter_warehouse.reports.ranges import parse_time
 
     start = None if since is None else parse_time("since", since, settings.billing.zone, datetime.now(UTC))
@@ -34,7 +34,7 @@ def command(settings: "Settings", since: str | None) -> None:
 
         gaps = losses_ahead(ledger, settings.kafka)
     else:
-        gaps = list(gaps_ahead(ledger, lanes(settings.spool_dir)))
+        gaps = list(gaps_ahead(ledger, spool_partitions(settings.spool_dir)))
     snapshot = ledger.snapshot()
     found = 0
     for difference in chain(gaps, differences(snapshot, start)):

@@ -19,9 +19,9 @@ from fleetmeter_producers.imports.source import (
     FAULTS_MAX,
     LINE_BYTES_MAX,
     ROWS_PER_BATCH,
+    CellRows,
     Fault,
     Lines,
-    Rows,
     Source,
     Table,
 )
@@ -80,7 +80,7 @@ def _check_empty_lines(source: Source, width: int) -> None:
         raise source.refusal(f"it has {width:,} columns, and over {lines_max:,} nearly empty lines together.")
 
 
-def _read(source: Source, header: _Header, places: Sequence[int]) -> Iterator[Rows]:
+def _read(source: Source, header: _Header, places: Sequence[int]) -> Iterator[CellRows]:
     names = [str(place) for place in range(len(header.names))]
     # Arrow reads the header as a row too: until it has met a whole row, it hands over none of the ragged ones.
     numbering = _Numbering(header.first_line - 1, header.width)
@@ -106,7 +106,7 @@ def _read(source: Source, header: _Header, places: Sequence[int]) -> Iterator[Ro
             for batch in reader:
                 lines, ragged = numbering.lines_of(batch.columns)
                 start = int(lines.searchsorted(header.line + 1))
-                yield Rows(lines[start:], [_unquoted(batch[place][start:]) for place in places], (), share_read())
+                yield CellRows(lines[start:], [_unquoted(batch[place][start:]) for place in places], (), share_read())
                 yield from _ragged_batches(ragged, header, places, share_read())
             yield from _ragged_batches(numbering.rest(), header, places, 1)
             _check_last_row(source, numbering)
@@ -174,13 +174,13 @@ class _Numbering:
 
 def _ragged_batches(
     ragged: list[tuple[int, str]], header: _Header, places: Sequence[int], share_read: float
-) -> Iterator[Rows]:
+) -> Iterator[CellRows]:
     below_header = (row for row in ragged if row[0] > header.line)
     while part := list(islice(below_header, ROWS_PER_BATCH)):
         yield _ragged_rows(part, header, places, share_read)
 
 
-def _ragged_rows(ragged: list[tuple[int, str]], header: _Header, places: Sequence[int], share_read: float) -> Rows:
+def _ragged_rows(ragged: list[tuple[int, str]], header: _Header, places: Sequence[int], share_read: float) -> CellRows:
     """A row that differs from the header only by empty cells at the end is sound. A short one may have been cut off."""
     width, sound, faults = header.width, {}, []
     for line, text in ragged:
@@ -194,7 +194,7 @@ def _ragged_rows(ragged: list[tuple[int, str]], header: _Header, places: Sequenc
             hint = ". A quote may not be closed" if text.count('"') % 2 else ""
             faults.append(Fault(line, f"the header has {width} columns, and this row {len(cells)}{hint}"))
     columns = [_unquoted(pa.array([cells[place] for cells in sound.values()], pa.string())) for place in places]
-    return Rows(np.array(list(sound), np.int64), columns, faults, share_read)
+    return CellRows(np.array(list(sound), np.int64), columns, faults, share_read)
 
 
 def _unquoted(cells: pa.Array) -> pa.Array:

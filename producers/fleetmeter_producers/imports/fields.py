@@ -13,7 +13,7 @@ from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
 from fleetmeter_producers.imports.cells import Ambiguous, Conventions, day_first_shown, decimal_mark_shown
 from fleetmeter_producers.imports.columns import ARROW_TYPES, CellKind, blanks_to_nulls, convert
 from fleetmeter_producers.imports.headers import spelling
-from fleetmeter_producers.imports.source import Fault, Rows, Source
+from fleetmeter_producers.imports.source import CellRows, Fault, Source
 from fleetmeter_producers.imports.tables import open_table
 
 LINE = "line"
@@ -143,7 +143,7 @@ class FieldReader:
             day_first=day_first_shown(self._distinct(cells, "time")),
         )
 
-    def _values(self, rows: Rows, cells: dict[str, pa.Array], conventions: Conventions) -> Values:
+    def _values(self, rows: CellRows, cells: dict[str, pa.Array], conventions: Conventions) -> Values:
         filled = np.logical_or.reduce([np.asarray(column.is_valid()) for column in cells.values()])
         columns, reasons = {LINE: pa.array(rows.lines)}, dict[int, str]()
         for name, column in cells.items():
@@ -168,7 +168,7 @@ def _forms(name: str) -> _Forms:
     return _Forms(name.strip(), spelling(name), spelling(name.rpartition(".")[2]))
 
 
-def _without_long_cells(rows: Rows, names: Sequence[str]) -> Rows:
+def _without_long_cells(rows: CellRows, names: Sequence[str]) -> CellRows:
     """No field takes more than a name does. A longer cell goes no further, so that rows have a bounded size."""
     reasons: dict[int, str] = {}
     for name, column in zip(names, rows.columns, strict=True):
@@ -178,7 +178,7 @@ def _without_long_cells(rows: Rows, names: Sequence[str]) -> Rows:
         return rows
     kept = np.delete(np.arange(len(rows.lines)), list(reasons))
     faults = [*rows.faults, *(Fault(int(rows.lines[row]), reason) for row, reason in reasons.items())]
-    return Rows(rows.lines[kept], [cells.take(kept) for cells in rows.columns], faults, rows.share_read)
+    return CellRows(rows.lines[kept], [cells.take(kept) for cells in rows.columns], faults, rows.share_read)
 
 
 def _quoted(text: str) -> str:

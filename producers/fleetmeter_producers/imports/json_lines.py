@@ -14,8 +14,8 @@ from fleetmeter_producers.imports.source import (
     BYTES_PER_BATCH,
     FAULTS_MAX,
     ROWS_PER_BATCH,
+    CellRows,
     Fault,
-    Rows,
     Source,
     Table,
 )
@@ -87,7 +87,7 @@ def _flattened(row: dict[str, Any], prefix: str = "", depth: int = 1) -> dict[st
     return flat
 
 
-def _read(source: Source, header: list[str], places: Sequence[int]) -> Iterator[Rows]:
+def _read(source: Source, header: list[str], places: Sequence[int]) -> Iterator[CellRows]:
     names = [header[place] for place in places]
     rows: dict[int, list[str | None]] = {}
     faults: list[Fault] = []
@@ -104,6 +104,6 @@ def _read(source: Source, header: list[str], places: Sequence[int]) -> Iterator[
     yield _batch(rows, len(names), faults, 1)
 
 
-def _batch(rows: dict[int, list[str | None]], width: int, faults: list[Fault], share_read: float) -> Rows:
+def _batch(rows: dict[int, list[str | None]], width: int, faults: list[Fault], share_read: float) -> CellRows:
     columns = [pa.array([row[place] for row in rows.values()], pa.string()) for place in range(width)]
-    return Rows(np.array(list(rows), np.int64), columns, faults, share_read)
+    return CellRows(np.array(list(rows), np.int64), columns, faults, share_read)

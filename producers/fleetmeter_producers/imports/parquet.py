@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fleetmeter_producers.imports.source import BYTES_PER_BATCH, ROWS_PER_BATCH, Rows, Source, Table
+from fleetmeter_producers.imports.source import BYTES_PER_BATCH, ROWS_PER_BATCH, CellRows, Source, Table
 
 # A file holds a repeated text once, and Arrow copies it for each row, so few are unpacked before their size is known.
 _ROWS_PER_PIECE = 256
@@ -23,14 +23,14 @@ def parquet_table(source: Source) -> Table:
     return Table(header, partial(_read, source, parquet, header))
 
 
-def _read(source: Source, parquet: pq.ParquetFile, header: list[str], places: Sequence[int]) -> Iterator[Rows]:
+def _read(source: Source, parquet: pq.ParquetFile, header: list[str], places: Sequence[int]) -> Iterator[CellRows]:
     names, rows_read = [header[place] for place in places], 0
     for batch in _batches(source, parquet, names):
         leaves = _leaves(batch)
         lines = np.arange(1, len(batch) + 1) + rows_read
         rows_read += len(batch)
         columns = [_cells(source, name, leaves[name].combine_chunks()) for name in names]
-        yield Rows(lines, columns, (), rows_read / parquet.metadata.num_rows)
+        yield CellRows(lines, columns, (), rows_read / parquet.metadata.num_rows)
 
 
 def _batches(source: Source, parquet: pq.ParquetFile, names: list[str]) -> Iterator[pa.Table]:

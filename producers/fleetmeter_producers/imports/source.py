@@ -40,7 +40,7 @@ class Fault(NamedTuple):
     cells: Mapping[str, str] | None = None
 
 
-class Rows(NamedTuple):
+class CellRows(NamedTuple):
     lines: Lines
     columns: Sequence[pa.Array]
     faults: Sequence[Fault]
@@ -51,7 +51,7 @@ class Rows(NamedTuple):
 class Table:
     header: Sequence[str]
     # Reads the columns at these places in the header.
-    read: Callable[[Sequence[int]], Iterator[Rows]]
+    read: Callable[[Sequence[int]], Iterator[CellRows]]
     # A format that has numbers of its own settles the decimal mark. Text only has a likely one, or none.
     decimal_mark: str | None = "."
     likely_decimal_mark: str | None = None

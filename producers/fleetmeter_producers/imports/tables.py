@@ -10,7 +10,7 @@ from fleetmeter_producers.imports.delimited import delimited_table
 from fleetmeter_producers.imports.json_lines import is_json_lines, json_table
 from fleetmeter_producers.imports.parquet import parquet_table
 from fleetmeter_producers.imports.sheets import Unreadable, read_sheet
-from fleetmeter_producers.imports.source import Rows, Source, Table
+from fleetmeter_producers.imports.source import CellRows, Source, Table
 
 
 def open_table(source: Source, expected: frozenset[str]) -> Table:
@@ -28,9 +28,9 @@ def _workbook_table(source: Source, expected: frozenset[str]) -> Table:
     except Unreadable as error:
         raise source.refusal(str(error)) from None
 
-    def read(places: Sequence[int]) -> Iterator[Rows]:
+    def read(places: Sequence[int]) -> Iterator[CellRows]:
         for count, part in enumerate(sheet.parts, 1):
             columns = [pa.array(msgspec.msgpack.decode(part.columns[place]), pa.string()) for place in places]
-            yield Rows(np.array(part.lines, np.int64), columns, (), count / len(sheet.parts))
+            yield CellRows(np.array(part.lines, np.int64), columns, (), count / len(sheet.parts))
 
     return Table(sheet.header, read)

@@ -107,9 +107,13 @@ class Probe:
             await asking
         if not server.up:
             raise ConnectionError("it does not say what it serves")
-        offers = server.models.values()
-        named = [offer.model for offer in offers if not self._model or self._model in (offer.model, *offer.aliases)]
-        if len(named) != 1 and (offers or not self._model):
+        deployments = server.models.values()
+        named = [
+            deployment.model
+            for deployment in deployments
+            if not self._model or self._model in (deployment.model, *deployment.aliases)
+        ]
+        if len(named) != 1 and (deployments or not self._model):
             listed = ", ".join(map(repr, list(server.models)[:10])) or "no model"
             raise FleetmeterError(f"{server.upstream.url} lists {listed}. Choose one with --model.")
         self._model = named[0] if named else self._model

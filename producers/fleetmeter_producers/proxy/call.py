@@ -7,7 +7,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Call, Event, Outcome, Throttle, Timing, encode_lines
 from fleetmeter_core.records import Record
 from fleetmeter_core.refusal import Refusal
@@ -60,7 +60,7 @@ class MeteredCall:
         )
         self._attempt = Attempt(self.id)
         self._request: ModelRequest | None = None
-        self._offer: Offer | None = None
+        self._deployment: Deployment | None = None
         self._server: Server | None = None
         self._ticket: Ticket | None = None
         self._sent_at: float | None = None
@@ -80,12 +80,12 @@ class MeteredCall:
                 known.fingerprint, self._attempt, declared_retry=bool(known.attempt), now=self.arrived_at
             )
 
-    def aim(self, offer: Offer, server: Server, ticket: Ticket | None = None) -> None:
+    def aim(self, deployment: Deployment, server: Server, ticket: Ticket | None = None) -> None:
         """Say where the call would go or, with a ticket, where it is going."""
-        if offer is not self._offer:
+        if deployment is not self._deployment:
             self._known.slots = self._known.hardware = self._known.quantization = None
-            server.describe(self._known, offer, None)
-        self._offer, self._server, self._ticket, self._sent_at = offer, server, ticket, None
+            server.describe(self._known, deployment, None)
+        self._deployment, self._server, self._ticket, self._sent_at = deployment, server, ticket, None
 
     def note(self) -> bool:
         """Put the call in the journal. Return whether it is on disk."""
@@ -101,10 +101,10 @@ class MeteredCall:
         self._ended, self._sent_at = False, None
 
     def on_send(self) -> None:
-        assert self._server and self._offer and self._request
+        assert self._server and self._deployment and self._request
         if self._sent_at is None and self._format.generates and not self._server.reports_cache_hits:
             self._repeated_share = self._server.prompts.repeated_share(
-                self._offer.model, b"".join(self._request.prompt)
+                self._deployment.model, b"".join(self._request.prompt)
             )
         self._sent_at = monotonic()
         if not self.note():
@@ -169,8 +169,8 @@ class MeteredCall:
 
     def _call(self, outcome: Outcome, now: float, *, counted: bool = True) -> Call:
         call, meter = replace(self._known, outcome=outcome, ended_at=datetime.now(UTC)), self._meter
-        if meter and self._offer and self._server and call.model not in self._server.models:
-            self._server.describe(call, self._offer, meter.reading.model)
+        if meter and self._deployment and self._server and call.model not in self._server.models:
+            self._server.describe(call, self._deployment, meter.reading.model)
         if self._request and self._sent_at is not None:
             call.sent_at = call.ended_at - timedelta(seconds=now - self._sent_at - self._server_queued_s(now))
             # A server that answers with an error has done no work to count.
@@ -203,16 +203,16 @@ class MeteredCall:
         return min(meter.reading.timings.queued_ms / 1000, (meter.first_output_at or now) - self._sent_at)
 
     def _note_throttle(self, status: int | None, body: bytes = b"") -> None:
-        offer = self._offer
-        assert offer and self._sent_at
+        deployment = self._deployment
+        assert deployment and self._sent_at
         if status and (status == 429 or status >= 500):
             ended_at = datetime.now(UTC)
             wait_s = retry_after_s(self._reply_headers, ended_at)
             self._throttle = Throttle(
                 id=self.id,
-                node=offer.node,
-                provider=offer.provider,
-                credential=offer.credential,
+                node=deployment.node,
+                provider=deployment.provider,
+                credential=deployment.credential,
                 status=status,
                 sent_at=ended_at - timedelta(seconds=monotonic() - self._sent_at),
                 ended_at=ended_at,

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from math import inf
 
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy import metrics, model_lists
 from fleetmeter_producers.proxy.admission import Admission, Ask, Caller, Forward, Ticket
@@ -87,10 +87,10 @@ class Gateway:
         try:
             parsed = _parse(request, format)
             call.read(parsed)
-            offers = await self._route(parsed)
-            if offers:
-                call.aim(offers[0], self._upstreams.servers[offers[0].upstream])
-            while not await self._attempt(request, caller, call, parsed, offers):
+            deployments = await self._route(parsed)
+            if deployments:
+                call.aim(deployments[0], self._upstreams.servers[deployments[0].upstream])
+            while not await self._attempt(request, caller, call, parsed, deployments):
                 pass
         except Refusal as refusal:
             call.end(refusal.outcome, refusal.status)
@@ -101,30 +101,37 @@ class Gateway:
         finally:
             call.end("error", 500)
 
-    async def _route(self, parsed: ModelRequest) -> Sequence[Offer]:
+    async def _route(self, parsed: ModelRequest) -> Sequence[Deployment]:
         upstreams, model, format = self._upstreams, parsed.model, parsed.format.name
-        offers = upstreams.listing(model, format)
-        if offers:
+        deployments = upstreams.listing(model, format)
+        if deployments:
             # A model named in the settings is known before its server's slots are.
-            unheard = [server for offer in offers if not (server := upstreams.servers[offer.upstream]).up]
+            unheard = [
+                server for deployment in deployments if not (server := upstreams.servers[deployment.upstream]).up
+            ]
             if not unheard:
-                return offers
+                return deployments
             await upstreams.ask(unheard)
         elif self._admission.peers_serve(model, format):
             return ()
         elif upstreams.worth_asking():
             await upstreams.ask()
-        offers = upstreams.listing(model, format) or upstreams.fallback(model, format)
-        if not offers and any(not server.up and not server.models for server in upstreams.servers.values()):
+        deployments = upstreams.listing(model, format) or upstreams.fallback(model, format)
+        if not deployments and any(not server.up and not server.models for server in upstreams.servers.values()):
             message = f"No server that is up serves the model {model!r}, and some are down."
             raise Refusal(503, "upstream_unreachable", message, outcome="error")
-        return offers
+        return deployments
 
     async def _attempt(
-        self, request: Request, caller: Caller, call: MeteredCall, parsed: ModelRequest, offers: Sequence[Offer]
+        self,
+        request: Request,
+        caller: Caller,
+        call: MeteredCall,
+        parsed: ModelRequest,
+        deployments: Sequence[Deployment],
     ) -> bool:
         """Wait for a turn and relay the call. Return False if it reached nobody and can go elsewhere."""
-        ask = Ask(parsed.model, parsed.format.name, offers, request.body, call.arrived_at)
+        ask = Ask(parsed.model, parsed.format.name, deployments, request.body, call.arrived_at)
         turn: Ticket | Forward | None = self._admission.admit_at_once(caller, ask)
         if turn is None:
             call.note()
@@ -148,8 +155,8 @@ class Gateway:
         return True
 
     async def _send(self, request: Request, call: MeteredCall, parsed: ModelRequest, ticket: Ticket) -> None:
-        server = self._upstreams.servers[ticket.offer.upstream]
-        call.aim(ticket.offer, server, ticket)
+        server = self._upstreams.servers[ticket.deployment.upstream]
+        call.aim(ticket.deployment, server, ticket)
         if ticket.queued_s > DISK_CHECK_STALE_S and not self._books.recorder.has_room():
             raise disk_full()
         relay = Relay(request, server.destination, parsed.format.dialect, call)
@@ -170,11 +177,11 @@ class Gateway:
 
     async def _count_tokens(self, request: Request, caller: Caller, format: Format) -> None:
         parsed = _parse(request, format)
-        offers = await self._route(parsed)
-        if not offers:
+        deployments = await self._route(parsed)
+        if not deployments:
             raise Refusal(404, "model_not_found", f"No server of this node serves the model {parsed.model!r}.")
-        self._admission.check_data_rule(caller, offers[0])
-        server = self._upstreams.servers[offers[0].upstream]
+        self._admission.check_data_rule(caller, deployments[0])
+        server = self._upstreams.servers[deployments[0].upstream]
         await Relay(request, server.destination, format.dialect).run(server.target(request.target), request.body)
 
 

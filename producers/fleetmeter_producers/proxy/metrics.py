@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from fleetmeter_core.events.traffic import Call, Timing
-from fleetmeter_producers.proxy.admission import Load
+from fleetmeter_producers.proxy.admission import ModelLoad
 from fleetmeter_producers.proxy.upstreams import Upstreams
 from fleetmeter_transport.spool import spool_bytes
 
@@ -77,7 +77,7 @@ class Metrics:
 class Gauges(Collector):
     """What is read when Prometheus asks."""
 
-    def __init__(self, loads: Callable[[], Sequence[Load]], upstreams: Upstreams, spool: Path) -> None:
+    def __init__(self, loads: Callable[[], Sequence[ModelLoad]], upstreams: Upstreams, spool: Path) -> None:
         self._loads, self._upstreams, self._spool = loads, upstreams, spool
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

@@ -19,7 +19,7 @@ _HEAP_KEPT_BYTES = 16 * 2**20
 
 def run_proxy(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM."""
-    if not settings.upstream and not settings.edge.url:
+    if not settings.upstream and not settings.coordinator.url:
         raise FleetmeterError(
             "The proxy has no model server. Give --upstream URL, or an [[upstream]] in fleetmeter.toml."
         )

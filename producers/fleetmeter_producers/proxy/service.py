@@ -32,7 +32,7 @@ class Proxy:
         settings = self._settings
         async with contextlib.AsyncExitStack() as stack:
             self.admission = Admission(settings)
-            self.upstreams = Upstreams(settings, self.admission.offer)
+            self.upstreams = Upstreams(settings, self.admission.deployment)
             self.recorder = Recorder(settings)
             stack.callback(self.recorder.close)
             await self.admission.start()

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.traffic import Call, Locality
 from fleetmeter_core.settings import Settings
@@ -52,7 +52,7 @@ class Server:
     def __init__(self, upstream: Upstream, settings: Settings, on_change: Callable[[], None]) -> None:
         self.upstream = upstream
         self.findings = Findings()
-        self.models: dict[str, Offer] = {}
+        self.models: dict[str, Deployment] = {}
         self.prompts = RecentPrompts()
         self.reports_cache_hits = False
         # None until it has been asked.
@@ -60,7 +60,7 @@ class Server:
         key = _key(upstream)
         self.destination = _destination(upstream, key)
         label = f"{upstream.name}-{hashlib.sha256(key).hexdigest()[:8]}" if key else upstream.name
-        self._template = Offer(
+        self._template = Deployment(
             upstream=upstream.name,
             node=upstream.node or settings.node,
             provider=upstream.provider_name,
@@ -78,14 +78,14 @@ class Server:
         self._on_change = on_change
         self._asking: asyncio.Task[None] | None = None
         self._rested_at = self._due_at = 0.0
-        self._list_offers()
+        self._list_deployments()
 
     def target(self, target: bytes) -> bytes:
         return self._v1 + target[3:] if target.startswith(b"/v1/") else self._v1.removesuffix(b"/v1") + target
 
-    def offer(self, model: str) -> Offer:
+    def deployment(self, model: str) -> Deployment:
         upstream, findings = self.upstream, self.findings
-        offer = msgspec.structs.replace(
+        deployment = msgspec.structs.replace(
             self._template,
             model=model,
             formats=frozenset(
@@ -97,20 +97,24 @@ class Server:
             model_slots=1 if findings.kind == "ollama" and not upstream.slots else None,
             context_window=findings.context_window(model),
         )
-        if offer.is_local and findings.leaves_for_ollamas_cloud(model):
+        if deployment.is_local and findings.leaves_for_ollamas_cloud(model):
             return msgspec.structs.replace(
-                offer, provider=OLLAMA_CLOUD_PROVIDER, credential=f"{upstream.name}-cloud", slots=None, model_slots=None
+                deployment,
+                provider=OLLAMA_CLOUD_PROVIDER,
+                credential=f"{upstream.name}-cloud",
+                slots=None,
+                model_slots=None,
             )
-        return offer
+        return deployment
 
-    def describe(self, call: Call, offer: Offer, model_in_reply: object) -> None:
+    def describe(self, call: Call, deployment: Deployment, model_in_reply: object) -> None:
         """Fill in what a call has from its server."""
-        call.node, call.provider, call.credential = offer.node, offer.provider, offer.credential
-        call.model = offer.model
-        if offer.model not in self.models and isinstance(model_in_reply, str):
+        call.node, call.provider, call.credential = deployment.node, deployment.provider, deployment.credential
+        call.model = deployment.model
+        if deployment.model not in self.models and isinstance(model_in_reply, str):
             # A server may answer to a name that it does not list, which must not escape the listed model's price.
-            call.model = self._listed_names.get(model_in_reply.lower(), offer.model)
-        setup = self._setups.get(call.model) or self._setup(offer)
+            call.model = self._listed_names.get(model_in_reply.lower(), deployment.model)
+        setup = self._setups.get(call.model) or self._setup(deployment)
         call.locality, call.slots, call.hardware, call.quantization = setup
 
     def ask(self) -> asyncio.Task[None] | None:
@@ -142,7 +146,7 @@ class Server:
             if self.up is False:
                 log.info("The upstream at %s is up.", upstream.url)
             self.up = True
-            self._list_offers()
+            self._list_deployments()
             self._on_change()
         finally:
             now = monotonic()
@@ -171,36 +175,38 @@ class Server:
         except (ValueError, RecursionError):
             return None
 
-    def _setup(self, offer: Offer) -> _Setup:
+    def _setup(self, deployment: Deployment) -> _Setup:
         upstream = self.upstream
-        if offer.credential != self._template.credential:
+        if deployment.credential != self._template.credential:
             # The server only passes the call on.
             return _Setup("remote")
-        limits = (offer.slots or self._pool_slots, offer.server_slots, offer.model_slots)
+        limits = (deployment.slots or self._pool_slots, deployment.server_slots, deployment.model_slots)
         return _Setup(
-            "local" if offer.is_local else "remote",
+            "local" if deployment.is_local else "remote",
             min(filter(None, limits), default=None),
             upstream.hardware,
-            upstream.quantization or self.findings.quantization(offer.model),
+            upstream.quantization or self.findings.quantization(deployment.model),
         )
 
-    def _list_offers(self) -> None:
-        self.models = {model: self.offer(model) for model in self.upstream.models or self.findings.models}
-        self._setups = {model: self._setup(offer) for model, offer in self.models.items()}
+    def _list_deployments(self) -> None:
+        self.models = {model: self.deployment(model) for model in self.upstream.models or self.findings.models}
+        self._setups = {model: self._setup(deployment) for model, deployment in self.models.items()}
         self._listed_names = {
-            name.lower(): offer.model for offer in self.models.values() for name in (*offer.aliases, offer.model)
+            name.lower(): deployment.model
+            for deployment in self.models.values()
+            for name in (*deployment.aliases, deployment.model)
         }
 
 
 class Upstreams:
-    def __init__(self, settings: Settings, on_offers: Callable[[Sequence[Offer]], None]) -> None:
+    def __init__(self, settings: Settings, on_deployments: Callable[[Sequence[Deployment]], None]) -> None:
         self.servers = {upstream.name: Server(upstream, settings, self._index) for upstream in settings.upstream}
-        self._on_offers = on_offers
-        self._by_name: dict[tuple[str, str], list[Offer]] = {}
+        self._on_deployments = on_deployments
+        self._by_name: dict[tuple[str, str], list[Deployment]] = {}
         self._index()
 
-    def listing(self, model: str, format: str) -> Sequence[Offer]:
-        """The offers of the servers that list this model, in the order of the settings."""
+    def listing(self, model: str, format: str) -> Sequence[Deployment]:
+        """The deployments of the servers that list this model, in the order of the settings."""
         return self._by_name.get((model, format), ())
 
     def worth_asking(self) -> bool:
@@ -209,35 +215,35 @@ class Upstreams:
             not server.up or server.findings.kind == "ollama" for server in self.servers.values()
         )
 
-    def fallback(self, model: str, format: str) -> Sequence[Offer]:
+    def fallback(self, model: str, format: str) -> Sequence[Deployment]:
         """Where a name goes that no server lists. Only a lone upstream can be meant."""
         if len(self.servers) != 1:
             return ()
         (server,) = self.servers.values()
         # llama.cpp serves its one model whatever is asked for.
         if len(server.models) == 1 and (server.findings.kind == "llama.cpp" or not model):
-            (offer,) = server.models.values()
+            (deployment,) = server.models.values()
         elif server.upstream.models:
             return ()
         else:
-            offer = server.offer(server.findings.listed_name(model) or UNNAMED_MODEL)
-        return (offer,) if format in offer.formats else ()
+            deployment = server.deployment(server.findings.listed_name(model) or UNNAMED_MODEL)
+        return (deployment,) if format in deployment.formats else ()
 
     async def ask(self, servers: Sequence[Server] | None = None) -> None:
         if asking := [task for server in servers or self.servers.values() if (task := server.ask())]:
             await asyncio.wait(asking)
 
     def _index(self) -> None:
-        offers = [offer for server in self.servers.values() for offer in server.models.values()]
-        by_alias: dict[tuple[str, str], list[Offer]] = {}
-        by_name: dict[tuple[str, str], list[Offer]] = {}
-        for offer in offers:
-            for format in offer.formats:
-                by_name.setdefault((offer.model, format), []).append(offer)
-                for alias in offer.aliases:
-                    by_alias.setdefault((alias, format), []).append(offer)
+        deployments = [deployment for server in self.servers.values() for deployment in server.models.values()]
+        by_alias: dict[tuple[str, str], list[Deployment]] = {}
+        by_name: dict[tuple[str, str], list[Deployment]] = {}
+        for deployment in deployments:
+            for format in deployment.formats:
+                by_name.setdefault((deployment.model, format), []).append(deployment)
+                for alias in deployment.aliases:
+                    by_alias.setdefault((alias, format), []).append(deployment)
         self._by_name = by_alias | by_name
-        self._on_offers(offers)
+        self._on_deployments(deployments)
 
 
 def _key(upstream: Upstream) -> bytes | None:

@@ -7,7 +7,7 @@ import random
 import aiohttp
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_producers.simulated.fleet import WORKLOADS, Workload
+from fleetmeter_producers.simulated.fleet import WORKLOADS, DemoWorkload
 
 # Live calls are this much smaller than the history's, so that the pages move while someone watches.
 _SCALE = 0.2
@@ -23,7 +23,7 @@ async def call_once(session: aiohttp.ClientSession) -> int:
 
 
 async def keep_calling(session: aiohttp.ClientSession) -> None:
-    async def agent(work: Workload) -> None:
+    async def agent(work: DemoWorkload) -> None:
         while True:
             size = _SCALE * random.uniform(0.5, 1.5)
             # A budget may run out, or the proxy be started again. An agent just tries later.
@@ -34,11 +34,11 @@ async def keep_calling(session: aiohttp.ClientSession) -> None:
     await asyncio.gather(*map(agent, _agents()))
 
 
-def _agents() -> list[Workload]:
+def _agents() -> list[DemoWorkload]:
     return [work for work in WORKLOADS for _ in range(_AGENTS_PER_WORKLOAD)]
 
 
-async def _call(session: aiohttp.ClientSession, work: Workload, prompt_tokens: int, reply_tokens: int) -> None:
+async def _call(session: aiohttp.ClientSession, work: DemoWorkload, prompt_tokens: int, reply_tokens: int) -> None:
     # No two prompts begin alike, or they would look like retries of each other.
     prompt = f"{random.getrandbits(64):x}{' word' * prompt_tokens}"
     chat = {

@@ -19,7 +19,7 @@ Positive = Annotated[int, Meta(gt=0)]
 Rate = Annotated[float, Meta(gt=0)]
 
 
-class Profile(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+class ServerProfile(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     models: tuple[str, ...] = ("sim",)
     slots: Positive = 4
     context_window: int = 131_072
@@ -48,7 +48,7 @@ class Generation:
 
 
 class Engine:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: ServerProfile) -> None:
         self.profile = profile
         self.running = 0
         self._slots = asyncio.Semaphore(profile.cloud_calls_max or profile.slots)

@@ -9,7 +9,7 @@ from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Locality
-from fleetmeter_producers.simulated.engine import Profile
+from fleetmeter_producers.simulated.engine import ServerProfile
 
 # The node whose proxy relays the remote calls.
 GATEWAY = "gateway"
@@ -18,10 +18,10 @@ CODER, CHAT, CLOUD_LARGE, CLOUD_MINI = "qwen3-coder", "gpt-oss-20b", "atlas-larg
 
 
 @dataclass(frozen=True, kw_only=True)
-class Server:
+class DemoServer:
     # A local server's node, or a remote one's credential.
     name: str
-    profile: Profile
+    profile: ServerProfile
     hardware: str | None = None
     quantization: str | None = None
     per_gpu_hour: Decimal | None = None
@@ -56,7 +56,7 @@ class Server:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class DemoWorkload:
     """Runs of agents that work side by side. Each agent's prompt grows with every step."""
 
     tenant: str
@@ -74,44 +74,44 @@ class Workload:
 
 
 SERVERS = (
-    Server(
+    DemoServer(
         name="h200-1",
-        profile=Profile(models=(CODER,), slots=12, prompt_tps=2300, decode_tps=52, slowdown=0.04),
+        profile=ServerProfile(models=(CODER,), slots=12, prompt_tps=2300, decode_tps=52, slowdown=0.04),
         hardware="H200",
         quantization="Q8_0",
         per_gpu_hour=Decimal("4.40"),
         share=11,
     ),
-    Server(
+    DemoServer(
         name="h200-2",
-        profile=Profile(models=(CODER,), slots=2, prompt_tps=2000, decode_tps=45, slowdown=0.04),
+        profile=ServerProfile(models=(CODER,), slots=2, prompt_tps=2000, decode_tps=45, slowdown=0.04),
         hardware="H200",
         quantization="Q8_0",
         per_gpu_hour=Decimal("4.40"),
         share=5,
     ),
-    Server(
+    DemoServer(
         name="l4-1",
-        profile=Profile(models=(CODER,), slots=8, prompt_tps=520, decode_tps=11.5, slowdown=0.06),
+        profile=ServerProfile(models=(CODER,), slots=8, prompt_tps=520, decode_tps=11.5, slowdown=0.06),
         hardware="L4",
         quantization="Q8_0",
         per_gpu_hour=Decimal("0.80"),
     ),
-    Server(
+    DemoServer(
         name="a100-1",
-        profile=Profile(models=(CHAT,), slots=8, prompt_tps=3400, decode_tps=31, slowdown=0.05),
+        profile=ServerProfile(models=(CHAT,), slots=8, prompt_tps=3400, decode_tps=31, slowdown=0.05),
         hardware="A100",
         quantization="MXFP4",
         per_gpu_hour=Decimal("1.90"),
         retries_miss_cache_for=timedelta(days=2),
     ),
-    Server(
+    DemoServer(
         name="cloudco-prod",
-        profile=Profile(models=(CLOUD_LARGE,), cloud_calls_max=20, prompt_tps=9000, decode_tps=68, slowdown=0),
+        profile=ServerProfile(models=(CLOUD_LARGE,), cloud_calls_max=20, prompt_tps=9000, decode_tps=68, slowdown=0),
     ),
-    Server(
+    DemoServer(
         name="cloudco-batch",
-        profile=Profile(
+        profile=ServerProfile(
             models=(CLOUD_MINI,), cloud_calls_max=9, retry_after_s=2, prompt_tps=14_000, decode_tps=95, slowdown=0
         ),
     ),
@@ -119,17 +119,17 @@ SERVERS = (
 
 # fmt: off
 WORKLOADS = (
-    Workload(tenant="acme", job="code-review", model=CODER, runs_per_day=42, agents=4, steps=14,
+    DemoWorkload(tenant="acme", job="code-review", model=CODER, runs_per_day=42, agents=4, steps=14,
              prompt_tokens=6000, reply_tokens=1100, peak_hour=11),
-    Workload(tenant="acme", job="nightly-refactor", model=CODER, runs_per_day=9, agents=4, steps=28,
+    DemoWorkload(tenant="acme", job="nightly-refactor", model=CODER, runs_per_day=9, agents=4, steps=28,
              prompt_tokens=9000, reply_tokens=1400, peak_hour=1, spread_hours=2.2, weekend_share=1),
-    Workload(tenant="initech", job="test-writer", model=CODER, runs_per_day=26, agents=4, steps=12,
+    DemoWorkload(tenant="initech", job="test-writer", model=CODER, runs_per_day=26, agents=4, steps=12,
              prompt_tokens=4000, reply_tokens=1200, peak_hour=19),
-    Workload(tenant="globex", job="support-chat", model=CHAT, runs_per_day=520, agents=1, steps=6,
+    DemoWorkload(tenant="globex", job="support-chat", model=CHAT, runs_per_day=520, agents=1, steps=6,
              prompt_tokens=2600, reply_tokens=520, peak_hour=16, spread_hours=5, weekend_share=0.7),
-    Workload(tenant="northwind", job="research", model=CLOUD_LARGE, runs_per_day=30, agents=3, steps=9,
+    DemoWorkload(tenant="northwind", job="research", model=CLOUD_LARGE, runs_per_day=30, agents=3, steps=9,
              prompt_tokens=7000, reply_tokens=900, peak_hour=13),
-    Workload(tenant="globex", job="ticket-digest", model=CLOUD_MINI, runs_per_day=4, agents=14, steps=22,
+    DemoWorkload(tenant="globex", job="ticket-digest", model=CLOUD_MINI, runs_per_day=4, agents=14, steps=22,
              prompt_tokens=3000, reply_tokens=700, peak_hour=7, spread_hours=4, weekend_share=0.8),
 )
 # fmt: on

@@ -13,7 +13,7 @@ from fleetmeter_core import aimd
 from fleetmeter_core.events.traffic import Call, Event, Outcome, Throttle, Timing, encode_lines
 from fleetmeter_core.records import CONTROL_KEY, Record
 from fleetmeter_core.settings.admission import AimdSettings
-from fleetmeter_producers.simulated.fleet import SERVERS, WORKLOADS, Server, Workload, decisions
+from fleetmeter_producers.simulated.fleet import SERVERS, WORKLOADS, DemoServer, DemoWorkload, decisions
 
 HISTORY = timedelta(days=7)
 
@@ -30,7 +30,7 @@ Process = Generator[float, None, None]
 
 @dataclass
 class _Request:
-    work: Workload
+    work: DemoWorkload
     fingerprint: str
     input_tokens: int
     cached_tokens: int
@@ -68,7 +68,7 @@ class _Week:
             if (wakes_at := next(agent, None)) is not None:
                 heapq.heappush(due, (wakes_at, next(order), agent))
 
-    def _agents(self, work: Workload) -> Iterator[tuple[float, Process]]:
+    def _agents(self, work: DemoWorkload) -> Iterator[tuple[float, Process]]:
         turns = [server for server in SERVERS if server.model == work.model for _ in range(server.share)]
         servers = itertools.cycle(self._random.sample(turns, len(turns)))
         hours = NormalDist(work.peak_hour, work.spread_hours)
@@ -85,7 +85,7 @@ class _Week:
                     for _ in range(work.agents):
                         yield start + self._random.uniform(0, 20), self._agent(work, server)
 
-    def _agent(self, work: Workload, server: Server) -> Process:
+    def _agent(self, work: DemoWorkload, server: DemoServer) -> Process:
         known_tokens, prompt_tokens = 0, self._about(work.prompt_tokens)
         for _ in range(self._about(work.steps)):
             request = _Request(work, self._new_id(), prompt_tokens, known_tokens)
@@ -94,14 +94,14 @@ class _Week:
             known_tokens = prompt_tokens
             prompt_tokens += self._about(work.reply_tokens)
 
-    def _ask_local(self, server: Server, request: _Request) -> Process:
+    def _ask_local(self, server: DemoServer, request: _Request) -> Process:
         while self._random.random() < _GIVEN_UP_SHARE:
             yield self._serve(server, request, "cancelled") + 1
             misses = self._now > self._end - server.retries_miss_cache_for.total_seconds()
             request.cached_tokens = 0 if misses else max(request.cached_tokens, int(request.input_tokens * 0.97))
         yield self._serve(server, request, "ok")
 
-    def _ask_cloud(self, server: Server, request: _Request) -> Process:
+    def _ask_cloud(self, server: DemoServer, request: _Request) -> Process:
         name, asked_at = server.name, self._now
         while True:
             while self._running(server) >= self._caps[name].calls_max:
@@ -117,13 +117,13 @@ class _Week:
         for _, cap in aimd.after_clean_calls(self._caps[name], _RULE, [int(self._now * 1e6)]):
             self._caps[name] = cap
 
-    def _running(self, server: Server) -> int:
+    def _running(self, server: DemoServer) -> int:
         ends = self._ends[server.name]
         while ends and ends[0] <= self._now:
             heapq.heappop(ends)
         return len(ends)
 
-    def _serve(self, server: Server, request: _Request, outcome: Outcome, waited_s: float = 0) -> float:
+    def _serve(self, server: DemoServer, request: _Request, outcome: Outcome, waited_s: float = 0) -> float:
         """Run a call in the first slot that is free, and say when it ends."""
         profile, ends = server.profile, self._ends[server.name]
         full = self._running(server) >= profile.slots and server.is_local
@@ -148,7 +148,7 @@ class _Week:
         self._record(server, ended, call, timing)
         return ended
 
-    def _push_back(self, server: Server, request: _Request, status: int) -> float:
+    def _push_back(self, server: DemoServer, request: _Request, status: int) -> float:
         """Refuse a call, and say when its client tries again."""
         sent, ended = self._now, self._now + 0.2
         call = self._call(server, request, sent, ended, "error", status=status)
@@ -168,7 +168,7 @@ class _Week:
         return ended + (server.profile.retry_after_s or 1)
 
     def _call(
-        self, server: Server, request: _Request, sent: float, ended: float, outcome: Outcome, *, status: int
+        self, server: DemoServer, request: _Request, sent: float, ended: float, outcome: Outcome, *, status: int
     ) -> Call:
         """The request's next attempt."""
         call = Call(
@@ -196,7 +196,7 @@ class _Week:
         request.attempt, request.retry_of = request.attempt + 1, call.id
         return call
 
-    def _record(self, server: Server, ended: float, *events: Event) -> None:
+    def _record(self, server: DemoServer, ended: float, *events: Event) -> None:
         if ended < self._end:
             self.events[server.name] += events
 

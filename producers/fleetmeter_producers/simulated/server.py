@@ -8,20 +8,20 @@ from typing import Any, Self
 import msgspec
 from aiohttp import web
 
-from fleetmeter_producers.simulated.engine import Engine, Generation, Profile
+from fleetmeter_producers.simulated.engine import Engine, Generation, ServerProfile
 
 Json = dict[str, Any]
 
 _encode = msgspec.json.encode
 
 
-class _Message(msgspec.Struct):
+class _ChatMessage(msgspec.Struct):
     role: str
     content: Any = None
 
 
 class _Chat(msgspec.Struct):
-    messages: list[_Message]
+    messages: list[_ChatMessage]
     model: str = ""
     stream: bool = False
     stream_options: Json = {}
@@ -32,8 +32,8 @@ class _Chat(msgspec.Struct):
 class SimulatedServer:
     """Use it as `async with SimulatedServer(Profile(slots=2)) as server`, and call `server.url`."""
 
-    def __init__(self, profile: Profile | None = None, *, port: int = 0) -> None:
-        self.profile = profile or Profile()
+    def __init__(self, profile: ServerProfile | None = None, *, port: int = 0) -> None:
+        self.profile = profile or ServerProfile()
         self.url = ""
         # Calls in flight, waiting ones included, and how the others ended.
         self.in_flight = self.in_flight_max = 0

@@ -26,7 +26,7 @@ class _Choice(msgspec.Struct, gc=False):
     finish_reason: Any = None
 
 
-class _Event(Timed):
+class _ChatEvent(Timed):
     model: Any = None
     choices: list[_Choice] | None = None
     usage: Any = None
@@ -34,7 +34,7 @@ class _Event(Timed):
     prompt_progress: Any = None
 
 
-_decode = decoder(_Event)
+_decode = decoder(_ChatEvent)
 
 
 class ChatParser(Parser):
@@ -83,7 +83,7 @@ class ChatParser(Parser):
             self._finished_choices.add(choice.index)
             reading.complete = len(self._finished_choices) >= reading.choices
 
-    def _read_usage(self, event: _Event) -> None:
+    def _read_usage(self, event: _ChatEvent) -> None:
         reading, usage = self.reading, event.usage
         input_tokens, output_tokens = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
         # Ollama sends zeros before the real counts.

@@ -8,7 +8,7 @@ from fleetmeter_producers.wire.timings import Timed, read_timings
 _SERVERS_OWN_WORK = ("server_tool_use", "mcp_tool_use", "compaction", "fallback")
 
 
-class _Event(Timed):
+class _MessagesEvent(Timed):
     """An event of a stream, or a whole message."""
 
     type: Any = None
@@ -20,7 +20,7 @@ class _Event(Timed):
     error: Any = None
 
 
-_decode = decoder(_Event)
+_decode = decoder(_MessagesEvent)
 
 
 class MessagesParser(Parser):

@@ -19,7 +19,7 @@ class _Response(Timed):
     error: Any = None
 
 
-class _Event(_Response):
+class _ResponsesEvent(_Response):
     """An event of a stream or, without a type, a whole response."""
 
     type: str = ""
@@ -29,7 +29,7 @@ class _Event(_Response):
     response: _Response | None = None
 
 
-_decode = decoder(_Event)
+_decode = decoder(_ResponsesEvent)
 
 
 class ResponsesParser(Parser):

@@ -15,7 +15,7 @@ from fleetmeter_streams.kafka.intake import COMMIT_INTERVAL_S, Intake
 from fleetmeter_streams.step import Step
 from fleetmeter_transport.kafka import KafkaUnavailable, Topic
 
-AUDIT_INTERVAL_S = 10
+LOSS_CHECK_INTERVAL_S = 10
 # How often to look whether the ledger has reached the end that the worker waits for.
 CHECK_INTERVAL_S = 0.1
 # A worker that is told to stop first catches up for this long. A longer backlog is safe in Kafka.
@@ -50,7 +50,7 @@ async def _read_topic(
     async with Topic(settings) as topic:
         with contextlib.closing(Intake(step, topic, settings, accept_loss=accept_loss)) as intake:
             if accept_loss:
-                await intake.audit(range(await topic.partition_count()))
+                await intake.check_positions(range(await topic.partition_count()))
             group = settings.group or f"{settings.topic}.{str(step.ledger.snapshot().table_id)[:8]}"
             ends = {partition: span.stop for partition, span in enumerate(await topic.spans())}
             await _Worker(_build_app(group, settings, intake), stop).run(ends if drain else None)
@@ -93,7 +93,7 @@ class _Worker:
         self._app = app
         self._intake = app.intake
         self._stop = stop
-        self._audit_due_at_s = time.monotonic() + AUDIT_INTERVAL_S
+        self._loss_check_due_at_s = time.monotonic() + LOSS_CHECK_INTERVAL_S
 
     async def run(self, ends: dict[int, int] | None) -> None:
         starting = asyncio.create_task(self._app.start())
@@ -105,7 +105,7 @@ class _Worker:
                     starting.result()
             await self._catch_up()
             await self._intake.finish()
-            await self._audit()
+            await self._check_positions()
         finally:
             # Leaving the group hands the partitions on at once, not after the session has timed out.
             with contextlib.suppress(TimeoutError):
@@ -114,13 +114,13 @@ class _Worker:
     async def _tick(self) -> None:
         await self._app.raise_if_broken()
         await self._intake.commit_if_due()
-        if time.monotonic() >= self._audit_due_at_s:
-            await self._audit()
+        if time.monotonic() >= self._loss_check_due_at_s:
+            await self._check_positions()
 
-    async def _audit(self) -> None:
-        if positions := await self._intake.audit(self._app.assigned() or ()):
+    async def _check_positions(self) -> None:
+        if positions := await self._intake.check_positions(self._app.assigned() or ()):
             await self._app.tell_kafka(positions)
-        self._audit_due_at_s = time.monotonic() + AUDIT_INTERVAL_S
+        self._loss_check_due_at_s = time.monotonic() + LOSS_CHECK_INTERVAL_S
 
     async def _catch_up(self) -> None:
         deadline_s = time.monotonic() + CATCH_UP_TIMEOUT_S

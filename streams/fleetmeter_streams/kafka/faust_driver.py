@@ -200,7 +200,7 @@ class _Consumer(driver.Consumer):
 
     async def _rewind(self) -> bool:
         assignment = self.assignment()
-        positions = await self.app.intake.audit({assigned.partition for assigned in assignment})
+        positions = await self.app.intake.check_positions({assigned.partition for assigned in assignment})
         if positions is not None:
             await self.seek_wait({assigned: positions[assigned.partition] for assigned in assignment})
         return positions is not None

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleetmeter_core.records import NO_MARK, Chunk
+from fleetmeter_core.records import NO_CHECKSUM, Chunk
 from fleetmeter_transport.kafka import KafkaUnavailable
 
 # A tiny record costs the step about as much memory as one of this size.
@@ -58,10 +58,10 @@ class Pending:
         return max(sum(map(len, values)), len(values) * _RECORD_BYTES_MIN)
 
     def chunk(self, log: str, gap: str | None) -> Chunk:
-        mark = NO_MARK if self.last is None else mark_of(self.last)
-        return Chunk(log, self.start, self.end, self.records, self.offsets, mark=mark, gap=gap)
+        checksum = NO_CHECKSUM if self.last is None else checksum_of(self.last)
+        return Chunk(log, self.start, self.end, self.records, self.offsets, checksum=checksum, gap=gap)
 
 
-def mark_of(record: Any) -> int:
+def checksum_of(record: Any) -> int:
     """Tells a record from the one at the same offset of a recreated topic, even one with the same contents."""
     return zlib.crc32(record.value or b"", record.timestamp % 2**32) + 1

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from fleetmeter_core.records import NO_MARK, Chunk
+from fleetmeter_core.records import NO_CHECKSUM, Chunk
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.fetched import Fetched, Pending
-from fleetmeter_streams.kafka.losses import Auditor, RecordsLost
+from fleetmeter_streams.kafka.losses import LossDetector, RecordsLost
 from fleetmeter_streams.step import BATCH_BYTES_MAX, StalePosition, Step
 from fleetmeter_transport.kafka import Outage, Topic
 
@@ -22,7 +22,7 @@ from fleetmeter_transport.kafka import Outage, Topic
 COMMIT_INTERVAL_S = 1
 RETRY_INTERVAL_S = 1
 # Records that have waited this long have sat through an outage or a freeze, in which their log may have been cut short
-# and written anew. Nothing joins them, so that the last of them becomes the mark that the next commit checks.
+# and written anew. Nothing joins them, so that the last of them becomes the checksum that the next commit checks.
 _STALE_AFTER_S = 3
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Intake:
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._topic = topic
         self._log_name = settings.log_name
-        self._auditor = Auditor(step.ledger, topic, settings)
+        self._losses = LossDetector(step.ledger, topic, settings)
         self._accept_loss = accept_loss
         self._outage = Outage("worker")
         # The step and the topic each serve one caller at a time.
@@ -71,24 +71,24 @@ class Intake:
     async def has_stored(self, ends: Mapping[int, int]) -> bool:
         """Whether the ledger has reached `ends`. If only a commit was missing for that, this makes it."""
         async with self._turn:
-            places = await self._auditor.places(ends)
+            places = await self._losses.places(ends)
             behind = [partition for partition, end in ends.items() if places[partition].position < end]
             if behind and all(p in self._pending and self._pending[p].end >= ends[p] for p in behind):
                 await self._commit()
             return not behind
 
-    async def audit(self, partitions: Collection[int]) -> dict[int, int] | None:
+    async def check_positions(self, partitions: Collection[int]) -> dict[int, int] | None:
         """The ledger's positions, or None while Kafka is unavailable. Raises RecordsLost if any cannot be read from."""
         async with self._turn:
             # Records that are already here are not lost, whatever Kafka has dropped since.
             if self._pending and not await self._commit():
                 return None
             with self._outage.watching():
-                for name, reason, position, resume_at in await self._auditor.losses(partitions):
+                for name, reason, position, resume_at in await self._losses.losses(partitions):
                     self._allow(name, reason)
-                    await self._apply([Chunk(name, position, resume_at, [], [], mark=NO_MARK, gap=reason)])
+                    await self._apply([Chunk(name, position, resume_at, [], [], checksum=NO_CHECKSUM, gap=reason)])
                 self._outage.ended()
-                places = await self._auditor.places(partitions)
+                places = await self._losses.places(partitions)
                 return {partition: place.position for partition, place in places.items()}
         return None
 
@@ -106,7 +106,7 @@ class Intake:
     async def _take_next(self, fetched: Fetched) -> None:
         partition = fetched.partition
         if partition not in self._pending:
-            position = (await self._auditor.places([partition]))[partition].position
+            position = (await self._losses.places([partition]))[partition].position
             self._pending[partition] = Pending(position, position)
             self._stale_at_s = min(self._stale_at_s, time.monotonic() + _STALE_AFTER_S)
         if fetched.start > self._pending[partition].end:
@@ -143,8 +143,8 @@ class Intake:
     async def _continuing_chunks(self) -> list[Chunk]:
         """The pending records that really follow those in the ledger. A topic can be replaced under a live reader."""
         advanced = {partition: pending for partition, pending in self._pending.items() if pending.end > pending.start}
-        places = await self._auditor.places(advanced)
-        replaced = await self._auditor.replaced(places)
+        places = await self._losses.places(advanced)
+        replaced = await self._losses.replaced(places)
         chunks = []
         for partition, pending in advanced.items():
             name, gap = self._log_name(partition), None
@@ -154,7 +154,7 @@ class Intake:
             if pending.missing_count:
                 self._allow(name, gap := f"compaction removed {pending.missing_count} records before they were read")
             chunks.append(pending.chunk(name, gap))
-        return chunks + await self._auditor.reach_notes(advanced) if chunks else []
+        return chunks + await self._losses.reach_notes(advanced) if chunks else []
 
     async def _apply(self, chunks: list[Chunk]) -> None:
         try:

@@ -5,18 +5,18 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.records import NO_MARK, Chunk
+from fleetmeter_core.records import NO_CHECKSUM, Chunk
 from fleetmeter_core.settings.kafka import KafkaSettings
-from fleetmeter_streams.kafka.fetched import mark_of
+from fleetmeter_streams.kafka.fetched import checksum_of
 from fleetmeter_transport.kafka import Topic
 from fleetmeter_warehouse.ledger import Ledger
 
 
 class Place(NamedTuple):
-    """Where the ledger left a partition: the next offset to read, and the mark of the record before it."""
+    """Where the ledger left a partition: the next offset to read, and the checksum of the record before it."""
 
     position: int
-    mark: int
+    checksum: int
 
 
 class Loss(NamedTuple):
@@ -35,7 +35,7 @@ class RecordsLost(FleetmeterError):
         )
 
 
-class Auditor:
+class LossDetector:
     def __init__(self, ledger: Ledger, topic: Topic, settings: KafkaSettings) -> None:
         self._ledger = ledger
         self._topic = topic
@@ -49,7 +49,7 @@ class Auditor:
             snapshot = self._ledger.snapshot()
             names = {partition: self._settings.log_name(partition) for partition in partitions}
             return {
-                partition: Place(snapshot.position(name) or 0, snapshot.mark(name) or NO_MARK)
+                partition: Place(snapshot.position(name) or 0, snapshot.checksum(name) or NO_CHECKSUM)
                 for partition, name in names.items()
             }
 
@@ -99,10 +99,10 @@ class Auditor:
 
     async def _was_replaced(self, partition: int, place: Place, span: range) -> bool:
         """aiokafka knows no topic ids, so this reads the last record that the ledger took once more."""
-        if place.mark == NO_MARK or place.position - 1 not in span:
+        if place.checksum == NO_CHECKSUM or place.position - 1 not in span:
             return place.position > span.stop
         record = await self._topic.record_at(partition, place.position - 1)
-        return record is not None and mark_of(record) != place.mark
+        return record is not None and checksum_of(record) != place.checksum
 
 
 def losses_ahead(ledger: Ledger, settings: KafkaSettings) -> list[str]:
@@ -110,6 +110,6 @@ def losses_ahead(ledger: Ledger, settings: KafkaSettings) -> list[str]:
 
     async def find() -> list[Loss]:
         async with Topic(settings) as topic:
-            return await Auditor(ledger, topic, settings).losses()
+            return await LossDetector(ledger, topic, settings).losses()
 
     return [f"{loss.log}: {loss.reason}" for loss in asyncio.run(find())]

@@ -2,6 +2,6 @@
 
 from fleetmeter_transport.kafka.failures import KafkaUnavailable, Outage
 from fleetmeter_transport.kafka.security import security_options
-from fleetmeter_transport.kafka.topic import TooLarge, Topic, check_reachable
+from fleetmeter_transport.kafka.topic import BatchTooLarge, Topic, check_reachable
 
-__all__ = ["KafkaUnavailable", "Outage", "TooLarge", "Topic", "check_reachable", "security_options"]
+__all__ = ["BatchTooLarge", "KafkaUnavailable", "Outage", "Topic", "check_reachable", "security_options"]

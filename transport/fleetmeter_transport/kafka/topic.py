@@ -21,7 +21,7 @@ _CLOSE_TIMEOUT_S = 1
 _SETTLING_PAUSE_S = 0.1
 
 
-class TooLarge(Exception):
+class BatchTooLarge(Exception):
     """The broker takes no batch of this size."""
 
 
@@ -89,7 +89,7 @@ class Topic:
             try:
                 await (await producer.send_batch(batch, self.name, partition=partition))
             except (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError) as error:
-                raise TooLarge from error
+                raise BatchTooLarge from error
 
     @contextlib.asynccontextmanager
     async def _attempt(self, timeout_s: float = PATIENCE_S) -> AsyncIterator[None]:

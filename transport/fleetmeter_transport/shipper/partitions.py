@@ -1,4 +1,4 @@
-"""Keeps the spool's lanes flowing to Kafka."""
+"""Keeps the spool's partitions flowing to Kafka."""
 
 import asyncio
 import contextlib
@@ -15,10 +15,10 @@ from fleetmeter_core.records import Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_transport.kafka import Outage, Topic, security_options
 from fleetmeter_transport.shipper.publish import publish
-from fleetmeter_transport.spool import Lane, lanes
+from fleetmeter_transport.spool import SpoolPartition, spool_partitions
 
 POLL_INTERVAL_S = 0.5
-# How often to look for new lanes, and for those whose shipper has died.
+# How often to look for new partitions, and for those whose shipper has died.
 CLAIM_INTERVAL_S = 1
 RETRY_INTERVAL_S = 1.0
 DRAIN_TIMEOUT_S = 10
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 async def ship(settings: Settings, stop: asyncio.Event, *, drain_timeout_s: float | None = DRAIN_TIMEOUT_S) -> None:
-    """Ship every lane that no other process ships until `stop` is set, then what is left. Outages only delay it."""
+    """Ship each spool partition that no other process ships, until `stop` is set and then what is left."""
     with contextlib.closing(_Claims(settings.spool_dir)) as claims:
         async with Topic(settings.kafka) as topic, asyncio.TaskGroup() as tasks:
             flow = tasks.create_task(_flow(topic, claims, stop))
@@ -72,33 +72,33 @@ def shipping(settings: Settings) -> Iterator[None]:
 
 
 class _Claim:
-    """A lane that this process ships. Its lock keeps other shippers off until the process ends."""
+    """A partition that this process ships. Its lock keeps other shippers off until the process ends."""
 
-    def __init__(self, lane: Lane, lock: int) -> None:
+    def __init__(self, partition: SpoolPartition, lock: int) -> None:
         self.lock = lock
-        self._lane = lane
-        self._position = lane.shipped
+        self._partition = partition
+        self._position = partition.shipped
 
     @property
     def bytes_waiting(self) -> int:
-        return self._lane.bytes_after(self._position)
+        return self._partition.bytes_after(self._position)
 
     async def ship_some(self, topic: Topic) -> bool:
         """Ship one read, and say whether more may be waiting."""
         start = self._position
         # Reading waits for the disk, and this loop may be a proxy's.
-        read = await asyncio.to_thread(self._lane.read, start, READ_BYTES_MAX) if self.bytes_waiting else None
+        read = await asyncio.to_thread(self._partition.read, start, READ_BYTES_MAX) if self.bytes_waiting else None
         if read is None:
             return False
         await publish(topic, map(Record, read.keys, read.records))
         self._position = read.end
         # A crash here sends these records again, and the stream counts them once.
         try:
-            self._lane.mark_shipped(read.end)
+            self._partition.mark_shipped(read.end)
         except OSError:
             # A full disk has no room for the note, and needs the segments deleted all the more.
-            self._lane.release(read.end)
-        # A lane that was never shipped has lost its first segments to the embedded worker, which stored them.
+            self._partition.release(read.end)
+        # A partition that was never shipped has lost its first segments to the embedded worker, which stored them.
         if read.gap and start:
             log.error("Events may be lost: %s.", read.gap)
         return read.cut_short
@@ -106,20 +106,20 @@ class _Claim:
 
 class _Claims:
     def __init__(self, spool: Path) -> None:
-        self.held: dict[Lane, _Claim] = {}
+        self.held: dict[SpoolPartition, _Claim] = {}
         self._spool = spool
 
     def renew(self) -> None:
-        for lane in self.held.keys() - (present := set(lanes(self._spool))):
-            os.close(self.held.pop(lane).lock)
-        for lane in present - self.held.keys():
-            lock = os.open(lane.path / "shipper.lock", os.O_WRONLY | os.O_CREAT, 0o644)
+        for partition in self.held.keys() - (present := set(spool_partitions(self._spool))):
+            os.close(self.held.pop(partition).lock)
+        for partition in present - self.held.keys():
+            lock = os.open(partition.path / "shipper.lock", os.O_WRONLY | os.O_CREAT, 0o644)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 os.close(lock)
             else:
-                self.held[lane] = _Claim(lane, lock)
+                self.held[partition] = _Claim(partition, lock)
 
     def close(self) -> None:
         while self.held:

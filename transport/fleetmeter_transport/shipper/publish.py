@@ -7,7 +7,7 @@ from aiokafka.partitioner import DefaultPartitioner
 
 from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
 from fleetmeter_core.records import Record
-from fleetmeter_transport.kafka import KafkaUnavailable, TooLarge, Topic
+from fleetmeter_transport.kafka import BatchTooLarge, KafkaUnavailable, Topic
 from fleetmeter_transport.shipper.oversized import smaller_records
 
 # Before compression. It is well under a broker's default limit of 1 MB.
@@ -35,7 +35,7 @@ async def publish(topic: Topic, records: Iterable[Record]) -> None:
 async def _append(topic: Topic, partition: int, batch: Sequence[Record]) -> None:
     try:
         return await topic.append(partition, batch)
-    except TooLarge:
+    except BatchTooLarge:
         pass
     if len(batch) > 1:
         parts = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]

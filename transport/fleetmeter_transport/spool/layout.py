@@ -24,13 +24,13 @@ class Header(msgspec.Struct, tag="record", tag_field="type", gc=False):
 HEADER_START = b'{"type":"record",'
 
 
-def segment_path(lane: Path, number: int) -> Path:
-    return lane / f"{number:09d}{SEGMENT_SUFFIX}"
+def segment_path(partition: Path, number: int) -> Path:
+    return partition / f"{number:09d}{SEGMENT_SUFFIX}"
 
 
-def segment_numbers(lane: Path) -> list[int]:
+def segment_numbers(partition: Path) -> list[int]:
     numbers = []
-    for path in lane.glob("[0-9]*.v*.ndjson"):
+    for path in partition.glob("[0-9]*.v*.ndjson"):
         if not path.name.endswith(SEGMENT_SUFFIX):
             raise FleetmeterError(f"{path} was written by a newer Fleetmeter. Upgrade this one to read it.")
         numbers.append(int(path.name.removesuffix(SEGMENT_SUFFIX)))
@@ -42,5 +42,5 @@ def journal_folder(spool: Path) -> Path:
     return spool.with_name("in-flight")
 
 
-def lane_paths(spool: Path) -> list[Path]:
+def partition_paths(spool: Path) -> list[Path]:
     return sorted(spool.glob("lane-*"))

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import msgspec
 
-from fleetmeter_core.records import NO_MARK, Chunk
+from fleetmeter_core.records import NO_CHECKSUM, Chunk
 from fleetmeter_transport.disk import flush
 from fleetmeter_transport.spool.layout import (
     HEADER_START,
     SEGMENT_SPAN,
     Header,
     journal_folder,
-    lane_paths,
+    partition_paths,
     segment_numbers,
     segment_path,
 )
@@ -46,7 +46,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Lane:
+class SpoolPartition:
     path: Path
 
     @property
@@ -81,27 +81,27 @@ class Lane:
                 break
         return read if read.end != position else None
 
-    def read_chunk(self, position: int, mark: int | None, bytes_max: int) -> Chunk | None:
-        read = self.read(self.resume_at(position, mark), bytes_max)
+    def read_chunk(self, position: int, checksum: int | None, bytes_max: int) -> Chunk | None:
+        read = self.read(self.resume_at(position, checksum), bytes_max)
         if read is None or not (read.records or read.gap):
             return None
-        # The position stays right behind a record, so that there are bytes before it to know the lane by.
+        # The position stays right behind a record, so that there are bytes before it to know the partition by.
         end = read.end if read.gap else read.records_end
         return Chunk(
             self.name, position, end, read.records, read.offsets, self._checksum_before(end), read.gap, read.cut_short
         )
 
-    def resume_at(self, position: int, mark: int | None) -> int:
-        """Where a reader goes on: at its position, or at the lane's start if this is not the lane that it read.
+    def resume_at(self, position: int, checksum: int | None) -> int:
+        """Where a reader goes on: at its position, or at the start if this is not the partition that it read.
 
-        A lane that was restored from a backup numbers its segments again, and fills them with other records. Reading
-        it from the start skips none of those, and the stream counts the rest once.
+        A partition that was restored from a backup numbers its segments again, and fills them with other records.
+        Reading it from the start skips none of those, and the stream counts the rest once.
         """
         numbers, wanted = segment_numbers(self.path), position // SEGMENT_SPAN
         if not numbers or numbers[0] > wanted:
             return position
         # With no checksum to compare, a segment that should have been released long ago gives a restore away.
-        same = self._checksum_before(position) == mark if mark else numbers[0] == wanted
+        same = self._checksum_before(position) == checksum if checksum else numbers[0] == wanted
         return position if same else numbers[0] * SEGMENT_SPAN
 
     def release(self, position: int) -> None:
@@ -112,7 +112,7 @@ class Lane:
 
     @property
     def shipped(self) -> int:
-        """The position up to which Kafka has acknowledged this lane."""
+        """The position up to which Kafka has acknowledged this partition."""
         with contextlib.suppress(FileNotFoundError, ValueError):
             return int((self.path / "shipped").read_text())
         return 0
@@ -125,7 +125,7 @@ class Lane:
         self.release(position)
 
     def bytes_after(self, position: int) -> int:
-        """How much of the lane a reader at `position` has yet to read."""
+        """How much of the partition a reader at `position` has yet to read."""
         wanted, offset = divmod(max(position, self.shipped), SEGMENT_SPAN)
         total = 0
         for number in segment_numbers(self.path):
@@ -141,8 +141,8 @@ class Lane:
                 start = file.seek(max(offset - _CHECKSUMMED_BYTES, 0))
                 last_bytes = file.read(offset - start)
         except FileNotFoundError:
-            return NO_MARK
-        return zlib.crc32(last_bytes) + 1 if last_bytes else NO_MARK
+            return NO_CHECKSUM
+        return zlib.crc32(last_bytes) + 1 if last_bytes else NO_CHECKSUM
 
     def _read_segment(self, read: Read, number: int, offset: int, bytes_max: int, *, sealed: bool) -> int:
         """Add the segment's records from `offset` on to `read`, and return their size."""
@@ -188,10 +188,10 @@ def _flush_journals(folder: Path) -> None:
             flush(path)
 
 
-def lanes(spool: Path) -> list[Lane]:
-    return [Lane(path) for path in lane_paths(spool)]
+def spool_partitions(spool: Path) -> list[SpoolPartition]:
+    return [SpoolPartition(path) for path in partition_paths(spool)]
 
 
 def spool_bytes(spool: Path) -> int:
     """What the spool holds that Kafka has not acknowledged."""
-    return sum(lane.bytes_after(0) for lane in lanes(spool))
+    return sum(partition.bytes_after(0) for partition in spool_partitions(spool))

@@ -10,8 +10,8 @@ from typing import Self
 import msgspec
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_transport.spool.layout import SEGMENT_SPAN, Header, lane_paths, segment_numbers, segment_path
-from fleetmeter_transport.spool.reader import Lane
+from fleetmeter_transport.spool.layout import SEGMENT_SPAN, Header, partition_paths, segment_numbers, segment_path
+from fleetmeter_transport.spool.reader import SpoolPartition
 
 SEGMENT_BYTES_MAX = 16 * 2**20
 SYNC_INTERVAL_S = 0.5
@@ -27,17 +27,17 @@ class SpoolFull(FleetmeterError):
 
 
 class SpoolWriter:
-    """Appends records to a lane of its own. Safe to share between threads."""
+    """Appends records to a partition of its own. Safe to share between threads."""
 
     def __init__(self, spool: Path) -> None:
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._unsynced = False
         try:
-            self.lane, self._lane_fd = _claim_lane(spool)
+            self.partition, self._partition_fd = _claim_partition(spool)
             # A backup may hold a `shipped` note that is newer than its segments, and nothing before that is read.
-            shipped_into = (Lane(self.lane).shipped - 1) // SEGMENT_SPAN
-            self._number = max([shipped_into, *segment_numbers(self.lane)])
+            shipped_into = (SpoolPartition(self.partition).shipped - 1) // SEGMENT_SPAN
+            self._number = max([shipped_into, *segment_numbers(self.partition)])
             self._fd = self._open_next_segment()
         except OSError as error:
             raise FleetmeterError(f"Cannot write the spool in {spool}: {error.strerror}.") from error
@@ -55,10 +55,10 @@ class SpoolWriter:
                     self._roll()
                 self._write(framed)
             except OSError as error:
-                raise SpoolFull(f"Cannot write the spool in {self.lane.parent}: {error.strerror}.") from error
+                raise SpoolFull(f"Cannot write the spool in {self.partition.parent}: {error.strerror}.") from error
 
     def has_room(self) -> bool:
-        disk = os.fstatvfs(self._lane_fd)
+        disk = os.fstatvfs(self._partition_fd)
         return disk.f_bavail * disk.f_frsize >= RESERVE_BYTES
 
     def sync(self) -> None:
@@ -77,7 +77,7 @@ class SpoolWriter:
         self._syncer.join()
         self.sync()
         os.close(self._fd)
-        os.close(self._lane_fd)
+        os.close(self._partition_fd)
 
     def __enter__(self) -> Self:
         return self
@@ -103,8 +103,8 @@ class SpoolWriter:
         os.close(full)
 
     def _open_next_segment(self) -> int:
-        fd = os.open(segment_path(self.lane, self._number + 1), os.O_WRONLY | os.O_CREAT, 0o644)
-        os.fsync(self._lane_fd)
+        fd = os.open(segment_path(self.partition, self._number + 1), os.O_WRONLY | os.O_CREAT, 0o644)
+        os.fsync(self._partition_fd)
         self._number += 1
         self._size = 0
         return fd
@@ -115,19 +115,19 @@ class SpoolWriter:
                 try:
                     self.sync()
                 except OSError as error:
-                    log.error("Cannot flush the spool in %s to disk: %s", self.lane, error.strerror)
+                    log.error("Cannot flush the spool in %s to disk: %s", self.partition, error.strerror)
 
 
-def _claim_lane(spool: Path) -> tuple[Path, int]:
-    """Lock a lane that no process holds, or a new one. Reusing lanes keeps the ledger's positions few."""
+def _claim_partition(spool: Path) -> tuple[Path, int]:
+    """Lock a partition that no process holds, or a new one. Reusing partitions keeps the ledger's positions few."""
     while True:
-        for lane in lane_paths(spool):
-            fd = os.open(lane, os.O_RDONLY)
+        for partition in partition_paths(spool):
+            fd = os.open(partition, os.O_RDONLY)
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 os.close(fd)
             else:
-                return lane, fd
+                return partition, fd
         # A random name, so that a spool that was deleted and begun again inherits no position.
         (spool / f"lane-{secrets.token_hex(8)}").mkdir(parents=True)

@@ -81,4 +81,6 @@ def _marks(quarter_us: Integers, nodes: pa.ChunkedArray, picoseconds: int | None
     )
 
 
-KIND = Kind("gpu_share", SCHEMA, "starts_at", summarize, packed_only=True, dictionary_columns=tuple(SCHEMA.names[:5]))
+KIND = Kind(
+    "gpu_share", SCHEMA, "starts_at", summarize, compacted_only=True, dictionary_columns=tuple(SCHEMA.names[:5])
+)

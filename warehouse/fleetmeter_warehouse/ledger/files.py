@@ -16,7 +16,8 @@ from fleetmeter_warehouse.kinds import call, summary_kinds
 from fleetmeter_warehouse.ledger.storage import Storage
 from fleetmeter_warehouse.schema import Kind
 
-_PACKED_PREFIX = "packed"
+# Stored files have this in their names.
+_COMPACTED_PREFIX = "packed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +37,9 @@ class DataFile:
         return _path(self.kind, self.day, self.name)
 
     @property
-    def packed(self) -> bool:
-        """Upkeep wrote it, sorted by time and with every summary, where a batch writes what it has as it comes."""
-        return self.name.startswith(_PACKED_PREFIX)
+    def compacted(self) -> bool:
+        """Maintenance wrote it, sorted by time and with every summary, where a batch writes what it has as it comes."""
+        return self.name.startswith(_COMPACTED_PREFIX)
 
 
 class FileStore:
@@ -52,14 +53,14 @@ class FileStore:
         with self.open(file) as parquet:
             return parquet.read(columns, use_threads=False)
 
-    def write(self, kind: Kind, rows: pa.Table, *, packed: bool = False) -> list[DataFile]:
+    def write(self, kind: Kind, rows: pa.Table, *, compacted: bool = False) -> list[DataFile]:
         """Write a file for each day of `rows`, and for calls also its summaries."""
         files = []
         for day, rows_of_day in _split_by_day(kind, rows):
-            name = f"{_PACKED_PREFIX if packed else 'batch'}-{uuid.uuid4().hex}.parquet"
+            name = f"{_COMPACTED_PREFIX if compacted else 'batch'}-{uuid.uuid4().hex}.parquet"
             files.append(self.write_file(kind, day, name, rows_of_day))
             for summary in summary_kinds() if kind is call.KIND else ():
-                if summary.summarize and (packed or not summary.packed_only):
+                if summary.summarize and (compacted or not summary.compacted_only):
                     files.append(self.write_file(summary, day, name, summary.summarize(rows_of_day)))
         return files
 
@@ -67,7 +68,7 @@ class FileStore:
         path = _path(kind.name, day, name)
         with self.storage.naming_failures():
             self.storage.make_room_for(path)
-            size = self._write_parquet(kind, path, rows, packed=name.startswith(_PACKED_PREFIX))
+            size = self._write_parquet(kind, path, rows, compacted=name.startswith(_COMPACTED_PREFIX))
             self.storage.make_durable(path)
         first_us, last_us = day_bounds_us(day)
         if "ended_at" in rows.column_names and len(rows):
@@ -75,7 +76,7 @@ class FileStore:
             first_us, last_us = int(times.min()), int(times.max())
         return DataFile(kind.name, day, name, len(rows), size, time.time_ns() // 10**6, first_us, last_us)
 
-    def _write_parquet(self, kind: Kind, path: str, rows: pa.Table, *, packed: bool) -> int:
+    def _write_parquet(self, kind: Kind, path: str, rows: pa.Table, *, compacted: bool) -> int:
         """Return the file's size."""
         with self.storage.filesystem.open_output_stream(f"{self.storage.root}/{path}") as output:
             pq.write_table(
@@ -83,7 +84,7 @@ class FileStore:
                 output,
                 row_group_size=kind.rows_per_group,
                 # A loose file is soon replaced, and its ids and times hardly compress.
-                compression="zstd" if packed else "none",
+                compression="zstd" if compacted else "none",
                 use_dictionary=kind.dictionary_columns is None or list(kind.dictionary_columns),
                 write_statistics=[kind.time_column] if kind.time_column else False,
                 write_batch_size=8192,

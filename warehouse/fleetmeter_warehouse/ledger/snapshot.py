@@ -72,9 +72,9 @@ class Snapshot:
                 self._positions[log] = self.delta.transaction_version(log)
         return self._positions[log]
 
-    def mark(self, log: str) -> int | None:
+    def checksum(self, log: str) -> int | None:
         """The checksum of the last record that was read from a log."""
-        return self.position(mark_name(log))
+        return self.position(checksum_name(log))
 
     def note_next_commit(self, positions: Mapping[str, int]) -> None:
         """Spare the next snapshot from asking Delta, which reads its log again for each position."""
@@ -141,5 +141,5 @@ class Snapshot:
         return by_kind
 
 
-def mark_name(log: str) -> str:
+def checksum_name(log: str) -> str:
     return f"{log}#mark"

@@ -18,7 +18,7 @@ from fleetmeter_transport.disk import replace_durably
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore
 from fleetmeter_warehouse.ledger.log import LOG_FOLDER, LOG_KEPT_MINUTES, finish_commit, log_entry
-from fleetmeter_warehouse.ledger.snapshot import Snapshot, mark_name
+from fleetmeter_warehouse.ledger.snapshot import Snapshot, checksum_name
 from fleetmeter_warehouse.ledger.storage import open_storage
 
 FORMAT_VERSION = 1
@@ -52,7 +52,7 @@ class Change:
     added: list[DataFile] = field(default_factory=list)
     removed: list[DataFile] = field(default_factory=list)
     positions: dict[str, int] = field(default_factory=dict)
-    marks: dict[str, int] = field(default_factory=dict)
+    checksums: dict[str, int] = field(default_factory=dict)
     # False where the same rows only move between files, which Delta's streaming readers then skip.
     changes_rows: bool = True
 
@@ -104,7 +104,7 @@ class Ledger:
         actions += [
             RemoveAction(file.path, change.changes_rows, now_ms, file.size, _partition(file)) for file in change.removed
         ]
-        positions = change.positions | {mark_name(log): mark for log, mark in change.marks.items()}
+        positions = change.positions | {checksum_name(log): checksum for log, checksum in change.checksums.items()}
         properties = CommitProperties(
             max_commit_retries=0, app_transactions=[Transaction(log, position) for log, position in positions.items()]
         )

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
-from fleetmeter_core.budgets import Account, line_of, resets_at
+from fleetmeter_core.budgets import Account, period_of, resets_at
 from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.price_book import from_picos
 from fleetmeter_warehouse.ledger import Snapshot
@@ -36,7 +36,9 @@ def budget_rows(
 
 
 def booked_budget_rows(snapshot: Snapshot, budgets: list[Budget]) -> pa.Table:
-    """By the ledger alone. Only a running edge knows what calls in flight hold."""
+    """By the ledger alone. Only a running coordinator knows what calls in flight hold."""
     booked = Spend().totals(snapshot, {Account(budget.tenant, budget.job) for budget in budgets})
-    rows = budget_rows(budgets, snapshot.billing.zone, lambda budget, today: (booked.get(line_of(budget, today), 0), 0))
+    rows = budget_rows(
+        budgets, snapshot.billing.zone, lambda budget, today: (booked.get(period_of(budget, today), 0), 0)
+    )
     return rows.drop_columns("held")

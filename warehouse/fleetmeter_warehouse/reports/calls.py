@@ -15,7 +15,7 @@ from fleetmeter_core.events.traffic import Name, Time
 from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.catalog import views
 from fleetmeter_warehouse.columns import integers
-from fleetmeter_warehouse.reports.file_groups import Stretch, stretches
+from fleetmeter_warehouse.reports.file_groups import FileGroup, file_groups
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, time_sql
 from fleetmeter_warehouse.reports.reader import Answer, Reader, template
 from fleetmeter_warehouse.reports.selection import Selection
@@ -97,27 +97,27 @@ def _read(reader: Reader, selection: Selection, page: Page, cursor: _Cursor | No
     keys = [*filter(None, [_RANKED_BY.get(page.sort)]), "ended_at", "node", "id"]
     direction = "ascending" if page.sort == "oldest" else "descending"
 
-    def first(stretch: Stretch, columns: str, condition: str, order: list[str]) -> pa.Table:
+    def first(group: FileGroup, columns: str, condition: str, order: list[str]) -> pa.Table:
         sql = render(
             template("calls"),
             reader.snapshot,
             columns=columns,
-            calls=render(views()["calls"].template, reader.snapshot, call=stretch.calls),
-            conditions=f"{stretch.in_range} AND {wanted} AND {condition}",
+            calls=render(views()["calls"].template, reader.snapshot, call=group.calls),
+            conditions=f"{group.in_range} AND {wanted} AND {condition}",
             order=", ".join(f"{key} {'ASC' if page.sort == 'oldest' else 'DESC'} NULLS LAST" for key in order),
             limit=str(limit),
         )
-        return stretch.fetch(reader, sql, parameters)
+        return group.fetch(reader, sql, parameters)
 
     def best(parts: list[pa.Table], order: list[str]) -> pa.Table:
         return pa.concat_tables(parts).sort_by([(key, direction) for key in order]).slice(0, limit)
 
     # Calls that tie up to the time are told apart in the second step.
-    every = list(stretches(reader.snapshot, selection.period))
-    found = best([first(stretch, ", ".join(keys[:-2]), "true", keys[:-2]) for stretch in every], keys[:-2])
+    every = list(file_groups(reader.snapshot, selection.period))
+    found = best([first(group, ", ".join(keys[:-2]), "true", keys[:-2]) for group in every], keys[:-2])
     times_us = sorted(set(integers(found["ended_at"]).tolist()))
-    times = {stretch: own for stretch in every if (own := _times_in(stretch, times_us))} or {every[-1]: "NULL"}
-    return best([first(stretch, "*", f"ended_at IN ({own})", keys) for stretch, own in times.items()], keys)
+    times = {group: own for group in every if (own := _times_in(group, times_us))} or {every[-1]: "NULL"}
+    return best([first(group, "*", f"ended_at IN ({own})", keys) for group, own in times.items()], keys)
 
 
 def _wanted(selection: Selection, page: Page, cursor: _Cursor | None) -> tuple[str, dict[str, object]]:
@@ -131,8 +131,8 @@ def _wanted(selection: Selection, page: Page, cursor: _Cursor | None) -> tuple[s
     return " AND ".join(test for test, _ in tests), {name: value for _, named in tests for name, value in named.items()}
 
 
-def _times_in(stretch: Stretch, times_us: list[int]) -> str:
-    own = (time for time in times_us if any(file.first_us <= time <= file.last_us for file in stretch.files))
+def _times_in(group: FileGroup, times_us: list[int]) -> str:
+    own = (time for time in times_us if any(file.first_us <= time <= file.last_us for file in group.files))
     return ", ".join(time_sql(from_microseconds(time_us)) for time_us in own)
 
 

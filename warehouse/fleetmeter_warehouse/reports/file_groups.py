@@ -13,16 +13,16 @@ from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.sql import scan
 
 # Enough to keep all of DuckDB's threads at work, and to outweigh the planning of a query.
-STRETCH_CALLS_MIN = 1_000_000
+GROUP_CALLS_MIN = 1_000_000
 
 
 @dataclass(frozen=True)
-class Stretch:
+class FileGroup:
     files: tuple[DataFile, ...]
     # SQL for the files' calls, and for the condition that one of them is in the range.
     calls: str
     in_range: str
-    # Its files are packed and wholly in the range, so the next report is likely to meet it again.
+    # Its files are compacted and wholly in the range, so the next report is likely to meet it again.
     lasting: bool
 
     def fetch(self, reader: Reader, sql: str, parameters: Mapping[str, object] | None = None) -> pa.Table:
@@ -32,15 +32,15 @@ class Stretch:
         return reader.database.sums.get(key, self.files, fetch) if self.lasting else fetch()
 
 
-def stretches(snapshot: Snapshot, period: TimeRange) -> Iterator[Stretch]:
+def file_groups(snapshot: Snapshot, period: TimeRange) -> Iterator[FileGroup]:
     """Each file of the range is in one. The last has those that do not last, and is there even if it has none."""
     rest = dict.fromkeys(snapshot.files("call", period.since, period.until))
-    for run in _packed_runs(snapshot):
+    for run in _compacted_runs(snapshot):
         if files := tuple(file for file in run if file in rest and _lies_within(file, period)):
             for file in files:
                 del rest[file]
-            yield Stretch(files, scan(snapshot, "call", files), "true", lasting=True)
-    yield Stretch(tuple(rest), scan(snapshot, "call", list(rest)), period.sql(), lasting=False)
+            yield FileGroup(files, scan(snapshot, "call", files), "true", lasting=True)
+    yield FileGroup(tuple(rest), scan(snapshot, "call", list(rest)), period.sql(), lasting=False)
 
 
 def added_up(parts: Sequence[pa.Table], summed: Sequence[str]) -> pa.Table:
@@ -51,13 +51,13 @@ def added_up(parts: Sequence[pa.Table], summed: Sequence[str]) -> pa.Table:
     return sums.rename_columns({f"{name}_sum": name for name in summed})
 
 
-def _packed_runs(snapshot: Snapshot) -> Iterator[list[DataFile]]:
+def _compacted_runs(snapshot: Snapshot) -> Iterator[list[DataFile]]:
     """Counted from the ledger's start, so that neither a range's ends nor new calls move the cuts."""
     run, calls = [], 0
     for file in snapshot.files("call"):
-        if file.packed:
+        if file.compacted:
             run.append(file)
-            if (calls := calls + file.rows) >= STRETCH_CALLS_MIN:
+            if (calls := calls + file.rows) >= GROUP_CALLS_MIN:
                 yield run
                 run, calls = [], 0
     yield run

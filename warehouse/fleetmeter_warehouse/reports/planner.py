@@ -110,12 +110,12 @@ def _ready(rollup: pa.Table | Future[pa.Table]) -> pa.Table:
 
 
 def _runs(rollups: list[FileRollup]) -> Iterator[list[FileRollup]]:
-    """A day's packed files together, and the rest singly. The range's first and last days differ each time."""
+    """A day's compacted files together, and the rest singly. The range's first and last days differ each time."""
     for day, of_day in groupby(rollups, lambda one: one.file.day):
         inner = rollups[0].file.day < day < rollups[-1].file.day
         together = []
         for one in of_day:
-            if inner and one.whole and one.file.packed and one.shape.summaries:
+            if inner and one.whole and one.file.compacted and one.shape.summaries:
                 together.append(one)
             else:
                 yield [one]

@@ -9,7 +9,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.budgets import Account, Line, is_long_past, lines_of
+from fleetmeter_core.budgets import Account, BudgetPeriod, is_long_past, periods_of
 from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.times import MICROSECOND, from_microseconds
@@ -31,24 +31,24 @@ class Spend:
     """
 
     def __init__(self) -> None:
-        self._picos: dict[Line, int] = {}
+        self._picos: dict[BudgetPeriod, int] = {}
         self._accounts: Set[Account] = frozenset()
         self._files: set[DataFile] = set()
         self._connection: duckdb.DuckDBPyConnection | None = None
 
-    def totals(self, snapshot: Snapshot, accounts: Set[Account]) -> Mapping[Line, int]:
+    def totals(self, snapshot: Snapshot, accounts: Set[Account]) -> Mapping[BudgetPeriod, int]:
         """The result is never changed afterwards, so another thread may go on reading it."""
         files = set(snapshot.files("call"))
         if files == self._files and accounts == self._accounts:
             return self._picos
         # Should a read fail, perhaps of a replaced file that is gone by now, the next call starts from nothing.
         known, self._accounts = self._accounts & accounts, frozenset()
-        picos = Counter({line: amount for line, amount in self._picos.items() if line[:2] in known})
+        picos = Counter({period: amount for period, amount in self._picos.items() if period[:2] in known})
         picos.update(_spent(snapshot, files - self._files, known))
         picos.subtract(_spent(snapshot, self._files - files, known))
         picos.update(_spent(snapshot, files, accounts - known))
         today = datetime.now(snapshot.billing.zone).date()
-        self._picos = {line: amount for line, amount in picos.items() if not is_long_past(line, today)}
+        self._picos = {period: amount for period, amount in picos.items() if not is_long_past(period, today)}
         self._accounts, self._files = accounts, files
         return self._picos
 
@@ -67,15 +67,15 @@ class Spend:
         return {label for (label,) in rows}
 
 
-def _spent(snapshot: Snapshot, files: Set[DataFile], accounts: Set[Account]) -> Counter[Line]:
-    picos: Counter[Line] = Counter()
+def _spent(snapshot: Snapshot, files: Set[DataFile], accounts: Set[Account]) -> Counter[BudgetPeriod]:
+    picos: Counter[BudgetPeriod] = Counter()
     tenants = {account.tenant for account in accounts if account.job is None}
     # An account with no job is the whole tenant, whose sums are far fewer than its jobs'.
     for keys, wanted in ((("tenant",), tenants), (("tenant", "job"), {account.job for account in accounts} - {None})):
         for row in _daily_costs(snapshot, files, keys, wanted) if wanted else ():
             if (account := Account(row["tenant"], row.get("job"))) in accounts:
                 day = row[START].astimezone(snapshot.billing.zone).date()
-                picos.update(dict.fromkeys(lines_of(account, day), to_picos(row["cost"])))
+                picos.update(dict.fromkeys(periods_of(account, day), to_picos(row["cost"])))
     return picos
 
 

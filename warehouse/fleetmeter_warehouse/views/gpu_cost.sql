@@ -9,7 +9,7 @@
 WITH spans AS MATERIALIZED (
     {node_spans}
 ),
--- A whole quarter hour that only one packed file touches is in that file's summary. The rest is swept here.
+-- A whole quarter hour that only one compacted file touches is in that file's summary. The rest is swept here.
 slots AS MATERIALIZED (
     SELECT
         span,

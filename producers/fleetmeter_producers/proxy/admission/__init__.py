@@ -2,6 +2,6 @@
 
 from fleetmeter_producers.proxy.admission.admission import Admission, FleetModel, Forward, Ticket
 from fleetmeter_producers.proxy.admission.callers import Ask, Caller
-from fleetmeter_producers.proxy.admission.pools import Load
+from fleetmeter_producers.proxy.admission.pools import ModelLoad
 
-__all__ = ["Admission", "Ask", "Caller", "FleetModel", "Forward", "Load", "Ticket"]
+__all__ = ["Admission", "Ask", "Caller", "FleetModel", "Forward", "ModelLoad", "Ticket"]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
 from fleetmeter_core.keys import Headers, refuse_web_pages
 from fleetmeter_core.policy import Policy
@@ -16,7 +16,7 @@ class Caller(NamedTuple):
     tenant: str
     job: str | None = None
     # For a call that another proxy forwarded: the slot that it reserved here, and the wait until it did.
-    reservation: str | None = None
+    lease: str | None = None
     waited_s: float = 0
 
 
@@ -24,15 +24,15 @@ class Ask(NamedTuple):
     # As the client typed it.
     model: str
     format: str
-    # This proxy's own offers of the model in the format, the preferred first.
-    offers: Sequence[Offer]
+    # This proxy's own deployments of the model in the format, the preferred first.
+    deployments: Sequence[Deployment]
     body: bytes
     # By time.monotonic().
     arrived: float
 
     def without_body(self) -> "Ask":
         """What may be kept for as long as the reply streams."""
-        return Ask(self.model, self.format, self.offers, b"", self.arrived)
+        return Ask(self.model, self.format, self.deployments, b"", self.arrived)
 
 
 def caller_of(headers: Headers, policy: Policy) -> Caller:

@@ -1,4 +1,4 @@
-"""JSON over HTTP, to the edge and to other proxies."""
+"""JSON over HTTP, to the coordinator and to other proxies."""
 
 import asyncio
 import importlib

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from fleetmeter_core import aimd
-from fleetmeter_core.coordination import Share
+from fleetmeter_core.coordination import CapShare
 from fleetmeter_core.events.traffic import Call, Throttle
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import to_microseconds
@@ -16,8 +16,8 @@ class Credential:
     def __init__(self, rule: AimdSettings, on_room: Callable[[], None]) -> None:
         self.cap = aimd.Cap(rule.start)
         self.limit = Limit(rule.start)
-        # None until an edge has spoken. Until then this proxy takes the credential for its own.
-        self.share: Share | None = None
+        # None until a coordinator has spoken. Until then this proxy takes the credential for its own.
+        self.share: CapShare | None = None
         self._rule = rule
         self._on_room = on_room
         self._pause: asyncio.TimerHandle | None = None
@@ -45,7 +45,7 @@ class Credential:
                 self.cap = cap
             self._set_capacity()
 
-    def steer(self, share: Share) -> None:
+    def take_share(self, share: CapShare) -> None:
         """Take up a share of the fleet's cap, and the stream's view of that cap if it is news."""
         if share.changed_us is not None and (self.share is None or share.changed_us != self.share.changed_us):
             if self.cap.cut_us > share.changed_us:
@@ -56,7 +56,7 @@ class Credential:
         self._set_capacity()
 
     def go_alone(self) -> None:
-        """With the edge out of reach, an equal part of the last known cap keeps every proxy working."""
+        """With the coordinator out of reach, an equal part of the last known cap keeps every proxy working."""
         if self.share is not None:
             self.share = self.share._replace(calls_max=max(self.share.cap.calls_max // self.share.proxies, 1))
             self._set_capacity()

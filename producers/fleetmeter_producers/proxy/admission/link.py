@@ -1,4 +1,4 @@
-"""The way to the edge, and the last policy that came from it."""
+"""The way to the coordinator, and the last policy that came from it."""
 
 import asyncio
 import logging
@@ -16,24 +16,28 @@ Reply = TypeVar("Reply")
 log = logging.getLogger(__name__)
 
 
-class EdgeLink:
+class CoordinatorLink:
     def __init__(self, settings: Settings, client: JsonClient) -> None:
         self._client = client
         self._policy_file = policy_file(settings.data_dir)
         self._access_file = access_file(settings.data_dir)
-        edge = settings.edge
-        self.named = Access(edge.url.rstrip("/"), os.environ.get(edge.key_env, "").strip()) if edge.url else None
+        coordinator = settings.coordinator
+        self.named = (
+            Access(coordinator.url.rstrip("/"), os.environ.get(coordinator.key_env, "").strip())
+            if coordinator.url
+            else None
+        )
         stored = self._policy_file.read()
         self.policy = stored or Policy()
-        # A proxy that was told of an edge and has never heard from it cannot know who has a key or a budget.
+        # A proxy that was told of a coordinator and has never heard from it cannot know who has a key or a budget.
         self.knows_policy = stored is not None or self.named is None
-        # Whether the last report was answered.
+        # Whether the last heartbeat was answered.
         self.in_touch = False
-        # Set when the edge should hear from this proxy before the next report is due.
+        # Set when the coordinator should hear from this proxy before the next heartbeat is due.
         self.news = asyncio.Event()
 
     def find(self) -> Access | None:
-        """The edge to talk to, if there is one. One in this data folder may come and go."""
+        """The coordinator to talk to, if there is one. One in this data folder may come and go."""
         try:
             return self.named or self._access_file.read()
         except FleetmeterError as error:
@@ -46,7 +50,7 @@ class EdgeLink:
 
     async def adopt(self, policy: Policy) -> None:
         self._use(policy)
-        # An edge that shares the data folder keeps the file itself.
+        # A coordinator that shares the data folder keeps the file itself.
         if self.named is not None:
             try:
                 await asyncio.to_thread(self._policy_file.write, policy)
@@ -54,12 +58,12 @@ class EdgeLink:
                 log.error("Cannot keep the policy in %s: %s", self._policy_file.path, error.strerror)
 
     def shut_out(self) -> None:
-        """The edge is up and refuses this node's key, so revocations would never get here."""
+        """The coordinator is up and refuses this node's key, so revocations would never get here."""
         if self.named is not None:
             self.knows_policy = False
 
     def reread_policy(self) -> None:
-        """With no edge running, commands on this data folder still reach the proxy through the file."""
+        """With no coordinator running, commands on this data folder still reach the proxy through the file."""
         if self.named is None and (stored := self._policy_file.read()) is not None:
             self._use(stored)
 

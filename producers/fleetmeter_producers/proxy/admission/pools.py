@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from fleetmeter_core.coordination import Demand, NodeLoad
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission.credential import Credential
 from fleetmeter_producers.proxy.admission.queue import FairQueue, Gate, Limit, Waiter
@@ -18,7 +18,7 @@ UNIT = 10**12
 GATES_KEPT_MAX = 4096
 
 
-class Load(NamedTuple):
+class ModelLoad(NamedTuple):
     node: str
     provider: str
     model: str
@@ -46,46 +46,46 @@ class Pools:
     def __init__(self, settings: Settings, on_contention: Callable[[], None]) -> None:
         self._settings = settings
         self._on_contention = on_contention
-        self.offers: list[Offer] = []
+        self.deployments: list[Deployment] = []
         self.credentials: dict[str, Credential] = {}
         self.occupancy: defaultdict[tuple[str, bool], Occupancy] = defaultdict(Occupancy)
-        self.running: dict[Offer, int] = {}
-        self._gates: dict[Offer, Gate] = {}
+        self.running: dict[Deployment, int] = {}
+        self._gates: dict[Deployment, Gate] = {}
         # One gate for each distinct way into a node.
         self._gates_by_node: dict[str, dict[object, Gate]] = {}
         self._queues: dict[str, FairQueue] = {}
         # A limit lives as long as a gate or a running call refers to it.
         self._limits: WeakValueDictionary[tuple[str, ...], Limit] = WeakValueDictionary()
 
-    def serve(self, offers: Sequence[Offer]) -> None:
-        self.offers = list(offers)
-        # A server that was restarted with other slots has new limits, whether or not its offers were seen before.
-        self._gates = {offer: self._build_gate(offer) for offer in offers}
+    def serve(self, deployments: Sequence[Deployment]) -> None:
+        self.deployments = list(deployments)
+        # A server that was restarted with other slots has new limits, whether or not its deployments were seen before.
+        self._gates = {deployment: self._build_gate(deployment) for deployment in deployments}
         self._gates_by_node = {}
         for gate in self._gates.values():
-            self._gates_by_node.setdefault(gate.offer.node, {})[gate.units, gate.limits] = gate
+            self._gates_by_node.setdefault(gate.deployment.node, {})[gate.units, gate.limits] = gate
         self.dispatch()
 
-    def gate(self, offer: Offer) -> Gate:
-        gate = self._gates.get(offer)
+    def gate(self, deployment: Deployment) -> Gate:
+        gate = self._gates.get(deployment)
         if gate is None:
-            if len(self._gates) >= len(self.offers) + GATES_KEPT_MAX:
+            if len(self._gates) >= len(self.deployments) + GATES_KEPT_MAX:
                 self._gates.clear()
-            gate = self._gates[offer] = self._build_gate(offer)
+            gate = self._gates[deployment] = self._build_gate(deployment)
         return gate
 
-    def try_enter(self, offers: Sequence[Offer]) -> Gate | None:
-        for offer in offers:
-            gate = self.gate(offer)
+    def try_enter(self, deployments: Sequence[Deployment]) -> Gate | None:
+        for deployment in deployments:
+            gate = self.gate(deployment)
             if gate.try_enter():
                 return gate
         return None
 
     @contextlib.contextmanager
-    def join(self, tenant: str, offers: Sequence[Offer], *, for_peer: bool = False) -> Iterator[Waiter]:
+    def join(self, tenant: str, deployments: Sequence[Deployment], *, for_peer: bool = False) -> Iterator[Waiter]:
         """Stand in the queue for the length of the block. A slot that came and was not taken is given back."""
-        waiter = Waiter(tenant, [self.gate(offer) for offer in offers], for_peer=for_peer)
-        firsts = (gate.offer.credential for gate in waiter.gates if gate.queue.length == 1)
+        waiter = Waiter(tenant, [self.gate(deployment) for deployment in deployments], for_peer=for_peer)
+        firsts = (gate.deployment.credential for gate in waiter.gates if gate.queue.length == 1)
         if any(label and self.credentials[label].is_shared for label in firsts):
             self._on_contention()
         self.dispatch()
@@ -104,21 +104,21 @@ class Pools:
             if queue.length:
                 queue.dispatch()
 
-    def loads(self) -> list[Load]:
-        waiting = Counter(gate.offer for gate in self._own_waiting())
-        figures = {(offer.node, offer.provider, offer.model): [0, 0] for offer in self.offers}
+    def loads(self) -> list[ModelLoad]:
+        waiting = Counter(gate.deployment for gate in self._own_waiting())
+        figures = {(deployment.node, deployment.provider, deployment.model): [0, 0] for deployment in self.deployments}
         for column, counts in enumerate((self.running, waiting)):
-            for offer, count in counts.items():
+            for deployment, count in counts.items():
                 # A made-up model name must not become a metric's label.
-                if (key := (offer.node, offer.provider, offer.model)) in figures:
+                if (key := (deployment.node, deployment.provider, deployment.model)) in figures:
                     figures[key][column] += count
-        return [Load(*key, running, queued) for key, (running, queued) in figures.items()]
+        return [ModelLoad(*key, running, queued) for key, (running, queued) in figures.items()]
 
     def node_loads(self) -> dict[str, NodeLoad]:
-        waiting = Counter(gate.offer.node for gate in self._own_waiting())
+        waiting = Counter(gate.deployment.node for gate in self._own_waiting())
         loads = {}
         for node, gates in self._gates_by_node.items():
-            slots = _slots([gate for gate in gates.values() if gate.offer.is_local])
+            slots = _slots([gate for gate in gates.values() if gate.deployment.is_local])
             running = self.occupancy[node, slots is not None].calls
             loads[node] = NodeLoad(slots, running, waiting[node])
         return loads
@@ -126,7 +126,7 @@ class Pools:
     def demands(self) -> dict[str, Demand]:
         if not self.credentials:
             return {}
-        waiting = Counter(gate.offer.credential for queue in self._queues.values() for _, gate in queue.waiting())
+        waiting = Counter(gate.deployment.credential for queue in self._queues.values() for _, gate in queue.waiting())
         return {label: Demand(it.limit.used, waiting[label], it.claim) for label, it in self.credentials.items()}
 
     def _own_waiting(self) -> Iterator[Gate]:
@@ -139,24 +139,24 @@ class Pools:
             self.credentials[label] = Credential(self._settings.aimd, self.dispatch)
         return self.credentials[label]
 
-    def _build_gate(self, offer: Offer) -> Gate:
+    def _build_gate(self, deployment: Deployment) -> Gate:
         rule = self._settings.pool
-        pool = self._limit(("node", offer.node), rule.units * UNIT)
+        pool = self._limit(("node", deployment.node), rule.units * UNIT)
         limits = []
-        if offer.credential is None:
-            units = pool.capacity // offer.slots if offer.slots else rule.local_call_units * UNIT
-            server_slots = offer.server_slots
+        if deployment.credential is None:
+            units = pool.capacity // deployment.slots if deployment.slots else rule.local_call_units * UNIT
+            server_slots = deployment.server_slots
         else:
             units = rule.remote_call_units * UNIT
-            server_slots = min(filter(None, (offer.slots, offer.server_slots)), default=None)
-            limits.append(self.credential(offer.credential).limit)
+            server_slots = min(filter(None, (deployment.slots, deployment.server_slots)), default=None)
+            limits.append(self.credential(deployment.credential).limit)
         if server_slots:
-            limits.append(self._limit(("server", offer.upstream), server_slots))
-        if offer.model_slots:
-            limits.append(self._limit(("model", offer.upstream, offer.model), offer.model_slots))
-        name = f"node {offer.node}" if units else f"credential {offer.credential}"
+            limits.append(self._limit(("server", deployment.upstream), server_slots))
+        if deployment.model_slots:
+            limits.append(self._limit(("model", deployment.upstream, deployment.model), deployment.model_slots))
+        name = f"node {deployment.node}" if units else f"credential {deployment.credential}"
         queue = self._queues.setdefault(name, FairQueue(name, rule.queue_length_max))
-        return Gate(offer, queue, pool, units, tuple(limits))
+        return Gate(deployment, queue, pool, units, tuple(limits))
 
     def _limit(self, key: tuple[str, ...], capacity: int) -> Limit:
         limit = self._limits.setdefault(key, Limit(capacity))
@@ -185,13 +185,13 @@ class Slot:
     __slots__ = ("_call_seconds", "_occupancy", "_pools", "gate", "since")
 
     def __init__(self, pools: Pools, gate: Gate) -> None:
-        offer = gate.offer
+        deployment = gate.deployment
         self._pools = pools
         self.gate = gate
         self.since = monotonic()
-        self._occupancy = pools.occupancy[offer.node, offer.credential is None]
+        self._occupancy = pools.occupancy[deployment.node, deployment.credential is None]
         self._call_seconds = self._occupancy.change(+1, self.since)
-        pools.running[offer] = pools.running.get(offer, 0) + 1
+        pools.running[deployment] = pools.running.get(deployment, 0) + 1
 
     def concurrency(self) -> float:
         now = monotonic()
@@ -200,7 +200,7 @@ class Slot:
 
     def release(self) -> None:
         self._occupancy.change(-1, monotonic())
-        running, offer = self._pools.running, self.gate.offer
-        if others := running.pop(offer) - 1:
-            running[offer] = others
+        running, deployment = self._pools.running, self.gate.deployment
+        if others := running.pop(deployment) - 1:
+            running[deployment] = others
         self._pools.leave(self.gate)

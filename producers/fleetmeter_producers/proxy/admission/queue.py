@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.refusal import Refusal
 
 _arrivals = itertools.count()
@@ -19,9 +19,9 @@ class Limit:
 
 @dataclass(eq=False, slots=True)
 class Gate:
-    """The way to one offer. A call takes `units` of the node's pool, and one of each other limit."""
+    """The way to one deployment. A call takes `units` of the node's pool, and one of each other limit."""
 
-    offer: Offer
+    deployment: Deployment
     queue: "FairQueue"
     pool: Limit
     units: int

@@ -9,39 +9,39 @@ from time import monotonic
 
 import msgspec
 
-from fleetmeter_core.coordination import Hold
-from fleetmeter_core.deployments import Offer
+from fleetmeter_core.coordination import Reservation
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.keys import Headers, presented_secrets
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy.admission.callers import Caller
-from fleetmeter_producers.proxy.admission.peers import Kept, Release, Reserve
+from fleetmeter_producers.proxy.admission.peers import LeaseRelease, LeaseReply, LeaseRequest
 from fleetmeter_producers.proxy.admission.pools import Pools
 from fleetmeter_producers.proxy.admission.queue import Gate
 
 # Long enough to send the largest request over a slow network.
 CLAIM_WITHIN_S = 15
 
-_decode = msgspec.json.Decoder[Reserve | Release](Reserve | Release).decode
+_decode = msgspec.json.Decoder[LeaseRequest | LeaseRelease](LeaseRequest | LeaseRelease).decode
 
 
 @dataclass
-class Reservation:
+class SlotLease:
     caller: Caller
     gate: Gate
-    hold: Hold | None
+    reservation: Reservation | None
     lapse: asyncio.TimerHandle
     arrived: float
 
 
-class Reservations:
-    def __init__(self, pools: Pools, usable: Callable[[str, Sequence[Offer]], Sequence[Offer]]) -> None:
+class SlotLeases:
+    def __init__(self, pools: Pools, usable: Callable[[str, Sequence[Deployment]], Sequence[Deployment]]) -> None:
         self._pools = pools
         self._usable = usable
-        self._by_id: dict[str, Reservation] = {}
+        self._by_id: dict[str, SlotLease] = {}
         self.renew_token()
 
     def renew_token(self) -> None:
-        """Peers learn the token from the edge, so a new one shuts out a node whose key was revoked."""
+        """Peers learn the token from the coordinator, so a new one shuts out a node whose key was revoked."""
         self.token = secrets.token_urlsafe(24)
 
     async def serve(self, headers: Headers, body: bytes) -> bytes:
@@ -51,46 +51,46 @@ class Reservations:
             request = _decode(body)
         except (ValueError, RecursionError) as error:
             raise Refusal(400, "invalid_request", str(error)) from None
-        if isinstance(request, Release):
+        if isinstance(request, LeaseRelease):
             self._release(request.id)
-            return msgspec.json.encode(Kept())
-        return msgspec.json.encode(await self._reserve(request))
+            return msgspec.json.encode(LeaseReply())
+        return msgspec.json.encode(await self._request_lease(request))
 
-    def caller(self, reservation_id: str) -> Caller:
-        reservation = self._by_id.get(reservation_id)
-        if reservation is None:
+    def caller(self, lease_id: str) -> Caller:
+        lease = self._by_id.get(lease_id)
+        if lease is None:
             raise Refusal(
                 503, "reservation_lapsed", "The slot that was kept for this call has lapsed.", retry_after_s=1
             )
-        return reservation.caller._replace(waited_s=monotonic() - reservation.arrived)
+        return lease.caller._replace(waited_s=monotonic() - lease.arrived)
 
-    def claim(self, reservation_id: str) -> Reservation | None:
-        reservation = self._by_id.pop(reservation_id, None)
-        if reservation is not None:
-            reservation.lapse.cancel()
-        return reservation
+    def claim(self, lease_id: str) -> SlotLease | None:
+        lease = self._by_id.pop(lease_id, None)
+        if lease is not None:
+            lease.lapse.cancel()
+        return lease
 
-    async def _reserve(self, request: Reserve) -> Kept:
+    async def _request_lease(self, request: LeaseRequest) -> LeaseReply:
         arrived = monotonic() - request.waited_s
-        offers = self._usable(request.tenant, request.offers)
-        if not offers:
+        deployments = self._usable(request.tenant, request.deployments)
+        if not deployments:
             raise Refusal(503, "model_unavailable", "This proxy cannot serve the model now.")
-        gate = self._pools.try_enter(offers)
+        gate = self._pools.try_enter(deployments)
         if gate is None and request.wait_s:
-            gate = await self._wait(request, offers)
+            gate = await self._wait(request, deployments)
         if gate is None:
-            return Kept()
+            return LeaseReply()
         self._release(request.id)
         lapse = asyncio.get_running_loop().call_later(CLAIM_WITHIN_S, self._release, request.id)
         caller = Caller(request.tenant, request.job, request.id)
-        self._by_id[request.id] = Reservation(caller, gate, request.hold, lapse, arrived)
-        return Kept(offer=gate.offer)
+        self._by_id[request.id] = SlotLease(caller, gate, request.reservation, lapse, arrived)
+        return LeaseReply(deployment=gate.deployment)
 
-    async def _wait(self, request: Reserve, offers: Sequence[Offer]) -> Gate | None:
-        with self._pools.join(request.tenant, offers, for_peer=True) as waiter:
+    async def _wait(self, request: LeaseRequest, deployments: Sequence[Deployment]) -> Gate | None:
+        with self._pools.join(request.tenant, deployments, for_peer=True) as waiter:
             await asyncio.wait([waiter.turn], timeout=request.wait_s)
             return waiter.take()
 
-    def _release(self, reservation_id: str) -> None:
-        if reservation := self.claim(reservation_id):
-            self._pools.leave(reservation.gate)
+    def _release(self, lease_id: str) -> None:
+        if lease := self.claim(lease_id):
+            self._pools.leave(lease.gate)

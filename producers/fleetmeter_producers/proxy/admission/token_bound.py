@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.coordination import Extent
+from fleetmeter_core.coordination import TokenBound
 from fleetmeter_core.events.traffic import TOKENS_MAX
 
 # No token is shorter than a byte. This covers what a chat template and a provider's tool preamble add.
@@ -36,11 +36,11 @@ class _Limits(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Limits).decode
 
 
-def extent_of(body: bytes, *, generates: bool) -> Extent:
+def token_bound_of(body: bytes, *, generates: bool) -> TokenBound:
     try:
         asked = _decode(body)
     except (ValueError, RecursionError):
-        return Extent(input_tokens=None, output_tokens=None)
+        return TokenBound(input_tokens=None, output_tokens=None)
     # Completions take a list of prompts, or one prompt as a list of token numbers.
     is_batch = isinstance(asked.prompt, list) and not all(isinstance(part, int) for part in asked.prompt)
     prompts = min(len(asked.prompt), _COPIES_MAX) if is_batch else 1
@@ -49,7 +49,7 @@ def extent_of(body: bytes, *, generates: bool) -> Extent:
         input_tokens = 0
     num_predict = asked.options.get("num_predict") if isinstance(asked.options, dict) else None
     limits = (asked.max_tokens, asked.max_completion_tokens, asked.max_output_tokens, asked.n_predict, num_predict)
-    return Extent(
+    return TokenBound(
         input_tokens=input_tokens or None,
         output_tokens=_largest(limits, TOKENS_MAX) if generates else 0,
         replies=min(prompts * (_largest((asked.n, asked.n_cmpl, asked.best_of), _COPIES_MAX) or 1), _COPIES_MAX),

@@ -10,7 +10,13 @@ from fleetmeter_core.capacity import verdicts
 from fleetmeter_core.capacity.speeds import Cell
 from fleetmeter_core.capacity.verdicts import Diagnosis, Evidence, Load, Overlap
 from fleetmeter_core.times import to_microseconds
-from fleetmeter_warehouse.reports.capacity.queries import DEFAULT_SPAN, fetch, fetch_stretches, recorded_range, table_of
+from fleetmeter_warehouse.reports.capacity.queries import (
+    DEFAULT_SPAN,
+    fetch,
+    fetch_file_groups,
+    recorded_range,
+    table_of,
+)
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
 
@@ -56,7 +62,7 @@ def _stacks(reader: Reader, since: datetime, until: datetime, model: str | None)
 
     def cells(start: datetime, end: datetime) -> pa.Table:
         period_us = _period_us(to_microseconds(end) - max(first_us, to_microseconds(start)))
-        return fetch_stretches(reader, "cells", TimeRange(start, end), period_us=period_us, model=model, **_RULES)
+        return fetch_file_groups(reader, "cells", TimeRange(start, end), period_us=period_us, model=model, **_RULES)
 
     evidence = fetch(reader, "evidence", [], {"since": since}, past=cells(past, since), present=cells(since, until))
     stacks: list[dict[str, Any]] = evidence.to_pylist()

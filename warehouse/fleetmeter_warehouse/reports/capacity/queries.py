@@ -13,7 +13,7 @@ import pyarrow as pa
 from fleetmeter_core.events.traffic import CLOCK_LEAD_MAX
 from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
-from fleetmeter_warehouse.reports.file_groups import stretches
+from fleetmeter_warehouse.reports.file_groups import file_groups
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.schema import MONEY, TIME
@@ -41,12 +41,12 @@ def fetch(
     return reader.fetch(_sql(reader.snapshot, name, scan(reader.snapshot, "call", files)), parameters, **tables)
 
 
-def fetch_stretches(reader: Reader, name: str, period: TimeRange, **parameters: object) -> pa.Table:
+def fetch_file_groups(reader: Reader, name: str, period: TimeRange, **parameters: object) -> pa.Table:
     """Run it over each stretch of the range, so that a group may have several rows."""
     snapshot = reader.snapshot
     return pa.concat_tables(
-        stretch.fetch(reader, _sql(snapshot, name, stretch.calls, in_range=stretch.in_range), parameters)
-        for stretch in stretches(snapshot, period)
+        group.fetch(reader, _sql(snapshot, name, group.calls, in_range=group.in_range), parameters)
+        for group in file_groups(snapshot, period)
     )
 
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fleetmeter_core.capacity.simulation import Request
+from fleetmeter_core.capacity.simulation import SimulatedCall
 from fleetmeter_core.capacity.speeds import LEVEL_CALLS_MIN
 from fleetmeter_core.events.capacity import CONCURRENCY_MAX, Level, Profile
 from fleetmeter_core.times import from_microseconds
-from fleetmeter_warehouse.reports.capacity.queries import fetch_stretches, recorded_range
+from fleetmeter_warehouse.reports.capacity.queries import fetch_file_groups, recorded_range
 from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
@@ -32,7 +32,7 @@ class Peak:
     """The densest run of calls in the hour that held the most work."""
 
     began_at: datetime
-    requests: list[Request]
+    requests: list[SimulatedCall]
     gaps_s: list[float]
 
 
@@ -42,7 +42,7 @@ class Recorded:
     def __init__(self, reader: Reader, period: TimeRange, model: str | None) -> None:
         self._reader = reader
         self._since, self._until = recorded_range(reader.snapshot, period)
-        hours = fetch_stretches(reader, "hours", TimeRange(self._since, self._until), model=model).to_pylist()
+        hours = fetch_file_groups(reader, "hours", TimeRange(self._since, self._until), model=model).to_pylist()
         self.model = model or _heaviest((hour["model"], hour["calls"]) for hour in hours)
         self._hours = [hour for hour in hours if hour["model"] == self.model]
         self.calls = sum(hour["calls"] for hour in self._hours)
@@ -68,7 +68,7 @@ class Recorded:
         assert self.model
         stack: dict[str, Any] = {"model": self.model, "node": node, "hardware": hardware, "quantization": quantization}
         period = TimeRange(self._since, self._until)
-        parts = fetch_stretches(self._reader, "levels", period, concurrency_max=CONCURRENCY_MAX, **stack)
+        parts = fetch_file_groups(self._reader, "levels", period, concurrency_max=CONCURRENCY_MAX, **stack)
         rows = added_up([parts.drop_columns("prompt_tokens_max")], _LEVEL_SUMS).sort_by("concurrency").to_pylist()
         prompt_s = sum(row["prompt_s"] or 0 for row in rows)
         calls_min = max(LEVEL_CALLS_MIN, LEVEL_SHARE_MIN * sum(row["calls"] for row in rows))
@@ -96,7 +96,7 @@ class Recorded:
             return None
         start, end = from_microseconds(hour * HOUR_US), from_microseconds((hour + 1) * HOUR_US)
         period = TimeRange(max(start, self._since), min(end, self._until))
-        calls = fetch_stretches(self._reader, "arrivals", period, model=self.model)
+        calls = fetch_file_groups(self._reader, "arrivals", period, model=self.model)
         calls = calls.sort_by([(name, "ascending") for name in ("arrived_s", "prompt_tokens", "output_tokens")])
         if not len(calls):
             return None
@@ -107,7 +107,7 @@ class Recorded:
         # The run is replayed in a loop. If it is the whole hour's, the hour's idle time comes between two rounds.
         rest_s = self.span_s(hour) - sum(gaps_s) if count == len(calls) else 0
         gaps_s.insert(0, max(rest_s, sum(gaps_s) / max(count - 1, 1)))
-        requests = [Request(**row) for row in calls.slice(first, count).drop_columns("arrived_s").to_pylist()]
+        requests = [SimulatedCall(**row) for row in calls.slice(first, count).drop_columns("arrived_s").to_pylist()]
         return Peak(from_microseconds(int(arrived_s[first] * 1e6)), requests, gaps_s)
 
 

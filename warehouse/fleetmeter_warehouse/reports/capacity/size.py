@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Literal
 
 from fleetmeter_core.capacity.question import Question
-from fleetmeter_core.capacity.simulation import ABANDONED_AT_SHARE, Agents, Arrivals, Request, p95
+from fleetmeter_core.capacity.simulation import ABANDONED_AT_SHARE, Agents, Arrivals, SimulatedCall, p95
 from fleetmeter_core.capacity.sizer import POOL_NODES_MAX, SPEED_DOUBT, Plan, Sizer, Target, Workload, varied
 from fleetmeter_core.events.capacity import Profile
 from fleetmeter_core.events.finance import NodeCost, node_cost_at
@@ -19,7 +19,7 @@ from fleetmeter_warehouse.reports.reader import Reader
 
 HOURS_PER_MONTH = 730
 # For agents that nothing is known of: a coding agent's step.
-DEFAULT_REQUEST = Request(prompt_tokens=8000, cached_tokens=7000, output_tokens=300)
+DEFAULT_REQUEST = SimulatedCall(prompt_tokens=8000, cached_tokens=7000, output_tokens=300)
 DEFAULT_SPREAD = 0.5
 DEFAULT_RETRY_RATE = 0.02
 # Without a target, the first token may take this long, or twice what it takes on an idle node if that is longer.
@@ -184,11 +184,11 @@ class _Study:
             return Workload(peak.requests, source, self._retry_rate(0))
         return Workload(self._described_requests(), source, self._retry_rate(DEFAULT_RETRY_RATE))
 
-    def _described_requests(self) -> list[Request]:
+    def _described_requests(self) -> list[SimulatedCall]:
         question = self._question
         request, spread = DEFAULT_REQUEST, DEFAULT_SPREAD
         if question.prompt_tokens and question.output_tokens:
-            request = Request(question.prompt_tokens, question.cached_tokens or 0, question.output_tokens)
+            request = SimulatedCall(question.prompt_tokens, question.cached_tokens or 0, question.output_tokens)
             spread = question.spread or 0
         self._assumptions.append(
             f"A call has {request.prompt_tokens:,} prompt tokens, {request.cached_tokens:,} of them cached, and "

@@ -37,7 +37,7 @@ _MEASURES = [
 
 
 @dataclass
-class Share:
+class NodeShare:
     """A payer's own time on a node and its part of the idle time. Idle keeps what no user of the node can carry."""
 
     day: date | None
@@ -49,14 +49,14 @@ class Share:
     idle_picos: int
 
 
-def node_shares(reader: Reader, period: TimeRange, *, daily: bool = False) -> Iterator[Share]:
+def node_shares(reader: Reader, period: TimeRange, *, daily: bool = False) -> Iterator[NodeShare]:
     """Each node's idle time goes to those who used that node in the range, or that day, by their GPU-seconds."""
     for (day, node), rows in groupby(_rows(reader, "node_shares", period, daily), key=lambda row: row[:2]):
         used = {Payer(*row[2:5]): row[5:] for row in rows}
         weights = {payer: time for payer, (time, _) in used.items() if time and payer != IDLE} or {IDLE: 1}
         times, costs = (in_proportion(total, weights) for total in used[IDLE])
         for payer, (time, picos) in used.items():
-            yield Share(day, node, payer, time, picos, times.get(payer, 0), costs.get(payer, 0))
+            yield NodeShare(day, node, payer, time, picos, times.get(payer, 0), costs.get(payer, 0))
 
 
 def gpu_cost(reader: Reader, period: TimeRange, by: Sequence[str]) -> pa.Table:

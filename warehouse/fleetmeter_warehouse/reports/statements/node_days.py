@@ -102,12 +102,12 @@ def _fetch(reader: Reader, query: str, days: Sequence[_Day]) -> pa.Table:
         **_span_parts(snapshot, TimeRange(days[0].since, days[-1].until)),
     }
     sql = render(source, snapshot, gpu_cost=render(views()["gpu_cost"].template, snapshot, **parts), **parts)
-    loose = [file for file in files if not file.packed] if "{gpu_cost}" in source else []
+    loose = [file for file in files if not file.compacted] if "{gpu_cost}" in source else []
     return reader.fetch(sql, loose_shares=_shares_of(reader, loose))
 
 
 def _shares_of(reader: Reader, loose: Sequence[DataFile]) -> pa.Table:
-    """The summaries that these files would have if each were packed by itself."""
+    """The summaries that these files would have if each were compacted by itself."""
 
     def summary(file: DataFile) -> pa.Table:
         reader.check_not_stopped()

@@ -17,7 +17,7 @@ from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.statements.cents import CENT_PICOS, apportion_cents, nearest_cent
 from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE
-from fleetmeter_warehouse.reports.statements.tally import Account, Accounts, digest, tally
+from fleetmeter_warehouse.reports.statements.tally import LineTotals, TotalsByPayer, digest, tally
 
 _MONTH = re.compile(r"2[0-8][0-9]{2}-(0[1-9]|1[0-2])")
 # A late call moves the last digit of its neighbours' shares. Up to these amounts, that makes no correction.
@@ -101,9 +101,9 @@ def _months_to_state(snapshot: Snapshot, month: str) -> Iterator[str]:
         yield month
 
 
-def _unstated(month: str, ledger: Accounts, stated: Iterable[Line]) -> Iterator[Line]:
+def _unstated(month: str, ledger: TotalsByPayer, stated: Iterable[Line]) -> Iterator[Line]:
     """The lines that bring what was stated for a month up to the ledger, exactly and in cents."""
-    before: Accounts = defaultdict(Account)
+    before: TotalsByPayer = defaultdict(LineTotals)
     for line in stated:
         before[line.payer].figures.update(line.figures._asdict())
         before[line.payer].metered.update(dict(line.metered))

@@ -11,7 +11,7 @@ from fleetmeter_core.events.prices import Price
 from fleetmeter_core.price_book import Scope, rates_for, to_picos
 from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.ledger import Snapshot
-from fleetmeter_warehouse.reports.file_groups import added_up, stretches
+from fleetmeter_warehouse.reports.file_groups import added_up, file_groups
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.reports.statements.gpu_cost import node_shares
@@ -25,18 +25,18 @@ _QUANTITIES = ("microseconds", "plain_input_tokens", "cached_tokens", "cache_wri
 
 
 @dataclass
-class Account:
+class LineTotals:
     """A line in the making. `figures` has the names of `Figures`."""
 
     figures: Counter[str] = field(default_factory=Counter)
     metered: Counter[Rate] = field(default_factory=Counter)
 
 
-Accounts = defaultdict[Payer, Account]
+TotalsByPayer = defaultdict[Payer, LineTotals]
 
 
-def tally(reader: Reader, period: TimeRange) -> Accounts:
-    accounts: Accounts = defaultdict(Account)
+def tally(reader: Reader, period: TimeRange) -> TotalsByPayer:
+    accounts: TotalsByPayer = defaultdict(LineTotals)
     _add_charges(reader, period, accounts)
     for share in node_shares(reader, period):
         accounts[share.payer].figures.update(
@@ -54,7 +54,7 @@ def digest(snapshot: Snapshot, period: TimeRange) -> str:
     return hashlib.sha256(repr(sources).encode()).hexdigest()[:32]
 
 
-def _add_charges(reader: Reader, period: TimeRange, accounts: Accounts) -> None:
+def _add_charges(reader: Reader, period: TimeRange, accounts: TotalsByPayer) -> None:
     assert period.since and period.until
     book = reader.snapshot.price_book
     prices = [price for history in book.histories.values() for price in history if price.valid_from < period.until]
@@ -82,11 +82,9 @@ def _add_charges(reader: Reader, period: TimeRange, accounts: Accounts) -> None:
 
 def _charges(reader: Reader, period: TimeRange, keys: Mapping[str, str]) -> list[dict[str, Any]]:
     parts = []
-    for stretch in stretches(reader.snapshot, period):
-        sql = render(
-            template("statements/charges"), reader.snapshot, call=stretch.calls, in_range=stretch.in_range, **keys
-        )
-        parts.append(stretch.fetch(reader, sql))
+    for group in file_groups(reader.snapshot, period):
+        sql = render(template("statements/charges"), reader.snapshot, call=group.calls, in_range=group.in_range, **keys)
+        parts.append(group.fetch(reader, sql))
     summed = [*dict.fromkeys((*_SUMMED, *_QUANTITIES)), "cost"]
     rows = added_up(parts, summed).to_pylist()
     return [row | {name: int(row[name]) for name in summed[:-1]} for row in rows]
