@@ -108,7 +108,7 @@ def test_each_of_kafkas_codecs_is_read(site):
 
 
 def test_a_partition_that_is_added_is_read_and_missed_once_it_is_gone(site, monkeypatch):
-    monkeypatch.setattr(app, "NEW_PARTITION_NOTICED_MS", 200)
+    monkeypatch.setattr("fleetmeter_streams.kafka.faust_driver.NEW_PARTITION_NOTICED_MS", 200)
     kafka, stop = site.settings.kafka, threading.Event()
     append(site, 0, call())
     with ThreadPoolExecutor() as threads:

@@ -8,10 +8,10 @@ import time
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import RecordsToDelete
-from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_streams.kafka import intake
+from fleetmeter_streams.kafka.faust_driver import _ConsumerThread
 from fleetmeter_streams.kafka.losses import RecordsLost, losses_ahead
 from fleetmeter_streams.step import GAP_REASON, Step
 from tests.support.books import call, ndjson
@@ -238,14 +238,15 @@ def test_a_commit_that_fails_inside_the_agent_ends_the_worker_and_loses_nothing(
 
 
 def test_a_broker_that_goes_down_as_the_worker_joins_is_waited_for(one_partition, monkeypatch, caplog):
-    create_consumer, closed_ports = AIOKafkaConsumerThread._create_consumer, [free_port(), free_port()]
+    create_consumer, closed_ports = _ConsumerThread._create_consumer, [free_port(), free_port()]
 
     def finds_no_broker_at_first(thread, loop):
         if closed_ports:
-            return AIOKafkaConsumer(bootstrap_servers=f"127.0.0.1:{closed_ports.pop()}")
+            thread.client = AIOKafkaConsumer(bootstrap_servers=f"127.0.0.1:{closed_ports.pop()}")
+            return thread.client
         return create_consumer(thread, loop)
 
-    monkeypatch.setattr(AIOKafkaConsumerThread, "_create_consumer", finds_no_broker_at_first)
+    monkeypatch.setattr(_ConsumerThread, "_create_consumer", finds_no_broker_at_first)
     one_partition.publish(*calls(3))
     one_partition.drain()
     assert one_partition.call_count() == 3

@@ -21,13 +21,7 @@ CHECK_INTERVAL_S = 0.1
 # A worker that is told to stop first catches up for this long. A longer backlog is safe in Kafka.
 CATCH_UP_TIMEOUT_S = 5
 LEAVE_TIMEOUT_S = 5
-NEW_PARTITION_NOTICED_MS = 30_000
-
-# Together these bound the compressed records that wait for the agent.
-_PARTITION_FETCH_BYTES_MAX = 4 * 2**20
 _QUEUED_FETCHES_MAX = 8
-# Re-pricing a long history holds up fetching, and must not cost the worker its place in the group.
-_FETCH_PAUSE_MAX_S = 86_400
 
 
 def run_on_kafka(
@@ -62,14 +56,6 @@ def _build_app(group: str, settings: KafkaSettings, intake: Intake) -> App:
         settings,
         intake,
         agent_supervisor=mode.CrashingSupervisor,
-        broker_client_id="fleetmeter",
-        broker_session_timeout=settings.session_timeout_s,
-        broker_heartbeat_interval=settings.session_timeout_s / 5,
-        broker_request_timeout=settings.session_timeout_s + 30,
-        broker_rebalance_timeout=settings.session_timeout_s + 10,
-        broker_max_poll_interval=_FETCH_PAUSE_MAX_S,
-        consumer_max_fetch_size=_PARTITION_FETCH_BYTES_MAX,
-        consumer_metadata_max_age_ms=NEW_PARTITION_NOTICED_MS,
         stream_buffer_maxsize=_QUEUED_FETCHES_MAX,
         stream_recovery_delay=0,
         stream_wait_empty=False,

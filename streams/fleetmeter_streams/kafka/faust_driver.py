@@ -1,7 +1,8 @@
-"""Every use that the worker makes of Faust's and aiokafka's internals, which is why both are pinned.
+"""Faust, set up to join the consumer group, survive rebalances and feed one agent with whole fetches.
 
-Faust spends about 50 µs on a message and aiokafka 2 more, so an agent here gets one event for each fetch of a
-partition, still compressed. And reading starts from the ledger's positions, not from Kafka's committed offsets.
+Faust spends about 50 µs on a message and aiokafka 2 more, so the agent gets one event for each fetch of a partition,
+still compressed. Reading starts from the ledger's positions, not from Kafka's committed offsets. Neither has a public
+interface for that, so both are pinned, and tests/streams/test_private_names.py lists each private name that is used.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import faust
-from aiokafka import TopicPartition, errors
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.consumer.fetcher import FetchResult
 from faust.app import BootStrategy
 from faust.tables import TableManager
@@ -24,7 +25,12 @@ from fleetmeter_streams.kafka.fetched import Fetched
 from fleetmeter_streams.kafka.intake import RETRY_INTERVAL_S, Intake
 from fleetmeter_transport.kafka import KafkaUnavailable, Outage, security_options
 
+NEW_PARTITION_NOTICED_MS = 30_000
+# With the length of the agent's queue, these bound the compressed records that wait for it.
 _FETCH_BYTES_MAX = 16 * 2**20
+_PARTITION_FETCH_BYTES_MAX = 4 * 2**20
+# Re-pricing a long history holds up fetching, and must not cost the worker its place in the group.
+_FETCH_PAUSE_MAX_MS = 86_400_000
 _FETCH_WAIT_MS = 1000
 _PREFETCH_PATIENCE_S = 5
 _OFFSET_COMMIT_TIMEOUT_S = 5
@@ -43,58 +49,52 @@ class App(faust.App):
 
     def __init__(self, group: str, kafka: KafkaSettings, intake: Intake, **options: Any) -> None:
         self.intake = intake
-        self._topic_name = kafka.topic
+        self.kafka = kafka
+        self.thread: _ConsumerThread | None = None
+        self._partitions: set[int] | None = None
         super().__init__(
             group,
             broker=[f"kafka://{server}" for server in kafka.server_list],
-            broker_credentials=_credentials(kafka),
-            # A position out of range must raise, not skip.
-            consumer_auto_offset_reset="none",
             TableManager=_NoTables,
             # Faust gets no acknowledgements, so it never has offsets to commit.
             broker_commit_interval=86_400,
             **options,
         )
+        self.transport = _Transport(self.conf.broker_consumer, self)
+        self.on_partitions_assigned.connect(self._note_assignment)
 
     def fetches(self) -> faust.TopicT:
         # Without acknowledgements: the ledger knows what was stored.
-        return self.topic(self._topic_name, schema=_Undecoded(), acks=False)
+        return self.topic(self.kafka.topic, schema=_Undecoded(), acks=False)
 
     def assigned(self) -> set[int] | None:
         """This worker's partitions, or None while the group is sharing them out."""
-        if self.rebalancing or self._assignment is None:
-            return None
-        return {assigned.partition for assigned in self._assignment}
+        return None if self.rebalancing else self._partitions
 
     async def raise_if_broken(self) -> None:
         """Faust stays alive and idle after a crash, and after an error that no retry will mend."""
         if self.crash_reason:
             raise self.crash_reason
-        consumer = self._thread()._consumer
-        if consumer is not None and consumer._coordinator is not None and consumer._coordinator._pending_exception:
-            raise consumer._coordinator._pending_exception
+        group = self.thread and self.thread.client and self.thread.client._coordinator
+        if group and group._pending_exception:
+            raise group._pending_exception
 
     async def tell_kafka(self, positions: Mapping[int, int]) -> None:
         """Commit offsets, if Kafka will take them. Only other people's lag tools read them."""
-        offsets = {TopicPartition(self._topic_name, partition): position for partition, position in positions.items()}
-        thread = self._thread()
-        await thread.call_thread(thread.try_commit, offsets)
+        offsets = {TopicPartition(self.kafka.topic, partition): position for partition, position in positions.items()}
+        if self.thread:
+            await self.thread.call_thread(self.thread.try_commit, offsets)
 
     async def on_first_start(self) -> None:
         """Faust would make folders for its tables here, and there are none."""
 
-    def _new_transport(self) -> driver.Transport:
-        return _Transport(self.conf.broker_consumer, self)
-
-    def _thread(self) -> Any:
-        return self.consumer._thread  # type: ignore[attr-defined]
+    async def _note_assignment(self, app: object, /, *details: Any, **options: Any) -> None:
+        self._partitions = {assigned.partition for assigned in details[0]}
 
 
 class _NoTables(TableManager):
-    async def on_start(self) -> None:
-        # As the base class, without the second that it gives tables to register.
-        await self._update_channels()
-        await self.recovery.start()
+    async def sleep(self, *arguments: Any, **options: Any) -> None:
+        """The base class gives tables a second to register at each start, and there are none."""
 
 
 class _Undecoded(faust.Schema[None, Fetched]):
@@ -133,6 +133,34 @@ class _Abandonable(WorkerThread):
 
 class _ConsumerThread(driver.AIOKafkaConsumerThread):
     Worker = _Abandonable
+    app: App
+    client: Any = None
+
+    def _create_consumer(self, loop: asyncio.AbstractEventLoop) -> Any:
+        """Faust's settings reach only some of aiokafka's options."""
+        kafka = self.app.kafka
+        session_ms = round(kafka.session_timeout_s * 1000)
+        self.client = AIOKafkaConsumer(
+            bootstrap_servers=kafka.server_list,
+            client_id="fleetmeter",
+            group_id=self.app.conf.id,
+            enable_auto_commit=False,
+            # A position out of range must raise, not skip.
+            auto_offset_reset="none",
+            session_timeout_ms=session_ms,
+            heartbeat_interval_ms=session_ms // 5,
+            rebalance_timeout_ms=session_ms + 10_000,
+            request_timeout_ms=session_ms + 30_000,
+            max_poll_interval_ms=_FETCH_PAUSE_MAX_MS,
+            metadata_max_age_ms=NEW_PARTITION_NOTICED_MS,
+            fetch_max_bytes=_FETCH_BYTES_MAX,
+            max_partition_fetch_bytes=_PARTITION_FETCH_BYTES_MAX,
+            fetch_max_wait_ms=_FETCH_WAIT_MS,
+            # It would wake five times a second with nothing to do.
+            consumer_timeout_ms=RETRY_INTERVAL_S * 1000,
+            **security_options(kafka),
+        )
+        return self.client
 
     async def on_start(self) -> None:
         outage = Outage("worker")
@@ -142,21 +170,17 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
                 break
             await asyncio.sleep(RETRY_INTERVAL_S)
         outage.ended()
-        fetcher = self._ensure_consumer()._fetcher
+        fetcher = self.client._fetcher
         fetcher._records = _WholeFetches()
-        fetcher._fetch_max_bytes = _FETCH_BYTES_MAX
-        fetcher._fetch_max_wait_ms = _FETCH_WAIT_MS
         # During a commit it would soon give up on the busy partitions, and sit in a long poll of the idle ones.
         fetcher._prefetch_backoff = _PREFETCH_PATIENCE_S
-        # It would wake five times a second with nothing to do.
-        fetcher._fetcher_timeout = RETRY_INTERVAL_S
 
     async def _connect(self) -> None:
         """aiokafka waits out an outage only once it has connected. Before that, it would crash this thread."""
         try:
             await super().on_start()
         except errors.KafkaError as error:
-            await self._ensure_consumer().stop()
+            await self.client.stop()
             raise KafkaUnavailable("Cannot reach Kafka to join the group.") from error
 
     async def on_thread_stop(self) -> None:
@@ -166,7 +190,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
     async def try_commit(self, offsets: Mapping[TopicPartition, int]) -> None:
         with contextlib.suppress(errors.KafkaError, TimeoutError):
-            await asyncio.wait_for(self._ensure_consumer().commit(offsets), _OFFSET_COMMIT_TIMEOUT_S)
+            await asyncio.wait_for(self.client.commit(offsets), _OFFSET_COMMIT_TIMEOUT_S)
 
     def on_crash(self, msg: str, *fmt: Any, **kwargs: Any) -> None:
         """Faust would print a traceback here. `raise_if_broken` reports the reason."""
@@ -176,7 +200,8 @@ class _Consumer(driver.Consumer):
     app: App
 
     def _new_consumer_thread(self) -> _ConsumerThread:
-        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+        self.app.thread = _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+        return self.app.thread
 
     async def seek_to_committed(self) -> Mapping[TP, int]:
         # Faust allows this little time, and the ledger may be busy, so the next fetch does the seeking.
@@ -222,15 +247,3 @@ class _Consumer(driver.Consumer):
 
 class _Transport(driver.Transport):
     Consumer = _Consumer
-
-
-def _credentials(kafka: KafkaSettings) -> Any:
-    options = security_options(kafka)
-    if kafka.username is not None:
-        return faust.SASLCredentials(
-            username=kafka.username,
-            password=options["sasl_plain_password"],
-            mechanism=kafka.sasl_mechanism,
-            ssl_context=options["ssl_context"],
-        )
-    return faust.SSLCredentials(options["ssl_context"]) if kafka.uses_tls else None
