@@ -9,7 +9,7 @@ from decimal import Decimal
 
 from benchmarks.stopwatch import timed
 from benchmarks.traffic import NODES, START, scratch_copy
-from fleetmeter_control.operations.store import Writer
+from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.settings import Settings
 
@@ -23,8 +23,8 @@ def main():
     parser.add_argument("--calls", type=int, default=5_000_000)
     calls = parser.parse_args().calls
     with scratch_copy(calls) as folder:
-        with Writer(Settings(data=str(folder / "fleetmeter-data"))) as writer:
-            writer.store_events([NodeCost(node=node, per_gpu_hour=PER_GPU_HOUR, valid_from=START) for node in NODES])
+        with LedgerWriter(Settings(data=str(folder / "fleetmeter-data")), "test") as writer:
+            writer.store_changes([NodeCost(node=node, per_gpu_hour=PER_GPU_HOUR, valid_from=START) for node in NODES])
         commands = {
             f"export {kind}": ("export", "--month", MONTH, "--format", kind, "--output", kind)
             for kind in ("csv", "xlsx", "focus")

@@ -19,16 +19,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_core.events.fields import encode_lines
 from fleetmeter_core.events.prices import Price
-from fleetmeter_core.events.traffic import encode_lines
+from fleetmeter_core.events.traffic import CALL, Call, Timing
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_streams.maintenance import COMPACTED_ROWS_MAX
 from fleetmeter_streams.price import costs
-from fleetmeter_streams.step import Step
+from fleetmeter_streams.step import Sender, Step
+from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.columns import DAY_US
-from fleetmeter_warehouse.kinds import all_kinds, call
+from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import Change
+from fleetmeter_warehouse.schema import event_columns, sent_columns
 from tests.support.services.downloads import cached
 
 START = datetime(2026, 12, 1, tzinfo=UTC)
@@ -75,7 +78,7 @@ def event_lines(calls):
         )
 
     with duckdb.connect().execute("SET TimeZone = 'UTC'") as connection:
-        both = f"{line('call', call.CALL_COLUMNS)} || {line('timing', [call.CALL_COLUMNS[0], *call.TIMING_COLUMNS])}"
+        both = f"{line('call', event_columns(Call))} || {line('timing', event_columns(Timing))}"
         return connection.from_arrow(calls).select(f"encode({both})").to_arrow_table()[0].to_pylist()
 
 
@@ -100,13 +103,13 @@ def scratch_copy(calls):
 
 def _build(settings, calls, days):
     step = Step(settings)
-    step.store([encode_lines(PRICES)], "benchmark")
+    step.store([encode_lines(PRICES)], Sender.named("benchmark"))
     snapshot = step.ledger.snapshot()
 
     def write(slot):
         table = _table(*slot)
-        return snapshot.store.write(
-            call.KIND, table.append_column("cost", costs(table, snapshot.price_book)), compacted=True
+        return rewrite_calls(
+            snapshot.store, table.append_column("cost", costs(table, snapshot.price_book)), compacted=True
         )
 
     with ThreadPoolExecutor(2) as pool:
@@ -173,7 +176,7 @@ def _table(first, count, start_us, span_us):
         "source": pc.if_else(remote, "stream", "server"),
         "concurrency": concurrency.round(2),
     }
-    schema = pa.schema([*call.CALL_COLUMNS, *call.TIMING_COLUMNS])
+    schema = pa.schema(sent_columns(CALL))
     return pa.table({field.name: columns.get(field.name, pa.nulls(count, field.type)) for field in schema}, schema)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.settings import DEFAULT_BILLING, BillingSettings, Settings
+from fleetmeter_core.settings import Settings
 
 DEFAULT_CONFIG = Path("fleetmeter.toml")
 
@@ -18,10 +18,6 @@ def load_settings(*, data: str | None = None, config: str | None = None, kafka: 
     settings = read_settings(path) if named or path.exists() else Settings()
     if data := data or os.environ.get("FLEETMETER_DATA"):
         settings = msgspec.structs.replace(settings, data=data)
-    if settings.billing is DEFAULT_BILLING and settings.billing_note.exists():
-        # Otherwise the same books, read from another folder, would show another currency and other months.
-        billing = msgspec.json.decode(settings.billing_note.read_bytes(), type=BillingSettings)
-        settings = msgspec.structs.replace(settings, billing=billing)
     if kafka := kafka or os.environ.get("FLEETMETER_KAFKA"):
         try:
             settings = msgspec.structs.replace(settings, kafka=msgspec.structs.replace(settings.kafka, servers=kafka))

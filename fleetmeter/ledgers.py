@@ -6,10 +6,12 @@ import time
 
 import duckdb
 
+from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.settings import Settings
 from fleetmeter_transport.spool import spool_bytes, spool_partitions
 from fleetmeter_warehouse import catalog
 from fleetmeter_warehouse.ledger import Ledger, NoLedger
+from fleetmeter_warehouse.ledger.billing import first_billing
 from fleetmeter_warehouse.reports.reader import spill_to_temporary_folder
 
 # While events wait, a worker that runs commits more often than this.
@@ -63,3 +65,11 @@ def warn_of_unread_events(settings: Settings, ledger: Ledger) -> None:
             f"{unread_bytes:,}",
             settings.spool_dir,
         )
+
+
+def billing_of(settings: Settings) -> Billing:
+    """The ledger's currency and zone or, if there is no ledger yet, those that it will start with."""
+    try:
+        return Ledger(settings, create=False).snapshot().billing
+    except NoLedger:
+        return first_billing(settings)

@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 
 from tests.support import services
+from tests.support.command_line import CommandLine
 
 hypothesis.settings.register_profile(
     "repeatable",
@@ -64,3 +65,9 @@ def ollama_server():
 def s3_server(tmp_path_factory):
     with services.seaweedfs(tmp_path_factory.mktemp("s3")) as server:
         yield server
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return CommandLine(tmp_path)

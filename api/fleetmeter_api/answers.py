@@ -12,6 +12,7 @@ from fastapi.dependencies.models import Dependant
 from pydantic import BaseModel, Field
 
 from fleetmeter_api.report_runner import ReportRunner
+from fleetmeter_core.dimensions import tag_name
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.formats import cell_text, encode_json, to_arrow, to_csv, to_json
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, parse_range, quoted
@@ -59,7 +60,7 @@ async def _time_range(
         Query(description="The zone of dates, buckets and times. Default: the billing zone", examples=["Asia/Tokyo"]),
     ] = None,
 ) -> TimeRange:
-    return parse_range(since, until, request.app.state.settings.billing.timezone if tz is None else tz)
+    return parse_range(since, until, request.state.billing.timezone if tz is None else tz)
 
 
 Range = Annotated[TimeRange, Depends(_time_range)]
@@ -101,6 +102,8 @@ def refuse_stray_parameters(request: Request) -> None:
     """A misspelt filter that was ignored would pass everyone's total off as one tenant's."""
     known = dict(_query_parameters(request.scope["route"].dependant))
     for name in request.query_params:
+        if "tag" in known and tag_name(name) is not None:
+            continue
         if name not in known:
             raise BadParameter(quoted(name), f"no such parameter. This route takes {', '.join(sorted(known))}.")
         if not known[name] and len(request.query_params.getlist(name)) > 1:

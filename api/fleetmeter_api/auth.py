@@ -15,7 +15,8 @@ from fastapi.dependencies.models import Dependant
 
 from fleetmeter_control.policy import policy_in
 from fleetmeter_core.events.admission import Role
-from fleetmeter_core.events.registry import control_types
+from fleetmeter_core.events.finance import Billing
+from fleetmeter_core.events.registry import CONTROL_TYPES
 from fleetmeter_core.keys import check_may_listen, refuse_web_pages
 from fleetmeter_core.policy import Holder, Policy
 from fleetmeter_core.refusal import Refusal
@@ -50,7 +51,7 @@ async def guard(request: Request) -> None:
     declared = set(_dependencies(request.scope["route"].dependant))
     if public in declared:
         return
-    policy = await run_in_threadpool(current_policy, request.app.state.ledger)
+    policy, request.state.billing = await run_in_threadpool(_policy_and_billing, request.app.state.ledger)
     try:
         holder = holder_of(request, policy)
     except Refusal as refusal:
@@ -77,17 +78,22 @@ def confine(viewer: Holder, tenant: str | None) -> str | None:
     return viewer.tenant or tenant
 
 
+def holds_control_events(body: bytes) -> bool:
+    return _control_event_pattern().search(body) is not None
+
+
 def check_may_send(sender: Holder, body: bytes) -> None:
-    if sender.role != "admin" and _control_event_pattern().search(body):
+    if sender.role != "admin" and holds_control_events(body):
         raise HTTPException(403, "Only an admin key may send control events. Nothing in this request was kept.")
 
 
 def check_listening(host: str, ledger: Ledger) -> None:
-    check_may_listen(host, keyed=current_policy(ledger).keyed)
+    check_may_listen(host, keyed=policy_in(ledger.snapshot()).keyed)
 
 
-def current_policy(ledger: Ledger) -> Policy:
-    return policy_in(ledger.snapshot())
+def _policy_and_billing(ledger: Ledger) -> tuple[Policy, Billing]:
+    snapshot = ledger.snapshot()
+    return policy_in(snapshot), snapshot.billing
 
 
 def _dependencies(dependant: Dependant) -> Iterator[Any]:
@@ -107,4 +113,4 @@ def _control_event_pattern() -> re.Pattern[bytes]:
     def spellings(word: str) -> str:
         return "".join(rf"(?:{re.escape(letter)}|\\u(?i:{ord(letter):04x}))" for letter in word)
 
-    return re.compile(rf'"{spellings("type")}"\s*:\s*"(?:{"|".join(map(spellings, control_types()))})"'.encode())
+    return re.compile(rf'"{spellings("type")}"\s*:\s*"(?:{"|".join(map(spellings, CONTROL_TYPES))})"'.encode())

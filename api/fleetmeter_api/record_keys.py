@@ -5,8 +5,8 @@ from io import BytesIO
 
 import msgspec
 
-from fleetmeter_core.events.registry import control_types
-from fleetmeter_core.events.traffic import Name
+from fleetmeter_core.events.fields import Name
+from fleetmeter_core.events.registry import CONTROL_TYPES
 from fleetmeter_core.records import CONTROL_KEY, Record
 
 # For lines that the stream will reject, and for a spool that no Kafka reads.
@@ -25,7 +25,6 @@ _decode = msgspec.json.Decoder(_KeyFields).decode
 
 def keyed_records(body: bytes) -> list[Record]:
     """One record for each key. A timing goes with the call of its id, wherever in the body that is."""
-    controls = set(control_types())
     lines: dict[str, bytearray] = defaultdict(bytearray)
     key_of_call: dict[str, str] = {}
     early_timings: list[tuple[str, bytes]] = []
@@ -34,7 +33,7 @@ def keyed_records(body: bytes) -> list[Record]:
             line = _decode(text)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             line = _KeyFields()
-        key = CONTROL_KEY if line.type in controls else line.credential or line.node or UNKEYED
+        key = CONTROL_KEY if line.type in CONTROL_TYPES else line.credential or line.node or UNKEYED
         if line.type == "call":
             key_of_call[line.id] = key
         elif line.type == "timing":

@@ -7,12 +7,13 @@ import pyarrow as pa
 from pydantic import BaseModel, Field, create_model
 
 from fleetmeter_api.answers import Money, Rows
-from fleetmeter_core.events.traffic import Outcome
+from fleetmeter_api.filters import value_type
+from fleetmeter_core.dimensions import DIMENSIONS
 from fleetmeter_warehouse.catalog import views
 from fleetmeter_warehouse.kinds import call
 from fleetmeter_warehouse.reports.speed import PERCENTS
 from fleetmeter_warehouse.rollups import FIGURES
-from fleetmeter_warehouse.schema import MONEY, TIME
+from fleetmeter_warehouse.schema import MONEY, TAGS, TIME
 
 _TYPES: dict[pa.DataType, Any] = {
     pa.string(): str,
@@ -21,20 +22,28 @@ _TYPES: dict[pa.DataType, Any] = {
     pa.bool_(): bool,
     TIME: datetime,
     MONEY: Money,
+    TAGS: dict[str, str],
 }
 _TYPICAL = {"queued_ms": 3.1, "first_token_ms": 212.0, "prompt_tps": 1830.0, "decode_tps": 41.7}
 
 
-class Group(BaseModel):
-    """A row has only those of these that `bucket` and `by` ask for."""
+def _dimension_fields() -> dict[str, Any]:
+    comments = views()["calls"].column_comments
+    return {
+        name: (value_type(dimension) | None, Field(None, description=comments[name], examples=[dimension.example]))
+        for name, dimension in DIMENSIONS.items()
+    }
 
+
+Dimensions: Any = create_model(
+    "Dimensions",
+    __doc__="A row has only the dimensions that `by` asks for. A tag's is named as it is there, such as `tag.project`.",
+    **_dimension_fields(),
+)
+
+
+class Group(Dimensions):  # type: ignore[misc]
     bucket: datetime | None = Field(None, description="The bucket's start", examples=["2026-12-01T00:00:00+01:00"])
-    tenant: str | None = Field(None, examples=["acme"])
-    job: str | None = Field(None, examples=["nightly-review"])
-    node: str | None = Field(None, examples=["gpu-1"])
-    provider: str | None = Field(None, examples=["local"])
-    model: str | None = Field(None, examples=["qwen3-coder"])
-    outcome: Outcome | None = None
 
 
 class UsageTotal(BaseModel):

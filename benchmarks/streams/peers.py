@@ -12,9 +12,9 @@ from pathlib import Path
 
 from benchmarks import traffic
 from benchmarks.streams.topic import contend, fill
-from fleetmeter_core.events.traffic import encode_lines
+from fleetmeter_core.events.fields import encode_lines
 from fleetmeter_core.settings import Settings
-from fleetmeter_streams.step import Step
+from fleetmeter_streams.step import Sender, Step
 from tests.support.processes import run
 from tests.support.services import Broker
 from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached
@@ -45,13 +45,15 @@ def race(task, folder, names, rounds):
         script, windows = CONTENDERS[name]
         output = folder / f"{task['topic']}-{turn}"
         if name == "Fleetmeter":
-            Step(Settings(data=str(output))).store([encode_lines(traffic.PRICES)], "benchmark")
+            Step(Settings(data=str(output))).store([encode_lines(traffic.PRICES)], Sender.named("benchmark"))
         result = contend(
             script, task, output, python=sys.executable if windows is None else peers_python(), windows=windows
         )
         rates[name].append(task["calls"] / result["cpu_s"])
-        if "with_packing_cpu_s" in result:
-            rates["Fleetmeter, with the compaction that follows"].append(task["calls"] / result["with_packing_cpu_s"])
+        if "with_compaction_cpu_s" in result:
+            rates["Fleetmeter, with the compaction that follows"].append(
+                task["calls"] / result["with_compaction_cpu_s"]
+            )
         if "totals" in result:
             totals.add(tuple(result["totals"]))
         if len(totals) > 1:

@@ -22,7 +22,7 @@ cpu_s = time.process_time() - started_cpu_s
 step.settle()
 result = {
     "cpu_s": cpu_s,
-    "with_packing_cpu_s": time.process_time() - started_cpu_s,
+    "with_compaction_cpu_s": time.process_time() - started_cpu_s,
     "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
 }
 with connect(step.ledger.snapshot()) as books:

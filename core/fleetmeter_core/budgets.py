@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 from fleetmeter_core.coordination import TokenBound
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.admission import Budget, Period
+from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.price_book import PriceBook, Quantities, Scope, cost_picos, rates_for
 
 # For a model whose context window neither its server nor an admin has given.
@@ -45,7 +46,7 @@ def periods_of(account: Account, day: date) -> Iterator[BudgetPeriod]:
     yield BudgetPeriod(*account, "day", day)
 
 
-def period_of(budget: Budget, today: date) -> BudgetPeriod:
+def period_of(budget: SpendLimit, today: date) -> BudgetPeriod:
     return next(period for period in periods_of(Account(budget.tenant, budget.job), today) if period.per == budget.per)
 
 
@@ -54,14 +55,14 @@ def is_long_past(period: BudgetPeriod, today: date) -> bool:
     return period.first_day is not None and (today - period.first_day).days > (32 if period.per == "month" else 1)
 
 
-def resets_at(budget: Budget, today: date, zone: ZoneInfo) -> datetime | None:
+def resets_at(budget: SpendLimit, today: date, zone: ZoneInfo) -> datetime | None:
     if budget.per == "total":
         return None
     next_month = (today.replace(day=1) + timedelta(days=31)).replace(day=1)
     return datetime.combine(today + timedelta(days=1) if budget.per == "day" else next_month, time(), zone)
 
 
-def name_of(budget: Budget) -> str:
+def name_of(budget: Budget | SpendLimit) -> str:
     owner = f"tenant {budget.tenant}" if budget.job is None else f"job {budget.job} of tenant {budget.tenant}"
     return f"{_ADJECTIVES[budget.per]} budget of {owner}"
 

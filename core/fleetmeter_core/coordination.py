@@ -7,7 +7,8 @@ from msgspec import Meta
 
 from fleetmeter_core.aimd import Cap
 from fleetmeter_core.deployments import Deployment
-from fleetmeter_core.events.traffic import Call, Count, Name, Tokens
+from fleetmeter_core.events.fields import Count, Name, Tokens
+from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.settings.admission import HttpUrl
 

@@ -8,7 +8,6 @@ from functools import lru_cache
 
 from fleetmeter_core.addresses import is_loopback
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events.admission import Key, Role
 from fleetmeter_core.refusal import Refusal
 
 # Names in lower case.
@@ -18,11 +17,10 @@ Headers = Mapping[bytes, bytes]
 _FIXED_HOST = re.compile(rb"([\d.]+|\[[\da-f:.]+\]|([\w-]+\.)*localhost\.?|host\.docker\.internal)(:\d+)?", re.I)
 
 
-def mint_key(role: Role, *, tenant: str | None = None, name: str | None = None) -> tuple[Key, str]:
-    """A new key's event, and its secret. The secret starts with the id, so a leaked one shows what to revoke."""
+def mint_secret() -> tuple[str, str]:
+    """A new key's id and its secret. The secret starts with the id, so a leaked one shows what to revoke."""
     key_id = f"fm_{secrets.token_hex(5)}"
-    secret = f"{key_id}_{secrets.token_hex(24)}"
-    return Key(id=key_id, role=role, tenant=tenant, name=name, digest=digest_of(secret.encode())), secret
+    return key_id, f"{key_id}_{secrets.token_hex(24)}"
 
 
 def digest_of(secret: bytes) -> str:

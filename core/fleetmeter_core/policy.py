@@ -3,19 +3,19 @@
 import hashlib
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from decimal import Decimal
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import msgspec
 
 from fleetmeter_core.deployments import Deployment
-from fleetmeter_core.events.admission import Budget, DataRule, Key, KeyRevocation, Role
-from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.admission import Budget, DataRule, Key, KeyRevocation, Period, Role
 from fleetmeter_core.events.prices import Price
+from fleetmeter_core.history import Control, latest
 from fleetmeter_core.keys import Headers, digest_of, presented_secrets
+from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.refusal import Refusal
-
-Control = TypeVar("Control", bound=ControlEvent)
 
 
 class ControlSource(Protocol):
@@ -28,6 +28,22 @@ class Holder(msgspec.Struct, frozen=True):
 
     role: Role
     tenant: str | None = None
+    key_id: str | None = None
+    user: str | None = None
+    tags: dict[str, str] | None = None
+
+
+class SpendLimit(msgspec.Struct, frozen=True):
+    """A budget that is in force."""
+
+    tenant: str
+    job: str | None
+    per: Period
+    limit: Decimal
+
+    @property
+    def limit_picos(self) -> int:
+        return to_picos(self.limit)
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -41,7 +57,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     # It stays true when the last key is revoked: that must not open the doors.
     keyed: bool = False
     holders_by_digest: dict[str, Holder] = {}
-    budgets_by_tenant: dict[str, list[Budget]] = {}
+    budgets_by_tenant: dict[str, list[SpendLimit]] = {}
     providers_by_tenant: dict[str, tuple[str, ...]] = {}
     descriptions_by_provider: dict[str, dict[str, Description]] = {}
 
@@ -50,7 +66,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
 
     @property
-    def budgets(self) -> list[Budget]:
+    def budgets(self) -> list[SpendLimit]:
         return [budget for budgets in self.budgets_by_tenant.values() for budget in budgets]
 
     def holder(self, headers: Headers) -> Holder:
@@ -62,7 +78,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             raise Refusal(401, "invalid_api_key", "This is not a Fleetmeter key, or it has been revoked.")
         raise Refusal(401, "missing_api_key", "A Fleetmeter key is needed. Send it as `Authorization: Bearer KEY`.")
 
-    def budgets_for(self, tenant: str, job: str | None) -> list[Budget]:
+    def budgets_for(self, tenant: str, job: str | None) -> list[SpendLimit]:
         return [budget for budget in self.budgets_by_tenant.get(tenant, ()) if budget.job in (None, job)]
 
     def allows(self, tenant: str, deployment: Deployment) -> bool:
@@ -88,14 +104,20 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 def policy_of(source: ControlSource) -> Policy:
     keys = source.controls(Key)
     revoked = {revocation.key_id for revocation in source.controls(KeyRevocation)}
-    budgets: dict[str, list[Budget]] = {}
-    for budget in {(budget.tenant, budget.job, budget.per): budget for budget in source.controls(Budget)}.values():
+    budgets: dict[str, list[SpendLimit]] = {}
+    for budget in latest(source.controls(Budget)).values():
         if budget.limit is not None:
-            budgets.setdefault(budget.tenant, []).append(budget)
-    rules = {rule.tenant: rule.providers for rule in source.controls(DataRule)}
+            budgets.setdefault(budget.tenant, []).append(
+                SpendLimit(budget.tenant, budget.job, budget.per, budget.limit)
+            )
+    rules = {rule.tenant: rule.providers for rule in latest(source.controls(DataRule)).values()}
     return Policy(
         keyed=bool(keys),
-        holders_by_digest={key.digest: Holder(key.role, key.tenant) for key in keys if key.id not in revoked},
+        holders_by_digest={
+            key.digest: Holder(key.role, key.tenant, key.id, key.user, key.tags)
+            for key in keys
+            if key.id not in revoked
+        },
         budgets_by_tenant=budgets,
         providers_by_tenant={tenant: providers for tenant, providers in rules.items() if providers is not None},
         descriptions_by_provider=_descriptions(source.controls(Price)),

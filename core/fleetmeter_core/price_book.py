@@ -3,8 +3,6 @@
 Costs are whole picos, the 10^-12 part of the currency's unit, so that no float ever holds money.
 """
 
-from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -13,6 +11,7 @@ from typing import Any, NamedTuple
 from fleetmeter_core.events.control import MONEY_PLACES
 from fleetmeter_core.events.prices import TOKEN_RATES, Price
 from fleetmeter_core.events.traffic import LOCAL_PROVIDER, UNSERVED_OUTCOMES, Call
+from fleetmeter_core.history import record_at, timelines
 
 MILLION = 1_000_000
 
@@ -73,20 +72,19 @@ class Scope(NamedTuple):
     tenant: str | None = None
     node: str | None = None
 
+    @property
+    def text(self) -> str:
+        tenant, node = f" for {self.tenant}" * bool(self.tenant), f" on {self.node}" * bool(self.node)
+        return f"{self.provider}/{self.model}{tenant}{node}"
+
 
 class PriceBook:
     def __init__(self, prices: Iterable[Price]) -> None:
-        standing: dict[Scope, dict[datetime, Price]] = defaultdict(dict)
-        for price in sorted(prices, key=lambda price: (price.valid_from, price.set_at, price.id)):
-            standing[Scope(price.provider, price.model, price.tenant, price.node)][price.valid_from] = price
-        # Each scope's records, oldest first, less those that a correction replaced.
-        self.histories = {scope: list(history.values()) for scope, history in standing.items()}
+        self.histories = {Scope(*subject): timeline for subject, timeline in timelines(prices).items()}
 
     def record_at(self, scope: Scope, at: datetime) -> Price | None:
         """The record of exactly this scope that holds at `at`, with or without rates."""
-        history = self.histories.get(scope, [])
-        count = bisect_right(history, at, key=lambda price: price.valid_from)
-        return history[count - 1] if count else None
+        return record_at(self.histories.get(scope, []), at)
 
     def price_at(self, scope: Scope, at: datetime) -> Price | None:
         """The most specific price wins: tenant and node, tenant, node, neither."""

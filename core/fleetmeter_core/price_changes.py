@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from fleetmeter_core.events.prices import RATES, TOKEN_RATES, Price, Tier
+from fleetmeter_core.history import began_when_made
 from fleetmeter_core.price_book import PriceBook, Scope
 
 _CHARGING_FIELDS = (*RATES, "tiers")
@@ -80,8 +81,10 @@ def _revised(change: PriceChange, start: datetime, book: PriceBook) -> Iterator[
     yield record
     following = {*borrowed, *stated}
     for price in takewhile(lambda price: not (change.fills_gap and price.has_rates), later):
-        following &= set(price.kept)
-        yield _record(scope, price.valid_from, _values(price, _FIELDS) | _values(record, following), price.kept)
+        # A record that lies ahead only because a clock was fast must not undo a change that is made after it.
+        kept = _FIELDS if change.valid_from is None and began_when_made(price) else price.kept
+        following &= set(kept)
+        yield _record(scope, price.valid_from, _values(price, _FIELDS) | _values(record, following), kept)
 
 
 def _with_tier(change: PriceChange, tiers: tuple[Tier, ...]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""Counts and amounts in a sentence."""
+"""Counts, amounts and names, as people write them."""
 
+import re
 from decimal import Decimal
 
 
@@ -11,3 +12,8 @@ def money_text(amount: Decimal, *, signed: bool = False) -> str:
     """Cents, and further places only where they are not zero."""
     whole, _, places = f"{amount:{'+' * signed},f}".partition(".")
     return f"{whole}.{places.rstrip('0'):0<2}"
+
+
+def spelling(name: str) -> str:
+    """What `Input Tokens`, `inputTokens` and `input_tokens` have in common."""
+    return re.sub(r"[\W_]+", "", name).casefold()

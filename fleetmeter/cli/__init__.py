@@ -10,6 +10,7 @@ import click
 
 from fleetmeter.cli import commands
 from fleetmeter.cli.options import common_options
+from fleetmeter.cli.output import harmless_lines
 from fleetmeter_core.errors import FleetmeterError
 
 _SERVICES = ("api", "demo", "proxy", "up", "worker")
@@ -37,7 +38,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except FleetmeterError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(harmless_lines(str(error))) from error
         except BrokenPipeError:
             raise
         except OSError as error:

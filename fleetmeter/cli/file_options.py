@@ -32,14 +32,15 @@ def file_options(function: Command) -> Command:
     @click.option("--sheet", help="A workbook's sheet.  [default: the one with the columns]")
     @functools.wraps(function)
     def run(settings: "Settings", file: Path, tz: str | None, **options: Any) -> Any:
+        from fleetmeter.ledgers import billing_of
         from fleetmeter_producers.imports.cells import Conventions
         from fleetmeter_producers.imports.fields import Layout
         from fleetmeter_producers.imports.source import Source
         from fleetmeter_warehouse.reports.ranges import parse_zone
 
-        take = options.pop
-        zone = parse_zone(tz or settings.billing.timezone)
-        conventions = Conventions(zone, take("time_format"), take("decimal_mark"), currency=settings.billing.currency)
+        take, billing = options.pop, billing_of(settings)
+        zone = parse_zone(tz or billing.timezone)
+        conventions = Conventions(zone, take("time_format"), take("decimal_mark"), currency=billing.currency)
         source = Source(file, take("encoding"), take("sheet"))
         layout = Layout(conventions, take("mapped"), take("constants"))
         return function(settings, source=source, layout=layout, **options)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -32,22 +32,20 @@ format_option = click.option(
 )
 
 
-def range_options(since: str | None = None) -> Callable[[Command], Command]:
-    """--since, --until and --tz, which the command gets as `period`. It goes right below `with_settings`."""
+def ranged_report(function: Command) -> Command:
+    """Adds --since, --until and --tz. The command gets a `Reader` and that `period`. It goes below `with_settings`."""
 
-    def decorate(function: Command) -> Command:
-        @click.option("--since", default=since, show_default=True, metavar="WHEN", help="A date, a time, or 168h.")
-        @click.option("--until", metavar="WHEN", help="Where the range ends, itself not included.")
-        @click.option("--tz", metavar="ZONE", help="Such as Europe/Budapest.  [default: the billing zone]")
-        @functools.wraps(function)
-        def run(settings: Settings, since: str | None, until: str | None, tz: str | None, **options: Any) -> Any:
-            from fleetmeter_warehouse.reports.ranges import parse_range
+    @click.option("--since", metavar="WHEN", help="A date, a time, or 168h.")
+    @click.option("--until", metavar="WHEN", help="Where the range ends, itself not included.")
+    @click.option("--tz", metavar="ZONE", help="Such as Europe/Budapest.  [default: the billing zone]")
+    @functools.wraps(function)
+    def run(settings: Settings, since: str | None, until: str | None, tz: str | None, **options: Any) -> Any:
+        from fleetmeter_warehouse.reports.ranges import parse_range
 
-            return function(settings, period=parse_range(since, until, tz or settings.billing.timezone), **options)
+        with reading(settings) as reader:
+            return function(reader, period=parse_range(since, until, tz or reader.snapshot.billing.timezone), **options)
 
-        return run
-
-    return decorate
+    return run
 
 
 @contextlib.contextmanager

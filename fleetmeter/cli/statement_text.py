@@ -2,16 +2,17 @@
 
 from fleetmeter.cli.output import harmless
 from fleetmeter_core.events.finance import Figures
+from fleetmeter_warehouse.reports.statements.breakdown import Breakdown
 from fleetmeter_warehouse.reports.statements.cents import scaled
-from fleetmeter_warehouse.reports.statements.rows import Idle, shown_lines
-from fleetmeter_warehouse.reports.statements.statement import Statement
+from fleetmeter_warehouse.reports.statements.rows import Idle, shown_parts
 
 
-def statement_text(statement: Statement, idle: Idle = "line", tenant: str | None = None) -> str:
-    closing, lines = statement.closing, list(shown_lines(statement, idle, tenant))
+def statement_text(breakdown: Breakdown, idle: Idle = "line", *, filtered: bool = False) -> str:
+    statement, lines = breakdown.statement, [part.line for part in shown_parts(breakdown, idle)]
+    closing = statement.closing
     state = f"{closing.month} ({closing.timezone}) is {'closed' if statement.closed else 'open'}"
     if not lines:
-        return harmless(f"{state}, and has no lines{f' for tenant {tenant}' if tenant else ''}.")
+        return harmless(f"{state}, and has no lines{' that pass the filters' * filtered}.")
     total = Figures(*map(sum, zip(*(line.figures for line in lines), strict=True)))
 
     def money(cents: int) -> str:

@@ -20,12 +20,13 @@ from fleetmeter.cli.usage_text import usage_text
 from fleetmeter.config import read_settings
 from fleetmeter.runtime.signals import stop_on_signals
 from fleetmeter.runtime.supervisor import ServiceUrls, supervised
-from fleetmeter_control.operations.store import Writer
+from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.simulated import SimulatedServer, agents
 from fleetmeter_producers.simulated.fleet import GATEWAY, SERVERS, DemoServer
 from fleetmeter_producers.simulated.history import history
+from fleetmeter_streams.step import Sender
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.reports.ranges import TimeRange
 
@@ -66,10 +67,10 @@ async def _run(folder: Path, ports: tuple[int, int], stop: threading.Event, *, t
 
 
 def _seed(settings: Settings) -> Ledger:
-    with Writer(settings) as writer:
-        writer.store(history(datetime.now(UTC)), "demo")
-    click.echo(f"Stored a week of history: {_count_calls(writer.step.ledger):,} calls.")
-    return writer.step.ledger
+    with LedgerWriter(settings, "demo") as writer:
+        writer.store_records(history(datetime.now(UTC)), Sender.named("demo"))
+    click.echo(f"Stored a week of history: {_count_calls(writer.ledger):,} calls.")
+    return writer.ledger
 
 
 @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""Folds the whole fleet's remote calls and throttles into one cap for each credential."""
+"""Stage 6: folds the whole fleet's remote calls and throttles into one cap for each credential."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core import aimd
-from fleetmeter_core.events.traffic import CLOCK_LEAD_MAX
+from fleetmeter_core.events.fields import CLOCK_LEAD_MAX
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import MICROSECOND, from_microseconds
 from fleetmeter_warehouse.caps import Standing, standing_after, standing_caps
 from fleetmeter_warehouse.columns import flags, integers
-from fleetmeter_warehouse.kinds import call, throttle
+from fleetmeter_warehouse.kinds import all_kinds, call
 from fleetmeter_warehouse.kinds.cap import KIND, STATE_COLUMNS
 from fleetmeter_warehouse.ledger import DataFile, Snapshot, by_day
 from fleetmeter_warehouse.schema import Kind
@@ -38,6 +38,7 @@ def fold_caps(snapshot: Snapshot, calls: pa.Table, throttles: pa.Table, rule: Ai
 def refold_caps(snapshot: Snapshot, rule: AimdSettings) -> pa.Table | None:
     """All rows of kind `cap`, derived anew from the stored calls and throttles, a day at a time."""
     calls, throttles = by_day(snapshot.files("call")), by_day(snapshot.files("throttle"))
+    throttle = all_kinds()["throttle"]
     standing: dict[str, Standing] = {}
     rows: list[dict[str, Any]] = []
 
@@ -49,7 +50,7 @@ def refold_caps(snapshot: Snapshot, rule: AimdSettings) -> pa.Table | None:
         lowest = min([rule.start, *(stands.cap.calls_max for stands in standing.values())])
         if day in throttles or lowest < rule.cap_max:
             day_calls = read(call.KIND, calls.get(day, []), ["credential", "outcome", "ended_at"])
-            day_throttles = read(throttle.KIND, throttles.get(day, []), throttle.KIND.schema.names)
+            day_throttles = read(throttle, throttles.get(day, []), throttle.schema.names)
             day_rows = _fold(standing, day_calls, day_throttles, rule)
             standing = standing_after(standing, day_rows)
             rows += day_rows

@@ -1,53 +1,44 @@
-"""Records to columns. A line that cannot be used is set aside, and its neighbours go on."""
+"""Stage 1: records to columns. A line that cannot be used is set aside, and its neighbours go on."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 from io import BytesIO
-from operator import or_
 from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
 
+from fleetmeter_core.dimensions import LABELS
 from fleetmeter_core.events.control import ControlEvent
-from fleetmeter_core.events.registry import control_types
-from fleetmeter_core.events.traffic import Call, Event, Throttle, Timing
+from fleetmeter_core.events.fields import Event, type_name
+from fleetmeter_core.events.kind import EventKind
+from fleetmeter_core.events.registry import EVENT_KINDS, decode_event
+from fleetmeter_core.events.traffic import CALL
 from fleetmeter_streams.gather import Columns, SeparatorInName
-from fleetmeter_streams.rejects import known_fields, why_undecodable
-from fleetmeter_warehouse.kinds import throttle
-from fleetmeter_warehouse.kinds.call import CALL_COLUMNS, TIMING_COLUMNS
+from fleetmeter_streams.rejects import LINE, Unusable, faulty_field, known_fields, why_undecodable
+from fleetmeter_warehouse.schema import sent_columns
 
-# The column that holds each row's place among all the lines of the batch.
-LINE = "line"
 # Past this many in one record, unreadable lines are only counted: a record of rubbish must not fill the memory.
 REJECTS_PER_RECORD_MAX = 10_000
-
 # Events become columns while they are still in the processor's cache, which is twice as fast as all at the end.
 _LINES_PER_PASS = 1_000
 _EVENT_BYTES_MIN = len(b'{"type":"timing","id":"1"}')
-_CALL_SCHEMA = pa.schema([*CALL_COLUMNS, *TIMING_COLUMNS, (LINE, pa.int64())])
-_THROTTLE_SCHEMA = pa.schema([*throttle.KIND.schema, (LINE, pa.int64())])
-_NO_TIMING = Timing(id="")
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-_decode = msgspec.json.Decoder[Any](reduce(or_, (Call, Timing, Throttle, *control_types().values()))).decode
-
-# Calls, after their lines and before their timings.
-_Calls = tuple[list[int], list[Call], list[Timing]]
-
-
-class Unusable(NamedTuple):
-    line: int
-    reason: str
-    fields: str | None
+_SCHEMAS = {kind: pa.schema([*sent_columns(kind), (LINE, pa.int64())]) for kind in EVENT_KINDS}
+_KIND_OF_EVENT = {kind.event: kind for kind in EVENT_KINDS}
+_KIND_OF_DETAIL = {kind.detail: kind for kind in EVENT_KINDS if kind.detail}
+# Stands in where an event came without its detail, and gives nulls.
+_NO_DETAIL = {kind: detail(id="") for detail, kind in _KIND_OF_DETAIL.items()}
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 @dataclass
 class Batch:
-    calls: pa.Table
-    throttles: pa.Table
+    # Each kind's events, with the column LINE.
+    events: dict[EventKind, pa.Table]
     controls: list[tuple[int, ControlEvent]]
     unusable: list[Unusable]
     # The batch's line at which each record starts.
@@ -61,30 +52,34 @@ class Batch:
 
 def decode(records: Sequence[bytes]) -> Batch:
     try:
-        return _Reader().read(records, any_names=False)
+        return _Decoder().read(records, any_names=False)
     except SeparatorInName:
-        return _Reader().read(records, any_names=True)
+        return _Decoder().read(records, any_names=True)
+
+
+class _Found(NamedTuple):
+    """Events of one kind, each with its line and, if the kind has them, its detail."""
+
+    lines: list[int]
+    events: list[Any]
+    details: list[Any]
 
 
 @dataclass
-class _Reader:
-    throttles: list[Throttle] = field(default_factory=list)
-    throttle_lines: list[int] = field(default_factory=list)
+class _Decoder:
     controls: list[tuple[int, ControlEvent]] = field(default_factory=list)
     unusable: list[Unusable] = field(default_factory=list)
     record_starts: list[int] = field(default_factory=list)
 
     def read(self, records: Sequence[bytes], *, any_names: bool) -> Batch:
-        calls = Columns(_CALL_SCHEMA, any_names=any_names)
+        columns = {kind: Columns(schema, any_names=any_names) for kind, schema in _SCHEMAS.items()}
         for events, start, record_starts in self._passes(records):
             self.record_starts += record_starts
-            lines, new_calls, timings = _in_pairs(events, start, record_starts) or self._sort_out(
-                events, start, set(record_starts)
-            )
-            calls.add({LINE: lines}, new_calls, timings)
-        throttles = Columns(_THROTTLE_SCHEMA, any_names=any_names)
-        throttles.add({LINE: self.throttle_lines}, self.throttles)
-        return Batch(calls.table(), throttles.table(), self.controls, self.unusable, self.record_starts)
+            by_kind = _in_pairs(events, start, record_starts) or self._sort_by_kind(events, start, set(record_starts))
+            for kind, found in by_kind.items():
+                columns[kind].add({LINE: found.lines}, found.events, found.details)
+        tables = {kind: gathered.table() for kind, gathered in columns.items()}
+        return Batch(tables, self.controls, self.unusable, self.record_starts)
 
     def _passes(self, records: Sequence[bytes]) -> Iterator[tuple[list[Any], int, list[int]]]:
         """The events of a few records at a time, with the line of the first and those at which the records start."""
@@ -94,7 +89,7 @@ class _Reader:
         for record in records:
             record_starts.append(line)
             try:
-                events += map(_decode, BytesIO(record))
+                events += map(decode_event, BytesIO(record))
             except _UNDECODABLE:
                 events[line - start :] = self._decode_each(record, line)
             line = start + len(events)
@@ -113,70 +108,88 @@ class _Reader:
                 events.append(None)
                 continue
             try:
-                events.append(None if text.isspace() else _decode(text))
+                events.append(None if text.isspace() else decode_event(text))
             except _UNDECODABLE as error:
-                failures += 1
+                call, failures = _without_bad_labels(text, error), failures + 1
                 if failures <= REJECTS_PER_RECORD_MAX:
-                    self.unusable.append(Unusable(start + len(events), why_undecodable(error), known_fields(text)))
-                events.append(None)
+                    reason = why_undecodable(error) + ". The call was stored without that label" * bool(call)
+                    self.unusable.append(Unusable(start + len(events), reason, known_fields(text), bool(call)))
+                events.append(call)
         if failures > REJECTS_PER_RECORD_MAX:
             reason = f"{failures - REJECTS_PER_RECORD_MAX} more lines up to this one could not be read"
             self.unusable.append(Unusable(start + len(events) - 1, reason, None))
         return events
 
-    def _sort_out(self, events: list[Any], start: int, record_starts: set[int]) -> _Calls:
-        """Keep the other events, and return the calls."""
-        lines: list[int] = []
-        calls: list[Call] = []
-        timings: list[Timing] = []
-        strays: list[tuple[int, Timing]] = []
+    def _sort_by_kind(self, events: list[Any], start: int, record_starts: set[int]) -> dict[EventKind, _Found]:
+        by_kind = {kind: _Found([], [], []) for kind in EVENT_KINDS}
+        strays: dict[EventKind, list[tuple[int, Any]]] = {}
         previous: Any = None
         for line, event in enumerate(events, start):
-            if type(event) is Call:
-                lines.append(line)
-                calls.append(event)
-                timings.append(_NO_TIMING)
-            elif type(event) is Timing:
-                if type(previous) is Call and previous.id == event.id and line not in record_starts:
-                    timings[-1] = event
+            if kind := _KIND_OF_EVENT.get(type(event)):
+                found = by_kind[kind]
+                found.lines.append(line)
+                found.events.append(event)
+                if kind.detail:
+                    found.details.append(_NO_DETAIL[kind])
+            elif kind := _KIND_OF_DETAIL.get(type(event)):
+                if type(previous) is kind.event and previous.id == event.id and line not in record_starts:  # type: ignore[attr-defined]
+                    by_kind[kind].details[-1] = event
                 else:
-                    strays.append((line, event))
-            elif type(event) is Throttle:
-                self.throttles.append(event)
-                self.throttle_lines.append(line)
+                    strays.setdefault(kind, []).append((line, event))
             elif event is not None:
                 self.controls.append((line, event))
             previous = event
-        if strays:
-            self._join_strays(strays, lines, calls, timings)
-        return lines, calls, timings
+        for kind, details in strays.items():
+            self._join_strays(kind, details, by_kind[kind])
+        return by_kind
 
-    def _join_strays(
-        self, strays: list[tuple[int, Timing]], lines: list[int], calls: list[Call], timings: list[Timing]
-    ) -> None:
-        """Give each timing that is not right after its call to the record's first call of that id that lacks one."""
-        record_of = partial(bisect_right, self.record_starts)
+    def _join_strays(self, kind: EventKind, strays: list[tuple[int, Any]], found: _Found) -> None:
+        """Give each detail that is not right after its event to the record's first event of that id that lacks one."""
+        record_of, details, absent = partial(bisect_right, self.record_starts), found.details, _NO_DETAIL[kind]
         rows_by_id: dict[tuple[int, str], list[int]] = {}
-        for row in reversed(range(len(calls))):
-            rows_by_id.setdefault((record_of(lines[row]), calls[row].id), []).append(row)
-        for line, timing in strays:
-            rows = rows_by_id.get((record_of(line), timing.id), [])
-            while len(rows) > 1 and timings[rows[-1]] is not _NO_TIMING:
+        for row in reversed(range(len(found.events))):
+            rows_by_id.setdefault((record_of(found.lines[row]), found.events[row].id), []).append(row)
+        for line, detail in strays:
+            rows = rows_by_id.get((record_of(line), detail.id), [])
+            while len(rows) > 1 and details[rows[-1]] is not absent:
                 rows.pop()
-            if rows and timings[rows[-1]] is _NO_TIMING:
-                timings[rows[-1]] = timing
-            elif not rows or timings[rows[-1]] != timing:
-                reason = "its call already has another timing" if rows else "no usable call in its record has its id"
-                self.unusable.append(Unusable(line, f"a stray timing: {reason}", known_fields(timing)))
+            if rows and details[rows[-1]] is absent:
+                details[rows[-1]] = detail
+            elif not rows or details[rows[-1]] != detail:
+                name = type_name(type(detail))
+                cause = (
+                    f"its {kind.name} already has another {name}"
+                    if rows
+                    else f"no usable {kind.name} in its record has its id"
+                )
+                self.unusable.append(Unusable(line, f"a stray {name}: {cause}", known_fields(detail)))
 
 
-def _in_pairs(events: list[Any], start: int, record_starts: list[int]) -> _Calls | None:
-    """The calls, if each is followed by its timing and there is nothing else, as in nearly all that proxies send."""
-    calls, timings, lines = events[::2], events[1::2], range(start, start + len(events), 2)
-    paired = (
-        {*map(type, calls)} == {Call}
-        and {*map(type, timings)} == {Timing}
-        and [call.id for call in calls] == [timing.id for timing in timings]
+def _in_pairs(events: list[Any], start: int, record_starts: list[int]) -> dict[EventKind, _Found] | None:
+    """The events, if all are of one kind and each is followed by its detail, as in nearly all that proxies send."""
+    kind = _KIND_OF_EVENT.get(type(events[0])) if events else None
+    firsts, seconds = events[::2], events[1::2]
+    if (
+        kind is not None
+        and {*map(type, firsts)} == {kind.event}
+        and {*map(type, seconds)} == {kind.detail}
+        and [event.id for event in firsts] == [detail.id for detail in seconds]
         and {line % 2 for line in record_starts} == {start % 2}
-    )
-    return (list(lines), calls, timings) if paired else None
+    ):
+        return {kind: _Found(list(range(start, start + len(events), 2)), firsts, seconds)}
+    return None
+
+
+def _without_bad_labels(text: bytes, error: Exception) -> Event | None:
+    """The call on this line, if nothing is wrong with it but labels. Its cost must not be lost for those."""
+    for _ in LABELS:
+        if (label := faulty_field(error)) not in LABELS:
+            break
+        try:
+            fields = {name: value for name, value in _decode_fields(text).items() if name != label}
+            event = decode_event(text := msgspec.json.encode(fields))
+        except _UNDECODABLE as next_error:
+            error = next_error
+        else:
+            return event if type(event) is CALL.event else None
+    return None

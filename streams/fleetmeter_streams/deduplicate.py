@@ -1,6 +1,6 @@
-"""Deduplication with no time limit: a batch's events are looked up in the ledger itself.
+"""Stage 3: tells new events from repeats, with no time limit, by looking them up in the ledger itself.
 
-An identity includes `ended_at`, so only the row groups that span one of the batch's times need be read.
+An identity includes the event's time, so only the row groups that span one of the batch's times need be read.
 """
 
 from collections.abc import Collection, Iterator
@@ -10,41 +10,58 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_streams.check import unusable_rows
-from fleetmeter_streams.decode import LINE, Unusable
+from fleetmeter_core.dimensions import LABELS
+from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.kind import EventKind
+from fleetmeter_streams.rejects import LINE, Unusable, known_fields, unusable_rows
 from fleetmeter_warehouse.columns import Flags, Integers, differ, flags, group_rows, integers
-from fleetmeter_warehouse.kinds.call import TIMING_COLUMNS
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
-from fleetmeter_warehouse.schema import Kind
-
-# A second import of a row is the same call, and cost is derived.
-_NOT_CONTENTS = ("import_id", "cost")
-_TIMING_NAMES = {column.name for column in TIMING_COLUMNS}
+from fleetmeter_warehouse.schema import detail_columns
 
 
 @dataclass
 class Sifted:
+    # For each event, whether the ledger lacks it.
     new: Flags
     repeated_lines: Integers
+    # The lines that have a stored event's identity and other contents.
     conflicts: list[Unusable]
+
+
+def sift_controls(snapshot: Snapshot, arriving: list[tuple[int, ControlEvent]]) -> Sifted:
+    types = {type(event) for _, event in arriving}
+    known = {(type(event), event.id): event for kind in types for event in snapshot.controls(kind)}
+    new, repeated, conflicts = [], [], []
+    for line, event in arriving:
+        first = known.setdefault((type(event), event.id), event)
+        new.append(first is event)
+        if first is event:
+            continue
+        if event.decision == first.decision:
+            repeated.append(line)
+        else:
+            reason = "already stored with other contents. The first was kept. To change it, send one with a new id"
+            conflicts.append(Unusable(line, reason, known_fields(event)))
+    return Sifted(np.array(new, bool), np.array(repeated, np.int64), conflicts)
 
 
 class RepeatFinder:
     """Sifts one batch's events of a kind. It remembers each file's answer, so asking again reads only new files."""
 
-    def __init__(self, kind: Kind, events: pa.Table) -> None:
+    def __init__(self, kind: EventKind, events: pa.Table) -> None:
         self.kind = kind
         self.events = events
-        self._columns = [name for name in kind.schema.names if name != "cost"]
-        self._times_us = np.sort(integers(events["ended_at"]))
+        self._columns = [name for name in events.column_names if name != LINE]
+        self._details = {column.name for column in detail_columns(kind)}
+        self._times_us = np.sort(integers(events[kind.time]))
         self._suspects: dict[str, list[pa.Table]] = {}
 
-    def sift(self, snapshot: Snapshot, voided_imports: Collection[str] = ()) -> Sifted:
+    def sift(self, snapshot: Snapshot, voided_imports: Collection[str]) -> Sifted:
         stored = [rows for file in snapshot.files(self.kind.name) for rows in self._suspects_in(snapshot, file)]
         both = pa.concat_tables([*stored, self.events.select(self._columns)])
         stored_count = len(both) - len(self.events)
         live = ~is_voided(both, voided_imports)
-        first_of_event = _first_rows(both, live)[stored_count:]
+        first_of_event = _first_rows(self.kind, both, live)[stored_count:]
         is_first = first_of_event == np.arange(stored_count, len(both))
         new = is_first & live[stored_count:]
         repeats = np.flatnonzero(~is_first & live[stored_count:])
@@ -61,13 +78,17 @@ class RepeatFinder:
         """A reason for each row whose copy is not the same as its original."""
         reasons: dict[int, str] = {}
         for name in self._columns:
-            if name in _NOT_CONTENTS:
-                continue
             copy, original = copies[name], originals[name]
+            # A second import of a row is the same call.
+            if name == "import_id" or copy.null_count == original.null_count == len(copy):
+                continue
             differing = differ(copy, original)
-            if name in _TIMING_NAMES:
-                # A call that is sent again without its timing is still the same call.
+            if name in self._details or name in LABELS:
+                # A call that is sent again without its timing or a label is still the same call.
                 differing &= flags(copy.is_valid())
+            if name in LABELS:
+                # So is one that was stored before the ledger had a column for the label.
+                differing &= flags(original.is_valid())
             for row in np.flatnonzero(differing).tolist():
                 if row not in reasons:
                     reasons[row] = (
@@ -84,24 +105,23 @@ class RepeatFinder:
         return self._suspects[file.name]
 
     def _read_suspects(self, snapshot: Snapshot, file: DataFile) -> Iterator[pa.Table]:
-        """The file's rows that have one of the batch's times and one of its ids."""
-        time_index = self.kind.schema.get_field_index("ended_at")
-        with snapshot.store.open(file) as parquet:
-            for group in range(parquet.num_row_groups):
-                span = parquet.metadata.row_group(group).column(time_index).statistics
-                if not self._has_time_within(span.min_raw, span.max_raw):
+        """The file's rows that have one of the batch's times, and one of its values in the identity's last field."""
+        key = self.kind.identity[-1]
+        with snapshot.store.open(file) as reader:
+            for group, first_us, last_us in reader.time_spans():
+                if not self._has_time_within(first_us, last_us):
                     continue
-                times_us = integers(parquet.read_row_group(group, ["ended_at"], use_threads=False)[0])
+                times_us = integers(reader.read([self.kind.time], group)[0])
                 rows = np.flatnonzero((times_us >= self._times_us[0]) & (times_us <= self._times_us[-1]))
                 rows = rows[self._has_time(times_us[rows])]
                 if not len(rows):
                     continue
-                ids = parquet.read_row_group(group, ["id"], use_threads=False)[0].take(rows)
+                keys = reader.read([key], group)[0].take(rows)
                 # The smaller side is the one to hash.
-                shared = self.events["id"].filter(pc.is_in(self.events["id"], ids))
-                rows = rows[flags(pc.is_in(ids, shared))]
+                shared = self.events[key].filter(pc.is_in(self.events[key], keys))
+                rows = rows[flags(pc.is_in(keys, shared))]
                 if len(rows):
-                    yield parquet.read_row_group(group, self._columns, use_threads=False).take(rows)
+                    yield reader.read(self._columns, group).take(rows)
 
     def _has_time(self, times_us: Integers) -> Flags:
         """Searching in order is several times faster, and mostly finds nothing."""
@@ -113,23 +133,23 @@ class RepeatFinder:
         return bool(index < len(self._times_us) and self._times_us[index] <= last_us)
 
 
-def _first_rows(events: pa.Table, live: Flags) -> Integers:
+def _first_rows(kind: EventKind, events: pa.Table, live: Flags) -> Integers:
     """For each live row, the first live one with its identity."""
-    times_us = integers(events["ended_at"])
+    times_us = integers(events[kind.time])
     in_order = np.sort(times_us)
     # Few events share a microsecond, and only those need their ids compared.
     rivals = np.flatnonzero(np.isin(times_us, in_order[1:][in_order[1:] == in_order[:-1]]) & live)
-    groups = group_rows(events["id"].take(rivals), events["node"].take(rivals), times_us[rivals])
+    groups = group_rows(*(events[name].take(rivals) for name in kind.identity), times_us[rivals])
     first_rows = np.arange(len(events))
     first_rows[rivals] = rivals[groups.first_rows[groups.of_row]]
     return first_rows
 
 
 def _shown(value: pa.Scalar) -> str:
-    return str(value) if value.is_valid else "null"
+    return str(value.as_py()) if value.is_valid else "null"
 
 
 def is_voided(events: pa.Table, voided_imports: Collection[str]) -> Flags:
-    if not voided_imports:
+    if not voided_imports or "import_id" not in events.column_names:
         return np.zeros(len(events), bool)
     return flags(pc.is_in(events["import_id"], pa.array(voided_imports, pa.string())))

@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from fleetmeter_core.events.traffic import Event
+from fleetmeter_core.events.fields import Event
 from fleetmeter_core.times import EPOCH
-from fleetmeter_warehouse.schema import TIME
+from fleetmeter_warehouse.schema import TAGS, TIME
 
 # No event may hold either: its numbers are not negative, and its names are not empty.
 _NULL_NUMBER = -(2**63)
@@ -32,6 +32,7 @@ class Columns:
     def __init__(self, schema: pa.Schema, *, any_names: bool) -> None:
         self._schema = schema
         kinds: dict[pa.DataType, type[_Column]] = {TIME: _Times, pa.string(): _Anything if any_names else _Names}
+        kinds[TAGS] = _Tags
         self._columns = {column.name: kinds.get(column.type, _Numbers)(column.type) for column in schema}
 
     def add(self, values: dict[str, list[Any]], *sides: Sequence[Event]) -> None:
@@ -79,6 +80,32 @@ class _Times(_Anything):
 
     def array(self) -> pa.Array:
         return super().array().view(TIME)
+
+
+class _Tags:
+    """Calls share few sets of tags, so each set is converted once. Its entries are put in order of name."""
+
+    def __init__(self, arrow_type: pa.DataType) -> None:
+        # Number 0 is no tags.
+        self._numbers_by_json: dict[bytes, int] = {b"null": 0, b"{}": 0}
+        self._sets: list[list[tuple[str, str]] | None] = [None]
+        self._numbers: list[int] = []
+
+    def add(self, values: list[Any]) -> None:
+        if _all_null(values):
+            self._numbers += [0] * len(values)
+            return
+        texts = msgspec.json.Encoder().encode_lines(values).splitlines()
+        for text, tags in dict(zip(texts, values, strict=True)).items():
+            if text not in self._numbers_by_json:
+                self._numbers_by_json[text] = len(self._sets)
+                self._sets.append(sorted(tags.items()))
+        self._numbers += map(self._numbers_by_json.__getitem__, texts)
+
+    def array(self) -> pa.Array:
+        if len(self._sets) == 1:
+            return pa.nulls(len(self._numbers), TAGS)
+        return pa.array(self._sets, TAGS).take(np.array(self._numbers, np.int32))
 
 
 class _Numbers:

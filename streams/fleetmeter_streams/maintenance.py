@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import pyarrow as pa
 
+from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.catalog import remove_abandoned_drafts
 from fleetmeter_warehouse.kinds import all_kinds, call
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
@@ -47,7 +49,8 @@ class Maintenance:
         change = Change(changes_rows=False)
         for files in compactions:
             kind = all_kinds()[files[0].kind]
-            change.added += snapshot.store.write(kind, _merged(snapshot, kind, files), compacted=True)
+            write = partial(rewrite_calls, snapshot.store) if kind is call.KIND else partial(snapshot.store.write, kind)
+            change.added += write(_merged(snapshot, kind, files), compacted=True)
             for file in files:
                 change.removed += snapshot.with_summaries(file) if kind is call.KIND else [file]
         # Other commits do no harm as long as they leave these files alone.
@@ -78,7 +81,7 @@ def _next_compactions(snapshot: Snapshot, *, now_ms: int) -> list[list[DataFile]
     compactions: list[list[DataFile]] = []
     rows = 0
     for kind in all_kinds().values():
-        if kind.summarize is None:
+        if not kind.is_summary:
             days = by_day(snapshot.files(kind.name)).values()
             for compaction in (compaction for files in days for compaction in compactions_due(files, now_ms=now_ms)):
                 compactions.append(compaction)

@@ -4,9 +4,9 @@ import logging
 import math
 import time
 
-from fleetmeter_core.events.traffic import CLOCK_LEAD_MAX
+from fleetmeter_core.events.fields import CLOCK_LEAD_MAX
 from fleetmeter_core.text import counted
-from fleetmeter_streams.commit import Result
+from fleetmeter_streams.pipeline import Result
 
 REPEAT_AFTER_S = 60
 _NODES_NAMED_MAX = 10

@@ -1,4 +1,4 @@
-"""The price rule of `fleetmeter_core.price_book`, over a table of calls."""
+"""Stage 4: the price rule of `fleetmeter_core.price_book`, over a table of calls."""
 
 from collections.abc import Iterable
 
@@ -20,6 +20,10 @@ PRICING_COLUMNS = (
 _NO_CHARGE = Rates(0, 0, 0, 0, 0)
 
 
+def price(calls: pa.Table, book: PriceBook) -> pa.Table:
+    return calls.append_column("cost", costs(calls, book))
+
+
 def costs(calls: pa.Table, book: PriceBook) -> pa.Array:
     """Each call's cost, null for a remote one that has no price."""
     input_tokens, ended_us = integers(calls["input_tokens"]), integers(calls["ended_at"])
@@ -29,8 +33,8 @@ def costs(calls: pa.Table, book: PriceBook) -> pa.Array:
     for scope, at_us, tokens in zip(
         scopes, ended_us[first_rows].tolist(), input_tokens[first_rows].tolist(), strict=True
     ):
-        price = book.price_at(Scope(*scope), from_microseconds(at_us))
-        rates.append(None if price is None else rates_for(price, tokens))
+        found = book.price_at(Scope(*scope), from_microseconds(at_us))
+        rates.append(None if found is None else rates_for(found, tokens))
 
     served = ~flags(pc.is_in(calls["outcome"], pa.array(UNSERVED_OUTCOMES)))
     cached, written = integers(calls["cached_tokens"]), integers(calls["cache_write_tokens"])

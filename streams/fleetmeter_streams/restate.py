@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core.events.control import ControlEvent
-from fleetmeter_core.events.prices import Price, Void
+from fleetmeter_core.events.imports import Void
+from fleetmeter_core.events.prices import Price
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_streams.deduplicate import is_voided
 from fleetmeter_streams.price import PRICING_COLUMNS, costs
+from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.columns import differ
-from fleetmeter_warehouse.kinds import call
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 
 # A thread for each, with the file in memory.
@@ -81,16 +82,9 @@ class Restatement:
         if kept.all() and not repriced.any() and not self._even_if_unchanged:
             return Restated()
         cost_change = _total(new_costs.filter(kept)) - _total(calls["cost"])
-        for name, values in _other_columns(snapshot, file, calls).items():
-            calls = calls.append_column(name, values)
-        calls = calls.drop_columns("cost").append_column("cost", new_costs)
-        added = snapshot.store.write(call.KIND, calls if kept.all() else calls.filter(kept), compacted=file.compacted)
+        calls = snapshot.store.read(file).drop_columns("cost").append_column("cost", new_costs)
+        added = rewrite_calls(snapshot.store, calls if kept.all() else calls.filter(kept), compacted=file.compacted)
         return Restated(added, snapshot.with_summaries(file), int(repriced.sum()), cost_change, int((~kept).sum()))
-
-
-def _other_columns(snapshot: Snapshot, file: DataFile, read: pa.Table) -> dict[str, pa.ChunkedArray]:
-    rest = snapshot.store.read(file, [name for name in call.KIND.schema.names if name not in read.column_names])
-    return dict(zip(rest.column_names, rest.columns, strict=True))
 
 
 def _total(amounts: pa.Array | pa.ChunkedArray) -> Decimal:

@@ -10,16 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_core.events.registry import EVENT_KINDS
 from fleetmeter_core.records import Log
 from fleetmeter_streams.deduplicate import is_voided
 from fleetmeter_streams.price import costs
 from fleetmeter_streams.restate import FILES_AT_ONCE, Rules
 from fleetmeter_streams.step import GAP_REASON
+from fleetmeter_streams.summaries import summarizers
 from fleetmeter_warehouse.columns import differ, integers
 from fleetmeter_warehouse.kinds import summary_kinds
 from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.schema import Kind
-from fleetmeter_warehouse.sql import open_duckdb, scan
+from fleetmeter_warehouse.sql import identifier, open_duckdb, scan
 
 _REBUILD = "`fleetmeter rebuild` mends this."
 
@@ -53,8 +55,8 @@ def _check_file(snapshot: Snapshot, rules: Rules, file: DataFile) -> tuple[bool,
     except (OSError, pa.ArrowException) as error:
         return False, [f"{file.path} cannot be read, and held {file.rows:,} calls: {error}"]
     found = [*_misfiled(file, calls), *_wrong_costs(file, calls, rules)]
-    for kind in summary_kinds():
-        found += _wrong_summary(snapshot, file, calls, kind)
+    for kind, summarize in summarizers(compacted=file.compacted).items():
+        found += _wrong_summary(snapshot, file, kind, summarize(calls))
     return True, found
 
 
@@ -79,19 +81,17 @@ def _wrong_costs(file: DataFile, calls: pa.Table, rules: Rules) -> Iterator[str]
         )
 
 
-def _wrong_summary(snapshot: Snapshot, file: DataFile, calls: pa.Table, kind: Kind) -> Iterator[str]:
-    assert kind.summarize is not None
+def _wrong_summary(snapshot: Snapshot, file: DataFile, kind: Kind, due: pa.Table) -> Iterator[str]:
     summary = snapshot.summary(file, kind.name)
     if summary is None:
-        if file.compacted or not kind.compacted_only:
-            yield f"{file.day}: {file.rows:,} calls are missing from {kind.name}. {_REBUILD}"
+        yield f"{file.day}: {file.rows:,} calls are missing from {kind.name}. {_REBUILD}"
         return
     try:
         stored = snapshot.store.read(summary).cast(kind.schema)
     except (OSError, pa.ArrowException) as error:
         yield f"{summary.path} cannot be read: {error}. {_REBUILD}"
         return
-    due = kind.summarize(calls).select(kind.schema.names).cast(kind.schema)
+    due = due.select(kind.schema.names).cast(kind.schema)
     if len(stored) != len(due):
         yield f"{file.day}: {kind.name} has {len(stored):,} rows where the calls give {len(due):,}. {_REBUILD}"
     elif name := next((name for name in due.column_names if not _same(stored[name], due[name])), None):
@@ -108,16 +108,18 @@ def _same(stored: pa.ChunkedArray, due: pa.ChunkedArray) -> bool:
 
 def _repeats(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:
     with open_duckdb(snapshot.store.storage) as connection:
-        for kind in ("call", "throttle"):
-            for day, files in by_day(snapshot.files(kind, since)).items():
+        for kind in EVENT_KINDS:
+            identity = ", ".join(map(identifier, (*kind.identity, kind.time)))
+            for day, files in by_day(snapshot.files(kind.name, since)).items():
                 copies = (
-                    f"SELECT id, count(*) - 1 AS extra FROM {scan(snapshot, kind, files)} GROUP BY id, node, ended_at"
+                    f"SELECT {identifier(kind.identity[-1])} AS example, count(*) - 1 AS extra "
+                    f"FROM {scan(snapshot, kind.name, files)} GROUP BY {identity}"
                 )
                 [(extra, example)] = connection.sql(
-                    f"SELECT sum(extra), min(id) FROM ({copies}) WHERE extra"
+                    f"SELECT sum(extra), min(example) FROM ({copies}) WHERE extra"
                 ).fetchall()
                 if extra:
-                    yield f"{day}: {extra:,} {kind}s are stored more than once, such as {example!r}."
+                    yield f"{day}: {extra:,} {kind.name}s are stored more than once, such as {example!r}."
 
 
 def _recorded_gaps(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:

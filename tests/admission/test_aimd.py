@@ -11,8 +11,7 @@ from fleetmeter_core.events.traffic import Call, Throttle
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_producers.proxy.admission.credential import Credential
 from fleetmeter_streams.caps import fold_caps, refold_caps
-from fleetmeter_warehouse.kinds import call as call_kind
-from fleetmeter_warehouse.kinds import throttle as throttle_kind
+from fleetmeter_warehouse.kinds import all_kinds
 from tests.support.books import Books, utc
 
 START = utc("2026-12-01T23:59:00")
@@ -115,7 +114,7 @@ class CapFiles(dict):
 
 
 def table(kind, events):
-    return pa.Table.from_pylist([msgspec.structs.asdict(event) for event in events], kind.KIND.schema)
+    return pa.Table.from_pylist([msgspec.structs.asdict(event) for event in events], all_kinds()[kind].schema)
 
 
 STEP = st.tuples(
@@ -143,7 +142,7 @@ def test_the_proxy_and_the_stream_agree_however_events_are_batched(steps, rule):
     snapshot = SimpleNamespace(store=store, files=lambda kind: list(store))
     for batch in batches:
         calls, throttles = ([event for event in reversed(batch) if type(event) is kind] for kind in (Call, Throttle))
-        if rows := fold_caps(snapshot, table(call_kind, calls), table(throttle_kind, throttles), rule):
+        if rows := fold_caps(snapshot, table("call", calls), table("throttle", throttles), rule):
             store[len(store)] = rows
     folded = [row["cap"] for rows in store.values() for row in rows.to_pylist() if row["reason"]]
     assert folded == proxy_caps([event for batch in batches for event in batch], rule)

@@ -15,16 +15,16 @@ from fleetmeter_control.coordinator.journal import ReservationJournal
 from fleetmeter_core.budgets import Account, period_of, worst_case_picos
 from fleetmeter_core.coordination import Reservation, TokenBound
 from fleetmeter_core.deployments import Deployment
-from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import Call
+from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.price_book import PriceBook, from_picos
 from fleetmeter_producers.proxy.admission.token_bound import token_bound_of
 from fleetmeter_producers.wire.formats import FORMATS
 from tests.support.books import call, price
 
 NOW = datetime.now(UTC)
-BUDGET = Budget(tenant="acme", limit=Decimal(1))
+BUDGET = SpendLimit("acme", None, "total", Decimal(1))
 # A token costs one pico.
 BOOK = PriceBook([msgspec.convert(price(per_million_output="0.000001"), Price)])
 
@@ -35,7 +35,7 @@ def balances(journal):
 
 def check(sought=(), ledger=()):
     booked = {period_of(BUDGET, NOW.date()): len(ledger)}
-    return LedgerCheck({Account("acme", None)}, booked, BOOK, set(sought), set(sought) & set(ledger))
+    return LedgerCheck({Account("acme", None)}, booked, BOOK, set(sought), set(sought) & set(ledger), ZoneInfo("UTC"))
 
 
 def test_a_reservation_lapses_unless_renewed_and_a_late_renewal_cannot_reopen_a_settled_one():

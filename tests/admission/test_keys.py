@@ -14,12 +14,13 @@ from fleetmeter_api.app import create_app
 from fleetmeter_core.coordination import HEARTBEAT_PATH, IN_FORCE_PATH, RESERVATION_PATH
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.admission import KeyRevocation
-from fleetmeter_core.keys import check_may_listen, mint_key
-from fleetmeter_core.policy import Holder
+from fleetmeter_core.events.registry import CONTROL_TYPES
+from fleetmeter_core.keys import check_may_listen
+from fleetmeter_core.policy import Holder, policy_of
 from fleetmeter_producers.proxy.admission import Admission
 from fleetmeter_streams.embedded import drain
 from fleetmeter_transport.spool import spool_partitions
-from tests.support.books import Books, call, ndjson, price, timing
+from tests.support.books import Books, call, mint_key, ndjson, price, timing
 from tests.support.fleets import budget, remote
 from tests.support.proxies import CHAT, RunningProxy, ScriptedServer, eventually, proxy_settings
 
@@ -144,11 +145,11 @@ def test_however_a_node_spells_a_control_event_none_is_stored(keyed, start):
     body = ndjson(call(), start + b',"tenant":"forged","limit":"1"}')
     assert keyed.post("/v1/events", content=body, headers=keyed.keys["node"]).status_code in (202, 403)
     drain(keyed.books.step, lambda: spool_partitions(keyed.books.settings.spool_dir))
-    assert "forged" not in auth.current_policy(keyed.books.ledger).budgets_by_tenant
+    assert "forged" not in policy_of(keyed.books.snapshot()).budgets_by_tenant
 
 
 def test_a_node_cannot_send_any_type_of_control_event():
-    for name in auth.control_types():
+    for name in CONTROL_TYPES:
         with pytest.raises(HTTPException):
             auth.check_may_send(Holder("node"), json.dumps({"type": name}).encode())
 

@@ -6,6 +6,7 @@ from fleetmeter_warehouse.reports.capacity.retries import GROUPS, retries
 from fleetmeter_warehouse.reports.capacity.size import size
 from fleetmeter_warehouse.reports.ranges import parse_range
 from fleetmeter_warehouse.reports.reader import Database, Reader
+from fleetmeter_warehouse.reports.selection import Filters, Selection
 
 
 def diagnosed(books, since=None, until=None, **filters):
@@ -15,7 +16,9 @@ def diagnosed(books, since=None, until=None, **filters):
 
 def retried(books, since=None, until=None, by=GROUPS, tenant=None):
     with Reader(Database(books.ledger)) as reader:
-        return retries(reader, parse_range(since, until, "UTC"), by, tenant).rows.to_pylist()
+        return retries(
+            reader, Selection(parse_range(since, until, "UTC"), Filters.of({"tenant": tenant and [tenant]})), by
+        ).rows.to_pylist()
 
 
 def sized(books, **question):

@@ -70,13 +70,21 @@ def test_the_tables_say_what_to_do_and_keep_names_as_text(books):
 
 
 def test_retries_has_the_documented_columns(client):
-    assert list(client.get("/v1/retries").json()["data"][0]) == [field.name for field in fields(Retries)]
+    assert list(client.get("/v1/retries").json()["data"][0]) == [
+        "model",
+        "node",
+        "tenant",
+        *(field.name for field in fields(Retries)),
+    ]
 
 
 @pytest.mark.parametrize(
     ("path", "detail"),
     [
-        ("/v1/retries?by=job", "by: 'job' is not one of model, node, tenant."),
+        (
+            "/v1/retries?by=team",
+            "by: 'team' is not one of tenant, job, user, key_id, node, upstream, provider, model, outcome, tag.NAME.",
+        ),
         ("/v1/size?agents=0", "agents: "),
         ("/v1/size?model=absent", "model: no profile or recorded calls"),
     ],

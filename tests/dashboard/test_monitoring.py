@@ -11,9 +11,8 @@ from string import Template
 import httpx
 import yaml
 
-from fleetmeter_core.keys import mint_key
 from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
-from tests.support.books import Books, call, timing
+from tests.support.books import Books, call, mint_key, timing
 from tests.support.processes import DEADLINE_S, Daemon, fleetmeter_daemon, free_port
 from tests.support.proxies import in_background
 from tests.support.services import conda_program

@@ -13,8 +13,7 @@ from playwright.sync_api import expect
 
 from fleetmeter_api.app import create_app
 from fleetmeter_api.server import listen, serve
-from fleetmeter_core.keys import mint_key
-from tests.support.books import Books, call, price, timing
+from tests.support.books import Books, call, mint_key, price, timing
 from tests.support.processes import DEADLINE_S
 
 MARKUP = "<img src=x onerror=alert(1)>"

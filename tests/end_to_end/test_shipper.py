@@ -8,11 +8,12 @@ import pytest
 from aiokafka import AIOKafkaConsumer
 from aiokafka.admin import NewTopic
 
-from fleetmeter_control.operations.store import Writer
+from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.records import CONTROL_KEY, RECORD_BYTES_MAX, Record
 from fleetmeter_core.settings.kafka import KafkaSettings
+from fleetmeter_streams.step import Sender
 from fleetmeter_transport.kafka import check_reachable
 from fleetmeter_transport.kafka.failures import explain
 from fleetmeter_transport.shipper import shipping
@@ -148,12 +149,12 @@ def test_each_way_to_be_refused_has_its_own_message(kafka_broker, monkeypatch, c
 def test_a_command_stores_at_once_and_publishes_all_but_its_rejects(kafka_site):
     site, good = kafka_site, call()
     price = Price(provider="local", model="smol", valid_from=utc("2026-01-01"))
-    with Writer(site.settings) as writer:
-        writer.store([Record("gpu-1", ndjson(b"not JSON", good))], "usage.ndjson")
-        writer.store([Record("gpu-1", ndjson(good))], "again.ndjson")
-        writer.store_events([price])
+    with LedgerWriter(site.settings, "test") as writer:
+        writer.store_records([Record("gpu-1", ndjson(b"not JSON", good))], Sender.named("usage.ndjson"))
+        writer.store_records([Record("gpu-1", ndjson(good))], Sender.named("again.ndjson"))
+        [price] = writer.store_changes([price]).controls
         with pytest.raises(FleetmeterError, match="other contents"):
-            writer.store_events(
+            writer.store_changes(
                 [msgspec.structs.replace(price, id="new"), msgspec.structs.replace(price, model="other")]
             )
     assert site.call_count() == 1

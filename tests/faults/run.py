@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from datetime import UTC, datetime
 
-from fleetmeter_control.operations.store import Writer
+from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.events.prices import Price
 from fleetmeter_streams.step import GAP_REASON
 from tests.faults.fleet import Fleet
@@ -98,8 +98,8 @@ def _set_prices(site, per_second):
     scope = {"provider": "local", "valid_from": datetime(2026, 1, 1, tzinfo=UTC)}
     by_token = {"per_million_input": PER_MILLION_INPUT, "per_million_output": PER_MILLION_OUTPUT}
     prices = [Price(model=model, **by_token, **scope) for model in ("by-token", "sim")]
-    with Writer(site.settings) as writer:
-        writer.store_events([*prices, Price(model="by-second", per_second=per_second, **scope)])
+    with LedgerWriter(site.settings, "test") as writer:
+        writer.store_changes([*prices, Price(model="by-second", per_second=per_second, **scope)])
 
 
 def _live_calls(site):

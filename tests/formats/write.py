@@ -22,13 +22,22 @@ COMMANDS = [
     "node gpu-1 --per-gpu-hour 4.40 --from 2026-11-30T10:00 --until 2026-11-30T12:00",
     "budget set --tenant a --limit 5 --per month",
     "tenant b --data local",
-    "key create --tenant a --name kept",
+    "key create --tenant a --name kept --user ada --tag project=atlas",
     "close 2026-11",
 ]
 
 
 def half_hour(call_id, tenant, start, end):
-    event = call(id=call_id, tenant=tenant, sent_at=start, ended_at=end, input_tokens=1000, output_tokens=50)
+    event = call(
+        id=call_id,
+        tenant=tenant,
+        sent_at=start,
+        ended_at=end,
+        input_tokens=1000,
+        output_tokens=50,
+        user="ada",
+        tags={"env": "prod"},
+    )
     return event, timing(event, queued_ms=3.1, decode_tps=41.7)
 
 
@@ -47,7 +56,7 @@ def write(folder):
     maintenance.QUIET_MS = 0
     books.step.settle()
     for command in COMMANDS:
-        fleetmeter(*command.split(), cwd=folder)
+        fleetmeter(*command.split(), cwd=folder, env={"FLEETMETER_ACTOR": "admin"})
     with SpoolWriter(books.settings.spool_dir) as spool:
         spool.append("gpu-1", ndjson(*half_hour("read", "a", "2026-12-01T10:00:00Z", "2026-12-01T10:30:00Z")))
         drain(books.step, lambda: spool_partitions(books.settings.spool_dir))

@@ -8,7 +8,7 @@ from io import BytesIO
 import msgspec
 
 from fleetmeter_core.events.prices import Price
-from fleetmeter_core.events.traffic import Call, Throttle, Timing
+from fleetmeter_core.events.traffic import CALL, Call, Throttle, Timing
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_producers.proxy.admission.token_bound import token_bound_of
 from fleetmeter_producers.wire.errors import pushback_status
@@ -39,12 +39,12 @@ def events(data):
     lines = [line for record in records for line in BytesIO(record.removeprefix(b"\xef\xbb\xbf"))]
     sent = dict(_readable_events(lines))
     batch = decode(records)
-    assert batch.calls["line"].to_pylist() == [number for number, event in sent.items() if type(event) is Call]
+    assert batch.events[CALL]["line"].to_pylist() == [number for number, event in sent.items() if type(event) is Call]
     check(batch, NOW)
     if book := [event for _, event in batch.controls if isinstance(event, Price)]:
-        assert len(costs(batch.calls, PriceBook(book))) == len(batch.calls)
+        assert len(costs(batch.events[CALL], PriceBook(book))) == len(batch.events[CALL])
 
-    rows = {row["line"]: row for table in (batch.calls, batch.throttles) for row in table.to_pylist()}
+    rows = {row["line"]: row for table in batch.events.values() for row in table.to_pylist()}
     for number, row in rows.items():
         _assert_stored(sent[number], row)
         if type(sent[number]) is Call:

@@ -1,8 +1,10 @@
 import re
 from decimal import Decimal
 
-from fleetmeter.cli import importer
+from fleetmeter_control.operations import imports
+from fleetmeter_core.settings import Settings
 from fleetmeter_producers.imports import events, usage
+from fleetmeter_warehouse.ledger import Ledger
 from tests.support.books import call, ndjson, price, timing, utc
 
 SET = ("--set", "provider=local", "--set", "model=smol", "--set", "node=gpu-1")
@@ -48,7 +50,7 @@ def test_the_same_file_commits_nothing_and_a_longer_copy_only_its_new_rows(cli):
 
 def test_identical_rows_stay_apart_across_commits(cli, monkeypatch):
     monkeypatch.setattr(usage, "_ROWS_PER_FETCH", 2)
-    monkeypatch.setattr(importer, "BATCH_BYTES_MAX", 1)
+    monkeypatch.setattr(imports, "BATCH_BYTES_MAX", 1)
     cli.write("log.csv", "ended_at,tenant,queued_ms\n" + "2026-12-01,a,1.5\n" * 4 + "2001-01-01,a,1\n")
     output = cli.run("import", "log.csv", *SET)
     assert "4 stored, 0 repeated, 1 rejected.\nRejected line 6: ended_at is before 2015." in output
@@ -57,8 +59,8 @@ def test_identical_rows_stay_apart_across_commits(cli, monkeypatch):
 
 def test_a_flood_of_rejects_stops_the_import(cli, monkeypatch):
     monkeypatch.setattr(usage, "_ROWS_PER_FETCH", 2)
-    monkeypatch.setattr(importer, "BATCH_BYTES_MAX", 1)
-    monkeypatch.setattr(importer, "FAULTS_MAX", 1)
+    monkeypatch.setattr(imports, "BATCH_BYTES_MAX", 1)
+    monkeypatch.setattr(imports, "FAULTS_MAX", 1)
     cli.write("log.csv", "ended_at,tenant\n" + "2001-01-01,a\n" * 9)
     assert "stopped after 1 rejects. Line 2: ended_at is before 2015" in cli.error("import", "log.csv", *SET)
     assert len(cli.books.rejects()) == 2
@@ -76,7 +78,7 @@ def test_it_says_when_it_took_times_as_utc_and_the_books_are_in_another_zone(cli
 def test_a_dry_run_stores_nothing(cli):
     cli.write("log.csv", LOG)
     assert "3 would be stored, 0 repeated, 2 rejected" in cli.run("import", "log.csv", "--dry-run", *SET)
-    assert cli.books.snapshot().version == 0
+    assert Ledger(Settings()).snapshot().version == 0
 
 
 def test_undo_takes_out_one_import_which_can_then_be_made_again(cli):
@@ -96,7 +98,7 @@ def test_undo_takes_out_one_import_which_can_then_be_made_again(cli):
 
 def test_a_file_of_events(cli, monkeypatch):
     monkeypatch.setattr(events, "RECORD_BYTES", 1)
-    monkeypatch.setattr(importer, "BATCH_BYTES_MAX", 300)
+    monkeypatch.setattr(imports, "BATCH_BYTES_MAX", 300)
     first, second = call(output_tokens=2, import_id="elsewhere"), call(output_tokens=3)
     lines = (b"\xff not JSON", first, timing(first, queued_ms=1), b"", second, timing(second, queued_ms=2), b'{"type":')
     cli.write("events.ndjson", ndjson(*lines, price(per_million_output="1000000")))

@@ -3,6 +3,7 @@ from datetime import timedelta
 from decimal import Decimal
 from itertools import permutations
 
+import msgspec
 import pytest
 from genai_prices import Usage, calc_price
 from genai_prices.data_snapshot import get_snapshot
@@ -32,7 +33,10 @@ def book_after(*changes):
     """As if each change were a command of its own."""
     prices = []
     for one in changes:
-        prices += records_for([one], PriceBook(prices), NOW)
+        set_at = NOW + timedelta(seconds=len(prices))
+        prices += [
+            msgspec.structs.replace(price, set_at=set_at) for price in records_for([one], PriceBook(prices), NOW)
+        ]
     return PriceBook(prices)
 
 
@@ -149,7 +153,7 @@ def test_a_price_list_is_imported_once_and_reads_back_from_its_listing(cli):
 def test_one_wrong_row_stops_the_whole_list(cli, row, cause):
     cli.write("prices.csv", SHEET + row)
     assert cause in cli.error("prices", "import", "prices.csv")
-    assert cli.books.snapshot().version == 0
+    assert cli.books.rows("SELECT type FROM audit") == [("billing",)]
 
 
 def test_adopting_list_prices_fills_gaps_and_changes_no_call_that_has_a_price(cli):

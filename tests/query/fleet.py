@@ -19,7 +19,7 @@ TENANTS = ["acme", "globex", 'o\'brien "&" <co>']
 
 
 def events(seed, count):
-    choose = random.Random(seed)
+    choose, labels = random.Random(seed), random.Random(-seed - 100)
     for _ in range(count):
         ended_at = START + LENGTH * choose.random()
         if choose.random() < 0.2:
@@ -29,6 +29,10 @@ def events(seed, count):
         made = call(
             tenant=choose.choice(TENANTS),
             job=choose.choice([None, "nightly", "chat", "Review-7"]),
+            user=labels.choice([None, "ada", "=bob"]),
+            key_id=labels.choice([None, "fm_1"]),
+            upstream=labels.choice([None, "llama"]),
+            tags=labels.choice([None, {"project": "atlas"}, {"env": "prod", "project": "o'hare"}, {"Project": "x"}]),
             node=choose.choice(["gpu-1", "gpu-2"]),
             provider=provider,
             model=model,

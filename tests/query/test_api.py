@@ -11,11 +11,10 @@ from fastapi import HTTPException
 
 from fleetmeter_api import report_runner
 from fleetmeter_api.report_runner import ReportRunner
-from fleetmeter_core.keys import mint_key
 from fleetmeter_core.settings.api import ApiSettings
 from fleetmeter_warehouse.reports.reader import TooLarge
 from tests.query.fleet import client_of, get
-from tests.support.books import Books, call
+from tests.support.books import Books, call, mint_key
 
 ENDLESS = "SELECT count(*) FROM range(1_000_000_000_000_000)"
 

@@ -16,6 +16,7 @@ from fleetmeter_warehouse.reports.ranges import parse_range
 from fleetmeter_warehouse.reports.reader import Database, Reader
 from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.spend import Spend
+from fleetmeter_warehouse.reports.statements.breakdown import whole_lines
 from fleetmeter_warehouse.reports.statements.exports import export
 from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_cost
 from fleetmeter_warehouse.reports.statements.statement import statement
@@ -41,8 +42,8 @@ def answers(database):
         return (
             calls(reader, Selection(PERIOD), Page("slowest", 7)).rows.to_pylist(),
             calls(reader, Selection(PERIOD), Page("costliest", 7, search="GLOBE")).rows.to_pylist(),
-            gpu_cost(reader, PERIOD, ["day", "tenant"]).to_pylist(),
-            export(statement(reader, "2026-10"), "focus"),
+            gpu_cost(reader, Selection(PERIOD), ["day", "tenant"]).to_pylist(),
+            export(whole_lines(statement(reader, "2026-10")), "focus"),
             diagnosis(reader, PERIOD).to_pylist(),
         )
 
@@ -85,15 +86,15 @@ def test_nothing_is_kept_of_files_that_were_replaced(books):
 
 def test_a_past_month_is_not_read_twice(books):
     with Reader(Database(books.ledger, memory_mb_max=256)) as reader:
-        first = export(statement(reader, "2026-10"), "csv")
+        first = export(whole_lines(statement(reader, "2026-10")), "csv")
         with mock.patch.object(reader, "fetch", wraps=reader.fetch) as fetch:
-            assert export(statement(reader, "2026-10"), "csv") == first
+            assert export(whole_lines(statement(reader, "2026-10")), "csv") == first
     assert not [sql for (sql, *_), _ in fetch.call_args_list if "kind=call" in sql]
 
 
 def test_spend_is_cut_at_a_midnight_that_falls_inside_an_hours_summary(tmp_path):
     books, spend = Books(tmp_path, billing={"timezone": ZONE}), Spend()
-    midnight = datetime.now(books.settings.billing.zone).replace(hour=0, minute=0, second=0, microsecond=0)
+    midnight = datetime.now(books.snapshot().billing.zone).replace(hour=0, minute=0, second=0, microsecond=0)
     accounts = {Account("acme", None), Account("acme", "j")}
     books.store(price(valid_from="2020-01-01T00:00:00Z", per_million_output="1"))
     for minutes, job, millions in [(-90, "j", 1), (-1, "j", 2), (0, "j", 4), (1, None, 8), (90, "other", 16)]:
@@ -117,4 +118,4 @@ def test_earlier_calls_count_once_in_scopes_that_overlap(books):
     )
     with reader_of(books) as reader:
         found, first_day = calls_before(reader, scopes, utc("2026-10-25T07:07"))
-    assert (found, first_day.astimezone(books.settings.billing.zone).date()) == (count, day)
+    assert (found, first_day.astimezone(books.snapshot().billing.zone).date()) == (count, day)

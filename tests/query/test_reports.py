@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fleetmeter_core.dimensions import DIMENSIONS
 from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.catalog import connect
 from fleetmeter_warehouse.reports import planner
 from fleetmeter_warehouse.reports.buckets import bucket_starts
 from fleetmeter_warehouse.reports.ranges import parse_range
-from fleetmeter_warehouse.reports.selection import DIMENSIONS
 from fleetmeter_warehouse.rollups import FIGURES, TOKENS
 from tests.query.fleet import LENGTH, START, TENANTS, client_of, compaction, get
-from tests.support.books import call, price, timing, utc
+from tests.support.books import Books, call, price, timing, utc
 
 times = st.one_of(
     st.none(),
@@ -27,12 +27,20 @@ times = st.one_of(
 questions = st.fixed_dictionaries(
     {
         "ends": st.tuples(times, times).map(lambda ends: sorted(ends) if all(ends) else ends),
-        "by": st.lists(st.sampled_from(DIMENSIONS), unique=True, max_size=3),
+        "by": st.lists(st.sampled_from([*DIMENSIONS, "tag.project", "tag.Project"]), unique=True, max_size=3),
         "bucket": st.sampled_from([None, "minute", "hour", "day", "month"]),
         "tz": st.sampled_from(["UTC", "Europe/Budapest", "Asia/Kathmandu", "America/St_Johns"]),
         "filters": st.lists(
             st.sampled_from(
-                [("tenant", TENANTS[1:]), ("job", ["", "chat"]), ("node", ["gpu-2"]), ("outcome", ["error"])]
+                [
+                    ("tenant", TENANTS[1:]),
+                    ("job", ["", "chat"]),
+                    ("node", ["gpu-2"]),
+                    ("outcome", ["error"]),
+                    ("user", ["", "=bob"]),
+                    ("tag.project", ["o'hare", ""]),
+                    ("tag.env", ["prod"]),
+                ]
             ),
             max_size=2,
         ).map(dict),
@@ -54,6 +62,10 @@ def by_api(api, route, ends, by, bucket, tz, filters):
     return {key: row for key, row in zip(keys, rows, strict=True) if row["calls"]}
 
 
+def column(dimension):
+    return f"tags['{dimension[4:]}']" if dimension.startswith("tag.") else dimension
+
+
 def by_sql(plain, columns, ends, by, bucket, tz, filters):
     plain.execute(f"SET TimeZone = '{tz}'")
     start = {
@@ -62,8 +74,8 @@ def by_sql(plain, columns, ends, by, bucket, tz, filters):
         "hour": "epoch_us(ended_at) // 60_000_000 * 60 - 60 * minute(ended_at)",
     }.get(bucket, f"epoch(date_trunc('{bucket}', ended_at))")
     tests = ["ended_at >= coalesce(?, ended_at)", "coalesce(ended_at < ?::TIMESTAMPTZ, true)"]
-    tests += [f"coalesce({name}, '') IN ?" for name in filters]
-    selected = ", ".join([start, *by, *columns.values()])
+    tests += [f"coalesce({column(name)}, '') IN ?" for name in filters]
+    selected = ", ".join([start, *map(column, by), *columns.values()])
     query = f"SELECT {selected} FROM calls WHERE {' AND '.join(tests)} GROUP BY ALL HAVING count(*) > 0"
     rows = plain.execute(query, [*ends, *filters.values()]).fetchall()
     return {row[: 1 + len(by)]: dict(zip(columns, row[1 + len(by) :], strict=True)) for row in rows}
@@ -212,3 +224,15 @@ def test_the_largest_values_add_up_exactly(books):
         assert Decimal(get(api, "usage")["total"]["cost"]) == books.value("SELECT sum(cost) FROM calls") > 10**13
         [row] = get(api, "speed")["data"]
     assert (row["decode_tps_p99"], row["queued_ms_p50"]) == (pytest.approx(1e9, rel=0.02), 0)
+
+
+@pytest.mark.parametrize("bucket", [None, "minute"])
+def test_the_speeds_of_nodes_come_from_what_the_stream_folded(tmp_path, bucket):
+    books = Books(tmp_path)
+    calls = [call(ended_at=f"2026-12-01T10:0{number % 3}:30Z") for number in range(30)]
+    books.store(*(line for event in calls for line in (event, timing(event, decode_tps=40))))
+    [file] = books.snapshot().files("call")
+    (tmp_path / "ledger" / file.path).unlink()
+    with client_of(books) as api:
+        rows = get(api, "speed", bucket=bucket)["data"]
+    assert (sum(row["calls"] for row in rows), rows[0]["decode_tps_mean"]) == (30, 40)

@@ -10,6 +10,7 @@ import pytest
 
 from fleetmeter_warehouse.kinds import gpu_share
 from fleetmeter_warehouse.reports.ranges import TimeRange
+from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_cost
 from tests.support.books import Books, call, price, utc
 from tests.support.statements import compact_each, exported, node_cost, ran, reader_of, two_tenants
@@ -94,8 +95,8 @@ def test_the_report_counts_only_the_tokens_that_the_cost_paid_for(books):
     uncosted = ran("a", "2026-10-01T08:00", "2026-10-01T09:00", output_tokens=5_000_000)
     books.store(*two_tenants(), uncosted, node_cost("2026-10-01T10:00", "2026-10-01T11:00", node="spare"))
     with reader_of(books) as reader:
-        nodes, models = (gpu_cost(reader, TimeRange(), [by]).to_pylist() for by in ("node", "model"))
-        [early] = gpu_cost(reader, TimeRange(until=utc("2026-10-01T10:20")), []).to_pylist()
+        nodes, models = (gpu_cost(reader, Selection(), [by]).to_pylist() for by in ("node", "model"))
+        [early] = gpu_cost(reader, Selection(TimeRange(until=utc("2026-10-01T10:20"))), []).to_pylist()
     assert [(row["utilization"], row["cost"], row["cost_per_million_tokens"]) for row in nodes] == [
         (0.375, Decimal("8.80"), Decimal("4.40")),
         (0, Decimal("4.40"), None),

@@ -7,9 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from fleetmeter.cli import main
-from fleetmeter_core.keys import mint_key
 from tests.query.fleet import client_of
-from tests.support.books import Books, call, price
+from tests.support.books import Books, call, mint_key, price
 from tests.support.statements import columns, exported, two_tenants
 
 
@@ -72,12 +71,12 @@ def test_a_node_keeps_what_is_left_out(books):
         ("node n --per-gpu-hour 4,40", "'4,40' is not an amount"),
         ("node n --gpus 2", "--per-gpu-hour"),
         ("node n --per-gpu-hour 1 --from 2026-10-02 --until 2026-10-01", "cannot end before it starts"),
-        ("gpus --by job", "'job' is not one of"),
+        ("gpus --by team", "'team' is not one of"),
     ],
 )
 def test_bad_input_names_its_cause_and_stores_nothing(books, command, cause):
     assert cause in run(command, 1).stderr
-    assert not books.snapshot().files("control")
+    assert books.rows("SELECT type FROM audit") == [("billing",)]
 
 
 def test_a_tenants_key_exports_its_own_lines_only(books):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetmeter.cli.months import close_month
+from fleetmeter_control.operations import months
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_warehouse.reports.statements import statement
 from fleetmeter_warehouse.reports.statements.cents import in_proportion
@@ -20,10 +20,10 @@ from tests.support.statements import (
     exported,
     node_cost,
     ran,
-    ready,
     rows_of,
     total,
     two_tenants,
+    with_billing,
 )
 
 FORMATS = ("csv", "xlsx", "parquet", "focus", "json")
@@ -131,7 +131,7 @@ def test_a_closed_month_exports_the_same_whatever_happens(tmp_path):
     assert closed[0] == draft
     books.store(ran("late", "2026-10-01T10:00", "2026-10-01T11:00"), price(per_million_output="3"))
     books.store(node_cost("2026-10-01T10:00", per_gpu_hour="9"))
-    moved = Books(tmp_path, billing={"timezone": "Asia/Tokyo", "currency": "JPY", "issuer": "Another"})
+    moved = with_billing(books, timezone="Asia/Tokyo", currency="JPY", issuer="Another")
     close(moved, "2026-09")
     close(moved, "2026-11")
     assert files(moved) == closed
@@ -208,18 +208,23 @@ def test_a_change_of_zone_loses_and_doubles_no_call(tmp_path):
     books.store(*(call(ended_at=f"2026-{time}:00:00Z") for time in ("09-30T23", "10-01T01", "10-31T23", "11-01T01")))
     close(books, "2026-10")
     for zone in ("Asia/Tokyo", "America/Chicago"):
-        moved = Books(tmp_path, billing={"timezone": zone})
+        moved = with_billing(books, timezone=zone)
         assert [total(rows_of(moved, month), "calls") for month in ("2026-09", "2026-10", "2026-11")] == [1, 2, 1]
 
 
-def test_of_two_closings_at_once_only_one_is_stored(books):
+@pytest.mark.parametrize("losing_month", ["2026-10", "2026-11"])
+def test_of_two_closings_at_once_only_one_is_stored(books, monkeypatch, losing_month):
     books.store(call(ended_at=OCTOBER))
-    first, other_month = ready(books, "2026-10"), ready(books, "2026-11")
-    books.store(call(ended_at=OCTOBER))
-    same_month = ready(books, "2026-10")
-    close_month(books.settings, first)
-    for loser in (same_month, other_month):
-        with pytest.raises(FleetmeterError, match="Another closing was stored meanwhile"):
-            close_month(books.settings, loser)
+
+    def let_another_close(*arguments):
+        monkeypatch.undo()
+        close(books, "2026-10")
+        books.store(call(ended_at=OCTOBER))
+        return {}
+
+    # This runs between drawing the statement up and storing it.
+    monkeypatch.setattr(months, "silent_nodes", let_another_close)
+    with pytest.raises(FleetmeterError, match="Another closing was stored meanwhile"):
+        close(books, losing_month)
     assert columns(rows_of(books, "2026-10"), "line", "calls") == [("usage", "1")]
     assert columns(rows_of(books, "2026-11"), "line", "calls") == [("correction", "1")]

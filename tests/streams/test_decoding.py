@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fleetmeter_core.events.traffic import CALL
 from fleetmeter_streams import decode as decoding
 from fleetmeter_streams.check import check
 from tests.support.books import call, ndjson, price, timing
@@ -48,7 +49,7 @@ def checked(*records):
 )
 def test_an_unusable_line_is_set_aside_and_its_neighbours_go_on(line, reason):
     batch = checked(ndjson(call(id="a")), ndjson(call(id="b"), line, call(id="c")))
-    assert batch.calls["id"].to_pylist() == ["a", "b", "c"]
+    assert batch.events[CALL]["id"].to_pylist() == ["a", "b", "c"]
     [unusable] = batch.unusable
     assert reason in unusable.reason
     assert batch.place(unusable.line) == (1, 2)
@@ -67,26 +68,26 @@ def test_line_endings_blank_lines_a_bom_and_unknown_fields_change_nothing():
     clean = checked(ndjson(event, timing(event, queued_ms=1)))
     untidy = ndjson({**event, "new": [1]}, b" ", timing(event, queued_ms=1)).replace(b"\n", b"\r\n").rstrip()
     batch = checked(b"\xef\xbb\xbf" + untidy)
-    assert (batch.calls, batch.unusable) == (clean.calls, [])
+    assert (batch.events[CALL], batch.unusable) == (clean.events[CALL], [])
 
 
 def test_a_timing_joins_its_call_anywhere_in_the_record_but_never_in_another():
     a, b, c = call(id="a"), call(id="b"), call(id="c")
     batch = checked(ndjson(timing(b, queued_ms=2), a, b, c, timing(a, queued_ms=1)), ndjson(timing(c, queued_ms=3)))
-    assert batch.calls["queued_ms"].to_pylist() == [1, 2, None]
+    assert batch.events[CALL]["queued_ms"].to_pylist() == [1, 2, None]
     assert [batch.place(unusable.line) for unusable in batch.unusable] == [(1, 1)]
 
 
 def test_two_nodes_that_use_one_id_keep_their_own_timings():
     one, other = call(id="1", node="a"), call(id="1", node="b")
     batch = checked(ndjson(one, timing(one, queued_ms=1), other, timing(other, queued_ms=2)))
-    assert batch.calls["queued_ms"].to_pylist() == [1, 2]
+    assert batch.events[CALL]["queued_ms"].to_pylist() == [1, 2]
 
 
 def test_a_record_of_rubbish_is_counted_past_the_limit(monkeypatch):
     monkeypatch.setattr(decoding, "REJECTS_PER_RECORD_MAX", 3)
     batch = checked(b"x\n" * 10 + ndjson(call()))
-    assert (len(batch.calls), len(batch.unusable)) == (1, 4)
+    assert (len(batch.events[CALL]), len(batch.unusable)) == (1, 4)
     assert batch.unusable[-1].reason.startswith("7 more lines")
 
 
@@ -101,7 +102,7 @@ def test_every_line_of_a_damaged_record_is_accounted_for(data):
         record[data.draw(st.integers(0, len(record) - 1))] = data.draw(st.integers(0, 255))
     batch = checked(bytes(record))
     lines = [line for line in record.split(b"\n") if line.strip()]
-    assert len(batch.calls) + len(batch.controls) + len(batch.unusable) == len(lines)
+    assert len(batch.events[CALL]) + len(batch.controls) + len(batch.unusable) == len(lines)
 
 
 @pytest.mark.parametrize("tenant", ["acme", "données 🙂", "a\0b", "\0"])
@@ -112,13 +113,13 @@ def test_any_name_and_any_null_reach_their_columns(tenant, monkeypatch):
     calls = [call(**dict(zip(fields, row, strict=True))) for row in rows]
     speeds = [None, 0.0, None, 41.7] * 3
     batch = checked(*(ndjson(each, timing(each, decode_tps=tps)) for each, tps in zip(calls, speeds, strict=True)))
-    assert list(zip(*(batch.calls[name].to_pylist() for name in fields), strict=True)) == rows
-    assert batch.calls["decode_tps"].to_pylist() == speeds
-    assert batch.calls["line"].to_pylist() == list(range(0, 24, 2))
+    assert list(zip(*(batch.events[CALL][name].to_pylist() for name in fields), strict=True)) == rows
+    assert batch.events[CALL]["decode_tps"].to_pylist() == speeds
+    assert batch.events[CALL]["line"].to_pylist() == list(range(0, 24, 2))
 
 
 def test_a_timing_does_not_join_the_call_that_ends_the_record_before():
     first = call()
     batch = checked(ndjson(first), ndjson(timing(first, queued_ms=3)))
-    assert batch.calls["queued_ms"].to_pylist() == [None]
+    assert batch.events[CALL]["queued_ms"].to_pylist() == [None]
     assert [item.line for item in batch.unusable] == [1]

@@ -14,12 +14,12 @@ from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.records import Chunk
 from fleetmeter_streams import maintenance
 from fleetmeter_streams.step import StalePosition
+from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_streams.verify import differences
 from fleetmeter_transport.spool import SpoolWriter
 from fleetmeter_warehouse import catalog as catalog_module
 from fleetmeter_warehouse.catalog import connect, views
 from fleetmeter_warehouse.columns import group_rows
-from fleetmeter_warehouse.kinds import call as call_kind
 from fleetmeter_warehouse.ledger import DataFile
 from tests.support.books import Books, call, ndjson, price
 
@@ -31,7 +31,7 @@ def open_catalog(folder):
 def test_every_view_works_when_empty_and_has_a_comment_on_each_column(books, tmp_path):
     books.step.publish()
     with open_catalog(tmp_path) as catalog:
-        for name in views().keys() - {"snapshot"}:
+        for name in views().keys() - {"snapshot", "audit"}:
             assert catalog.table(name).fetchall() == []
         assert catalog.sql("FROM duckdb_columns() WHERE NOT internal AND comment IS NULL").fetchall() == []
     assert {"calls", "node_speed", "throttles", "caps", "gpu_cost", "prices", "rejects"} <= views().keys()
@@ -104,10 +104,12 @@ def test_other_delta_readers_see_the_same_calls(books):
 
 def test_a_newer_format_is_refused_by_name(books, tmp_path):
     DeltaTable(books.ledger.storage.url).alter.set_table_properties(
-        {"fleetmeter.format": "2"}, raise_if_not_exists=False
+        {"fleetmeter.format": "3"}, raise_if_not_exists=False
     )
-    with pytest.raises(FleetmeterError, match="has format 2"):
+    with pytest.raises(FleetmeterError, match="has format 3"):
         Books(tmp_path)
+    with pytest.raises(FleetmeterError, match="has format 3"):
+        books.store(call())
 
 
 def test_a_commit_that_a_power_cut_left_empty_is_no_commit(books, tmp_path):
@@ -126,7 +128,7 @@ def test_files_go_a_day_after_they_were_replaced_or_abandoned(books, tmp_path):
     [replaced] = books.snapshot().files("call")
     books.store(price(per_million_output=1))
     [live] = books.snapshot().files("call")
-    [abandoned, *_] = books.ledger.store.write(call_kind.KIND, books.ledger.store.read(live))
+    [abandoned, *_] = rewrite_calls(books.ledger.store, books.ledger.store.read(live))
     two_days_ago = time.time() - 48 * 3600
     paths = [tmp_path / "ledger" / file.path for file in (live, replaced, abandoned)]
     for path in paths:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetmeter_core.events.prices import Price
-from fleetmeter_core.events.traffic import Call
+from fleetmeter_core.events.traffic import CALL, Call
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_streams.check import check
 from fleetmeter_streams.decode import decode
@@ -21,7 +21,7 @@ def cost_both_ways(calls, prices):
     book = PriceBook(msgspec.convert(prices, list[Price]))
     batch = decode([ndjson(*calls)])
     check(batch, utc("2027-01-01"))
-    found = costs(batch.calls, book).to_pylist()
+    found = costs(batch.events[CALL], book).to_pylist()
     assert found == [book.cost_of(event) for event in msgspec.convert(calls, list[Call])]
     return found
 

@@ -5,21 +5,12 @@ import pytest
 
 from fleetmeter.config import load_settings
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.settings import time_zone
-from fleetmeter_warehouse.ledger import Ledger
+from fleetmeter_core.times import time_zone
 
 
 def settings_from(folder, text):
     (folder / "fleetmeter.toml").write_text(text)
     return load_settings(config=str(folder / "fleetmeter.toml"), data=str(folder / "data"))
-
-
-def test_books_keep_their_currency_and_zone_until_settings_name_others(tmp_path):
-    Ledger(settings_from(tmp_path, '[billing]\ncurrency = "EUR"\ntimezone = "Europe/Budapest"'))
-    billing = settings_from(tmp_path, "").billing
-    assert (billing.currency, billing.timezone) == ("EUR", "Europe/Budapest")
-    Ledger(settings_from(tmp_path, '[billing]\ncurrency = "USD"'))
-    assert settings_from(tmp_path, "").billing.currency == "USD"
 
 
 @pytest.mark.parametrize("name", ["America/Vancouver", "America/Havana", "Africa/Casablanca"])

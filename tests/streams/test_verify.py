@@ -4,8 +4,8 @@ from click.testing import CliRunner
 
 from fleetmeter.cli import main
 from fleetmeter_core.records import Chunk
+from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_transport.spool import SpoolWriter
-from fleetmeter_warehouse.kinds import call as call_kind
 from fleetmeter_warehouse.kinds import node_speed
 from fleetmeter_warehouse.ledger import Change
 from tests.support.books import call, price
@@ -32,7 +32,7 @@ def with_column(rows, name, value):
 
 def wrong_cost(books, calls):
     rows = with_column(books.ledger.store.read(calls), "cost", 5)
-    commit(books, books.ledger.store.write(call_kind.KIND, rows), books.snapshot().with_summaries(calls))
+    commit(books, rewrite_calls(books.ledger.store, rows), books.snapshot().with_summaries(calls))
 
 
 def wrong_aggregate(books, calls):
@@ -45,7 +45,7 @@ def missing_aggregate(books, calls):
 
 
 def stray_aggregate(books, calls):
-    commit(books, books.ledger.store.write(call_kind.KIND, books.ledger.store.read(calls))[1:])
+    commit(books, rewrite_calls(books.ledger.store, books.ledger.store.read(calls))[1:])
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_verify_names_what_is_wrong_and_rebuild_mends_it(books, run, damage, dif
 
 
 def test_a_call_stored_twice_is_found(books, run):
-    commit(books, books.ledger.store.write(call_kind.KIND, books.ledger.store.read(*books.snapshot().files("call"))))
+    commit(books, rewrite_calls(books.ledger.store, books.ledger.store.read(*books.snapshot().files("call"))))
     code, output = run("verify")
     assert code == 1
     assert "1 calls are stored more than once, such as 'c'" in output

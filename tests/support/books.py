@@ -6,8 +6,10 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from fleetmeter_core.events.admission import Key
+from fleetmeter_core.keys import digest_of, mint_secret
 from fleetmeter_core.settings import Settings
-from fleetmeter_streams.step import Step
+from fleetmeter_streams.step import Sender, Step
 from fleetmeter_warehouse.catalog import connect
 
 _ids = itertools.count(1)
@@ -35,6 +37,12 @@ def price(**fields):
     return {"type": "price", "provider": "local", "model": "smol", "valid_from": "2026-01-01T00:00:00Z", **fields}
 
 
+def mint_key(role, **fields):
+    """A key's event, and its secret."""
+    key_id, secret = mint_secret()
+    return Key(id=key_id, role=role, digest=digest_of(secret.encode()), **fields), secret
+
+
 def utc(text):
     return datetime.fromisoformat(text).replace(tzinfo=UTC)
 
@@ -51,7 +59,7 @@ class Books:
         self.ledger = self.step.ledger
 
     def store(self, *events):
-        return self.step.store([ndjson(*events)], "test")
+        return self.step.store([ndjson(*events)], Sender.named("test"))
 
     def snapshot(self):
         return self.ledger.snapshot()

@@ -11,10 +11,9 @@ import msgspec
 from fleetmeter_api.app import create_app
 from fleetmeter_api.server import listen, serve
 from fleetmeter_control.operations.publish_policy import put_in_force
-from fleetmeter_core.keys import mint_key
 from fleetmeter_streams.embedded import drain
 from fleetmeter_transport.spool import spool_partitions
-from tests.support.books import Books
+from tests.support.books import Books, mint_key
 from tests.support.processes import DEADLINE_S, free_port
 from tests.support.proxies import CHAT, RunningProxy, eventually
 

@@ -5,10 +5,14 @@ import io
 from contextlib import contextmanager
 from decimal import Decimal
 
-from fleetmeter.cli.months import close_month, ready_statement
-from fleetmeter_warehouse.kinds import call as call_kind
+from fleetmeter_control.operations.billing import set_billing
+from fleetmeter_control.operations.months import close_month
+from fleetmeter_control.operations.store import LedgerWriter
+from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.ledger import Change
 from fleetmeter_warehouse.reports.reader import Database, Reader
+from fleetmeter_warehouse.reports.selection import Filters
+from fleetmeter_warehouse.reports.statements.breakdown import break_down
 from fleetmeter_warehouse.reports.statements.exports import export
 from fleetmeter_warehouse.reports.statements.statement import statement
 from tests.support.books import call
@@ -33,13 +37,13 @@ def two_tenants(day="2026-10-01"):
 
 
 def compact_each(books):
-    """Pack every loose file of calls by itself, which leaves compacted files that overlap."""
+    """Compact every loose file of calls by itself, which leaves compacted files that overlap."""
     snapshot = books.snapshot()
     change = Change(changes_rows=False)
     for file in snapshot.files("call"):
         if not file.compacted:
             calls = snapshot.store.read(file).sort_by("ended_at")
-            change.added += snapshot.store.write(call_kind.KIND, calls, compacted=True)
+            change.added += rewrite_calls(snapshot.store, calls, compacted=True)
             change.removed += snapshot.with_summaries(file)
     if change.added:
         books.ledger.commit(snapshot, change)
@@ -51,9 +55,13 @@ def reader_of(books):
         yield reader
 
 
-def exported(books, month, file_format="csv", idle="line", tenant=None):
+def exported(books, month, file_format="csv", idle="line", tenant=None, by=()):
     with reader_of(books) as reader:
-        return export(statement(reader, month), file_format, idle, tenant)
+        return export(
+            break_down(reader, statement(reader, month), by, Filters.of({"tenant": tenant and [tenant]})),
+            file_format,
+            idle,
+        )
 
 
 def rows_of(books, month, file_format="csv", **options):
@@ -68,10 +76,12 @@ def total(rows, name):
     return sum(Decimal(row[name] or 0) for row in rows)
 
 
-def ready(books, month):
-    with reader_of(books) as reader:
-        return ready_statement(reader, month)
-
-
 def close(books, month):
-    close_month(books.settings, ready(books, month))
+    with LedgerWriter(books.settings, "test") as writer:
+        close_month(writer, month)
+
+
+def with_billing(books, **fields):
+    with LedgerWriter(books.settings, "test") as writer:
+        set_billing(writer, **fields)
+    return books

@@ -1,7 +1,8 @@
 """The views, in memory or in fleetmeter.duckdb.
 
 A view is a file in `views/`. Its first line is its comment, and a line `-- name: text` is a column's. A column without
-one takes the comment of the ledger column of that name, in the first kind that the view reads.
+one takes the comment of the ledger column of that name, in the first kind that the view reads. A kind of
+event has its comment in its declaration, and needs a file only if its view is more than its rows.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import re
 import tempfile
 import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,7 +22,8 @@ from pathlib import Path
 
 import duckdb
 
-from fleetmeter_warehouse.kinds import all_kinds
+from fleetmeter_core.events.registry import EVENT_KINDS
+from fleetmeter_warehouse.kinds import all_kinds, schema_id
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
 from fleetmeter_warehouse.sql import literal, open_duckdb, render
 
@@ -45,9 +48,11 @@ class View:
 
 @cache
 def views() -> dict[str, View]:
-    sources = (path for path in (package_files(__package__) / "views").iterdir() if path.name.endswith(".sql"))
-    parsed = (_parse_view(path.name.removesuffix(".sql"), path.read_text("utf-8")) for path in sources)
-    return {view.name: view for view in sorted(parsed, key=lambda view: view.name)}
+    paths = (path for path in (package_files(__package__) / "views").iterdir() if path.name.endswith(".sql"))
+    sources = {path.name.removesuffix(".sql"): path.read_text("utf-8") for path in paths}
+    for kind in EVENT_KINDS:
+        sources[kind.view] = f"-- {kind.comment}\n" + sources.get(kind.view, f"SELECT * FROM {{{kind.name}}}")
+    return {name: _parse_view(name, source) for name, source in sorted(sources.items())}
 
 
 def view_sql(name: str, snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None) -> str:
@@ -176,7 +181,14 @@ def _parse_view(name: str, source: str) -> View:
 
 def _stamp(snapshot: Snapshot) -> str:
     """All that the views depend on."""
-    return f"{snapshot.store.storage.url} {snapshot.table_id} {snapshot.version} {snapshot.billing.timezone}"
+    state = f"{snapshot.store.storage.url} {snapshot.table_id} {snapshot.version} {snapshot.billing.timezone}"
+    return f"{state} {_definitions_id()}"
+
+
+@cache
+def _definitions_id() -> str:
+    """It changes when an upgrade changes a view or a column."""
+    return f"{zlib.crc32(repr((schema_id(), views())).encode()):08x}"
 
 
 def _identity(path: Path) -> Identity | None:

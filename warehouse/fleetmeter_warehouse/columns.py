@@ -26,6 +26,9 @@ def flags(values: pa.ChunkedArray | pa.Array) -> Flags:
 
 def differ(left: pa.ChunkedArray | pa.Array, right: pa.ChunkedArray | pa.Array) -> Flags:
     """Null is the same as null, and differs from any value."""
+    if pa.types.is_map(left.type):
+        # Arrow cannot compare maps. The stream stores their entries in order of name, so lists of them can be.
+        return np.array([one != other for one, other in zip(left.to_pylist(), right.to_pylist(), strict=True)], bool)
     return flags(pc.not_equal(left, right)) | (flags(left.is_null()) ^ flags(right.is_null()))
 
 

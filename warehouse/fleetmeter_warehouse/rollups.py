@@ -51,20 +51,23 @@ def roll_up(rows: pa.Table, starts_us: Integers, keys: Sequence[str], measures: 
 
 @dataclass(frozen=True)
 class Summary:
-    """A stored rollup of each compacted file."""
+    """A rollup that is stored beside a file of calls."""
 
     name: str
     grain_us: int
     keys: tuple[str, ...]
     measures: tuple[str, ...]
+    # What its files call the column START.
+    start_column: str = START
 
     def __call__(self, calls: pa.Table) -> pa.Table:
-        return roll_up(calls, integers(calls["ended_at"]) // self.grain_us * self.grain_us, self.keys, self.measures)
+        starts_us = integers(calls["ended_at"]) // self.grain_us * self.grain_us
+        return roll_up(calls, starts_us, self.keys, self.measures).rename_columns({START: self.start_column})
 
     def kind(self) -> Kind:
         starts_at = column(START, TIME, "The start of the hour or the day in which the calls ended")
         schema = rollup_schema(self.keys, self.measures).set(0, starts_at)
-        return Kind(self.name, schema, START, self, compacted_only=True, dictionary_columns=(START, *self.keys))
+        return Kind(self.name, schema, START, is_summary=True, summarize=self, dictionary_columns=(START, *self.keys))
 
 
 def _source(measure: str) -> str:

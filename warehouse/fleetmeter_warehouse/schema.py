@@ -7,14 +7,17 @@ import msgspec.inspect
 import pyarrow as pa
 
 from fleetmeter_core.events.control import MONEY_PLACES
-from fleetmeter_core.events.traffic import Event
+from fleetmeter_core.events.fields import Event
+from fleetmeter_core.events.kind import EventKind
 
 TIME = pa.timestamp("us", "UTC")
 MONEY = pa.decimal128(38, MONEY_PLACES)
+TAGS = pa.map_(pa.string(), pa.string())
 
 _ARROW_TYPES: dict[type, pa.DataType] = {
     msgspec.inspect.BoolType: pa.bool_(),
     msgspec.inspect.DateTimeType: TIME,
+    msgspec.inspect.DictType: TAGS,
     msgspec.inspect.FloatType: pa.float64(),
     msgspec.inspect.IntType: pa.int64(),
     msgspec.inspect.LiteralType: pa.string(),
@@ -30,11 +33,11 @@ class Kind:
     schema: pa.Schema
     # The column that decides a row's day. Without one, all rows share a single partition.
     time_column: str | None = None
-    # Makes this kind a summary: each file of calls gets a file of the same name with the rows that this returns for
-    # them, in a fixed order. The two are added and removed in one commit, so they can never disagree.
+    # Each file of calls may have a file of this kind with the same name, which sums it up. The two are added and
+    # removed in one commit, so they can never disagree.
+    is_summary: bool = False
+    # Makes the summary of a compacted file, with its rows in a fixed order.
     summarize: Callable[[pa.Table], pa.Table] | None = None
-    # A summary that is only worth making for compacted files. Its readers take the other files' calls as they are.
-    compacted_only: bool = False
     rows_per_group: int = 65_536
     # Columns with few distinct values, which Parquet stores as a dictionary. None tries that for every column.
     dictionary_columns: tuple[str, ...] | None = None
@@ -56,3 +59,17 @@ def event_columns(event: type[Event]) -> list[pa.Field]:
             value = value.types[0]
         columns.append(column(field.name, _ARROW_TYPES[type(value)], described.extra_json_schema["description"]))
     return columns
+
+
+def kind_of(events: EventKind, *derived: pa.Field, dictionary_columns: tuple[str, ...] | None = None) -> Kind:
+    """The rows of a kind of event: its fields, its detail's, and any that the stream derives."""
+    schema = pa.schema([*sent_columns(events), *derived])
+    return Kind(events.name, schema, events.time, dictionary_columns=dictionary_columns)
+
+
+def sent_columns(events: EventKind) -> list[pa.Field]:
+    return [*event_columns(events.event), *detail_columns(events)]
+
+
+def detail_columns(events: EventKind) -> list[pa.Field]:
+    return [field for field in event_columns(events.detail) if field.name != "id"] if events.detail else []

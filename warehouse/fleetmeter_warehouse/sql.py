@@ -2,14 +2,21 @@
 
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cache
 from importlib.resources import files as package_files
 
 import duckdb
+import msgspec
 
-from fleetmeter_warehouse.kinds import all_kinds
+from fleetmeter_core.dimensions import tag_name
+from fleetmeter_core.events.finance import NodeCost
+from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.traffic import UNSERVED_OUTCOMES
+from fleetmeter_core.history import periods, timelines
+from fleetmeter_core.price_book import to_picos
+from fleetmeter_warehouse.kinds import all_kinds, schema_id
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.ledger.storage import S3Storage, Storage
 
@@ -33,19 +40,42 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def dimension_sql(name: str) -> str:
+    """A call's value in a dimension."""
+    return f"tags[{literal(tag)}]" if (tag := tag_name(name)) else identifier(name)
+
+
 def scan(snapshot: Snapshot, kind: str, files: Sequence[DataFile]) -> str:
-    """SQL for the rows in these files, to put after FROM. With no files it still has the kind's columns."""
+    """SQL for the rows in these files, to put after FROM. It has all of the kind's columns, whatever the files have."""
     if not files:
-        return _no_rows(kind)
+        return f"(SELECT {_columns_sql(kind, ())} WHERE false)"
+    by_schema: dict[str, list[DataFile]] = {}
+    for file in files:
+        by_schema.setdefault(file.schema_id, []).append(file)
     root = glob.escape(snapshot.store.storage.url)
-    paths = ", ".join(literal(f"{root}/{file.path}") for file in files)
-    return f"read_parquet([{paths}], hive_partitioning = false)"
+
+    def parquet(alike: Sequence[DataFile]) -> str:
+        paths = ", ".join(literal(f"{root}/{file.path}") for file in alike)
+        return f"read_parquet([{paths}], hive_partitioning = false)"
+
+    if by_schema.keys() == {schema_id()}:
+        return parquet(files)
+    # DuckDB's own union_by_name would open every file before each query.
+    selects = (
+        f"SELECT {_columns_sql(kind, snapshot.store.columns_of(alike[0]))} FROM {parquet(alike)}"
+        for alike in by_schema.values()
+    )
+    return f"({' UNION ALL '.join(selects)})"
 
 
 def render(
     template: str, snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None, /, **parts: str
 ) -> str:
-    """Replace each `{name}` with the SQL in `parts`, the rows of that kind, or the query in `views/parts/name.sql`.
+    """Replace each `{name}` with the SQL in `parts` or `_RULES`, the rows of that kind, or `views/parts/name.sql`.
 
     `{loose_call}` is the calls that are not compacted yet. The range only leaves out whole files, so the template must
     still filter by time.
@@ -55,6 +85,8 @@ def render(
         name = match[1]
         if name in parts:
             return parts[name]
+        if name in _RULES:
+            return _RULES[name](snapshot)
         if name == "loose_call":
             return scan(snapshot, "call", [file for file in snapshot.files("call", since, until) if not file.compacted])
         if name not in all_kinds():
@@ -70,11 +102,54 @@ def view_part(name: str) -> str:
     return (package_files(__package__) / "views" / "parts" / f"{name}.sql").read_text("utf-8")
 
 
+def _columns_sql(kind: str, stored: Sequence[str]) -> str:
+    nulls = _null_columns(kind)
+    return ", ".join(identifier(name) if name in stored else null for name, null in nulls.items())
+
+
 @cache
-def _no_rows(kind: str) -> str:
+def _null_columns(kind: str) -> dict[str, str]:
     relation = _scratch().cursor().from_arrow(all_kinds()[kind].schema.empty_table())
-    columns = (f'NULL::{type_} AS "{name}"' for name, type_ in zip(relation.columns, relation.types, strict=True))
-    return f"(SELECT {', '.join(columns)} WHERE false)"
+    types = zip(relation.columns, relation.types, strict=True)
+    return {name: f"NULL::{type_} AS {identifier(name)}" for name, type_ in types}
+
+
+def _price_ends(snapshot: Snapshot) -> str:
+    """The prices that were corrected or have a successor. Those that are not listed hold for good."""
+    ends = {price.id: until for history in snapshot.price_book.histories.values() for price, until in periods(history)}
+    ended = (price.id for price in snapshot.controls(Price) if ends.get(price.id, True))
+    rows = [{"id": id, "corrected": id not in ends, "valid_until": ends.get(id)} for id in ended]
+    return _rows_sql(rows, id="VARCHAR", corrected="BOOLEAN", valid_until="TIMESTAMPTZ")
+
+
+def _node_cost_periods(snapshot: Snapshot) -> str:
+    rows = [
+        {
+            "node": cost.node,
+            "gpus": cost.gpus,
+            "picos_per_hour": str(cost.gpus * to_picos(cost.per_gpu_hour)),
+            "valid_from": cost.valid_from,
+            "valid_until": until,
+        }
+        for timeline in timelines(snapshot.controls(NodeCost)).values()
+        for cost, until in periods(timeline)
+    ]
+    types = {"node": "VARCHAR", "gpus": "BIGINT", "picos_per_hour": "HUGEINT"}
+    return _rows_sql(rows, **types, valid_from="TIMESTAMPTZ", valid_until="TIMESTAMPTZ")
+
+
+def _rows_sql(rows: Sequence[object], **types: str) -> str:
+    """Rows as a part of the query itself, so that a view can hold them."""
+    content, structure = (literal(msgspec.json.encode(value).decode()) for value in (rows, [types]))
+    return f"(SELECT unnest(from_json({content}, {structure}), recursive := true))"
+
+
+# Placeholders whose SQL comes from a rule in `fleetmeter_core`, so that the rule is written once.
+_RULES: dict[str, Callable[[Snapshot], str]] = {
+    "served": lambda _: f"outcome NOT IN ({', '.join(map(literal, UNSERVED_OUTCOMES))})",
+    "price_ends": _price_ends,
+    "node_cost_periods": _node_cost_periods,
+}
 
 
 @cache

@@ -14,6 +14,7 @@ from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 from fleetmeter_warehouse.reports.capacity.retries import retries
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.reports.selection import Selection
 
 VERDICT_SPAN = timedelta(hours=1)
 # Retries are few, so it takes longer to see a change in them.
@@ -68,6 +69,6 @@ def _metrics(reader: Reader) -> list[Metric]:
             verdicts.add_metric([row["node"], row["model"], verdict], int(verdict == row["verdict"]))
         if row["recommended_slots"]:
             slots.add_metric([row["node"], row["model"]], row["recommended_slots"])
-    for cache in retries(reader, TimeRange(now - RETRY_SPAN), labels).extras["caches"]:
+    for cache in retries(reader, Selection(TimeRange(now - RETRY_SPAN)), labels).extras["caches"]:
         stopped.add_metric([cache["node"], cache["model"]], int(cache["cache"] == "stopped"))
     return [verdicts, slots, stopped]

@@ -2,23 +2,30 @@
 
 import inspect
 from dataclasses import fields
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from fastapi import APIRouter, Depends, Query, Response
+from pydantic import create_model
 
-from fleetmeter_api import auth
 from fleetmeter_api.answers import Range, Respond, Rows, documented
+from fleetmeter_api.filters import By, Selected
+from fleetmeter_api.rows import Dimensions
 from fleetmeter_core.capacity.question import Question
 from fleetmeter_core.capacity.verdicts import Diagnosis
 from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 from fleetmeter_warehouse.reports.capacity.queries import table_of
-from fleetmeter_warehouse.reports.capacity.retries import GROUPS, Cache, Retries, parse_groups, retries
+from fleetmeter_warehouse.reports.capacity.retries import DEFAULT_BY, Cache, Retries, parse_groups, retries
 from fleetmeter_warehouse.reports.capacity.size import Sizing, size
 
 router = APIRouter(tags=["capacity"])
 
 
-class RetriesAnswer(Rows[Retries]):
+RetriesRow = create_model(
+    "RetriesRow", __base__=Dimensions, **cast(Any, {field.name: (field.type, ...) for field in fields(Retries)})
+)
+
+
+class RetriesAnswer(Rows[RetriesRow]):  # type: ignore[valid-type]
     caches: list[Cache]
 
 
@@ -44,16 +51,10 @@ async def get_diagnosis(period: Range, respond: Respond, node: str | None = None
 
 
 @router.get("/v1/retries", responses=documented(RetriesAnswer), summary="What retries cost")
-async def get_retries(
-    period: Range,
-    respond: Respond,
-    viewer: auth.Viewer,
-    by: Annotated[str, Query(description="Any of these three")] = ",".join(GROUPS),
-    tenant: str | None = None,
-) -> Response:
+async def get_retries(selection: Selected, respond: Respond, by: By = DEFAULT_BY) -> Response:
     """Most retries first. Without `since`, of the week up to the newest call."""
-    groups, tenant = parse_groups(by), auth.confine(viewer, tenant)
-    return await respond(lambda reader: retries(reader, period, groups, tenant), period)
+    groups = parse_groups(by)
+    return await respond(lambda reader: retries(reader, selection, groups), selection.period)
 
 
 @router.get("/v1/size", responses=documented(Rows[Sizing]), summary="How many nodes a workload needs")

@@ -52,11 +52,11 @@ async def static_file(path: str, request: Request) -> Response:
 @router.get("/v1/viewer", dependencies=[Depends(refuse_stray_parameters)], tags=["keys"], summary="Who is asking")
 async def who_is_asking(viewer: auth.Viewer, request: Request) -> ViewerRow:
     """What the key may see, and the units that figures come in."""
-    settings = request.app.state.settings
+    settings, billing = request.app.state.settings, request.state.billing
     return ViewerRow(
         role=viewer.role,
         tenant=viewer.tenant,
-        currency=settings.billing.currency,
-        billing_timezone=settings.billing.timezone,
+        currency=billing.currency,
+        billing_timezone=billing.timezone,
         banner=settings.api.banner,
     )

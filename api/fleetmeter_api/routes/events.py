@@ -14,11 +14,13 @@ from starlette.requests import ClientDisconnect
 
 from fleetmeter_api import auth
 from fleetmeter_api.record_keys import UNKEYED, keyed_records
+from fleetmeter_api.sent_changes import signed
 from fleetmeter_core.policy import Holder
 from fleetmeter_core.records import RECORD_BYTES_MAX, Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_transport.spool import SpoolFull, SpoolWriter
 
+_KEYLESS_ACTOR = "api"
 _EXAMPLE = (
     '{"type":"call","id":"c1","node":"gpu-1","provider":"local","model":"qwen3-coder","tenant":"acme",'
     '"sent_at":"2026-12-01T10:00:00Z","ended_at":"2026-12-01T10:00:02.5Z","input_tokens":1000,"output_tokens":50}\n'
@@ -96,7 +98,7 @@ def _accept(intake: EventSpool, sender: Holder, body: bytes, *, gzipped: bool) -
     if not body:
         return Receipt(lines=0)
     auth.check_may_send(sender, body)
-    intake.keep(body)
+    intake.keep(signed(body, sender.key_id or _KEYLESS_ACTOR))
     return Receipt(lines=body.count(b"\n") + (not body.endswith(b"\n")))
 
 

@@ -4,9 +4,8 @@ from datetime import date
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from fleetmeter_api import auth
 from fleetmeter_api.answers import (
     REPORT_HEADERS,
     Money,
@@ -18,10 +17,13 @@ from fleetmeter_api.answers import (
     json_answer,
     refuse_stray_parameters,
 )
-from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
+from fleetmeter_api.filters import AnyFilters, ViewersFilters
+from fleetmeter_api.rows import Dimensions
+from fleetmeter_core.dimensions import DIMENSION_LIST
 from fleetmeter_warehouse.reports.reader import Reader
-from fleetmeter_warehouse.reports.selection import parse_list
+from fleetmeter_warehouse.reports.selection import Selection, parse_by
 from fleetmeter_warehouse.reports.statements import gpu_cost
+from fleetmeter_warehouse.reports.statements.breakdown import break_down
 from fleetmeter_warehouse.reports.statements.exports import Format, export, file_name
 from fleetmeter_warehouse.reports.statements.rows import Idle
 from fleetmeter_warehouse.reports.statements.statement import statement
@@ -36,14 +38,10 @@ _MEDIA_TYPES = {
 router = APIRouter(prefix="/v1", tags=["finance"])
 
 
-class GpuCostRow(BaseModel):
+class GpuCostRow(Dimensions):  # type: ignore[misc]
     """It has the columns of `by`. Idle time on a node that nobody used has a null tenant and model."""
 
     day: date | None = None
-    node: str | None = None
-    tenant: str | None = None
-    provider: str | None = None
-    model: str | None = None
     gpu_seconds: float = Field(description="While calls ran")
     idle_gpu_seconds: float = Field(description="Each node's idle time is shared among its users, by GPU-seconds")
     utilization: float | None = Field(description="The busy part of the time, from 0 to 1")
@@ -54,9 +52,9 @@ class GpuCostRow(BaseModel):
     cost_per_million_tokens: Money | None = Field(description="With idle time included")
 
 
-class StatementRow(BaseModel):
+class StatementRow(Dimensions):  # type: ignore[misc]
     month: str
-    line: Literal["usage", "idle", "correction"]
+    line: Literal["usage", "idle", "correction", "remainder"]
     corrects: str | None = Field(description="The closed month that a correction is for")
     tenant: str | None = Field(description="Null for idle time, as are provider and model")
     provider: str | None
@@ -86,11 +84,12 @@ class StatementAnswer(Rows[StatementRow]):
 async def get_gpu_cost(
     period: Range,
     respond: Respond,
-    by: Annotated[str, Query(description=f"Any of {', '.join(gpu_cost.DIMENSIONS)}")] = gpu_cost.DEFAULT_BY,
+    filters: AnyFilters,
+    by: Annotated[str, Query(description=f"Any of day, {DIMENSION_LIST}")] = gpu_cost.DEFAULT_BY,
 ) -> Response:
     """Only time for which a node has a cost counts. Days are those of the billing zone."""
-    keys = parse_list("by", by, gpu_cost.DIMENSIONS)
-    return await respond(lambda reader: gpu_cost.gpu_cost(reader, period, keys), period)
+    keys = parse_by(by, gpu_cost.GROUPS)
+    return await respond(lambda reader: gpu_cost.gpu_cost(reader, Selection(period, filters), keys), period)
 
 
 @router.get(
@@ -100,21 +99,21 @@ async def get_gpu_cost(
 )
 async def get_export(
     request: Request,
-    viewer: auth.Viewer,
+    filters: ViewersFilters,
     month: Annotated[str, Query(description="In the billing zone", examples=["2026-12"])],
     format: Annotated[Format, Query(description="`focus` is CSV in FOCUS 1.2")] = "json",
     idle: Annotated[
         Idle, Query(description="Idle GPU cost on its own line, or shared among each node's users")
     ] = "line",
-    tenant: Annotated[str | None, Query(max_length=NAME_LENGTH_MAX, description="Only this tenant's lines")] = None,
+    by: Annotated[str, Query(description="Divides each line by these dimensions", examples=["user,tag.project"])] = "",
 ) -> Response:
-    """A closed month is the same ever after. A tenant's key gets its own lines only."""
+    """A closed month's lines are the same ever after. A tenant's key gets its own lines only."""
     refuse_stray_parameters(request)
-    confined = auth.confine(viewer, tenant)
+    keys = parse_by(by)
 
     def respond(reader: Reader) -> Response:
         stated = statement(reader, month)
-        contents = export(stated, format, idle, confined)
+        contents = export(break_down(reader, stated, keys, filters), format, idle)
         if format != "json":
             headers = REPORT_HEADERS | {"Content-Disposition": f'attachment; filename="{file_name(month, format)}"'}
             return Response(contents, headers=headers, media_type=_MEDIA_TYPES[format])

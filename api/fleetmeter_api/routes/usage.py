@@ -8,11 +8,11 @@ from fastapi import APIRouter, Query, Response
 from fleetmeter_api.answers import Respond, documented
 from fleetmeter_api.filters import Buckets, By, Selected
 from fleetmeter_api.rows import CallsAnswer, SpeedAnswer, UsageAnswer
-from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
+from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_warehouse.reports import calls, speed, usage
 from fleetmeter_warehouse.reports.formats import to_json
 from fleetmeter_warehouse.reports.reader import Answer, Reader
-from fleetmeter_warehouse.reports.selection import DIMENSIONS, Filters, Selection, parse_list
+from fleetmeter_warehouse.reports.selection import Filters, Selection, parse_by, parse_list
 from fleetmeter_warehouse.rollups import FIGURES
 
 PAGE_ROWS_MAX = 1_000
@@ -30,7 +30,7 @@ async def get_usage(
     top: Annotated[int | None, Query(ge=1, le=TOP_MAX, description="Only so many rows, costliest first")] = None,
 ) -> Response:
     """The rows of a range's buckets add up to the range, in any zone and across a clock change."""
-    keys = parse_list("by", by, DIMENSIONS)
+    keys = parse_by(by)
 
     def report(reader: Reader) -> Answer:
         rows, total = usage.usage(reader, selection, keys, bucket, top)
@@ -48,7 +48,7 @@ async def get_speed(
     figures: Annotated[str, Query(description="Fewer are quicker", examples=["decode_tps"])] = ",".join(FIGURES),
 ) -> Response:
     """Each figure's mean, p50, p95 and p99, over the calls that measured it."""
-    keys, wanted = parse_list("by", by, DIMENSIONS), parse_list("figures", figures, FIGURES)
+    keys, wanted = parse_by(by), parse_list("figures", figures, FIGURES)
     return await respond(lambda reader: speed.speed(reader, selection, keys, bucket, wanted), selection.period)
 
 

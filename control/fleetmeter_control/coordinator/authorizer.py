@@ -9,8 +9,7 @@ from time import monotonic
 from fleetmeter_control.coordinator.balances import Balances
 from fleetmeter_core.budgets import name_of, resets_at, worst_case_picos
 from fleetmeter_core.coordination import RESERVATION_WAIT_MAX_S, Reservation, ReservationReply, ReservationRequest
-from fleetmeter_core.events.admission import Budget
-from fleetmeter_core.policy import Policy
+from fleetmeter_core.policy import Policy, SpendLimit
 from fleetmeter_core.price_book import PriceBook, from_picos
 from fleetmeter_core.text import money_text
 
@@ -27,7 +26,7 @@ class Authorizer:
     def __init__(self, balances: Balances, currency: str) -> None:
         self.policy = Policy()
         self.price_book = PriceBook(())
-        self._balances, self._currency = balances, currency
+        self._balances, self.currency = balances, currency
         # Oldest first.
         self._waiting: list[_Waiting] = []
 
@@ -111,11 +110,11 @@ class Authorizer:
         self._balances.reserve([reservation], monotonic())
         return granted
 
-    def _spent_message(self, budget: Budget, spent_picos: int, today: date) -> str:
+    def _spent_message(self, budget: SpendLimit, spent_picos: int, today: date) -> str:
         reset = resets_at(budget, today, self._balances.zone)
         spent, limit = (money_text(from_picos(picos)) for picos in (spent_picos, budget.limit_picos))
         outlook = f"It resets at {reset.isoformat()}." if reset else "It does not reset."
-        return f"The {name_of(budget)} is spent: {spent} of {limit} {self._currency}. {outlook}"
+        return f"The {name_of(budget)} is spent: {spent} of {limit} {self.currency}. {outlook}"
 
     def _today(self) -> date:
         return datetime.now(self._balances.zone).date()

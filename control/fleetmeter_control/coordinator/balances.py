@@ -18,8 +18,8 @@ from zoneinfo import ZoneInfo
 from fleetmeter_control.coordinator.journal import ReservationJournal
 from fleetmeter_core.budgets import Account, BudgetPeriod, accounts_of, period_of, periods_of
 from fleetmeter_core.coordination import Reservation
-from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.events.traffic import Call
+from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.price_book import PriceBook, to_picos
 
 # A settled call that has not reached the ledger by then was lost with its node's disk.
@@ -38,6 +38,7 @@ class LedgerCheck(NamedTuple):
     # The settled calls that were looked for in it, and those that were found, by reservation id.
     sought: Set[str]
     found: Set[str]
+    zone: ZoneInfo
 
 
 class Balance(NamedTuple):
@@ -57,7 +58,7 @@ class Balances:
     def __init__(self, journal: ReservationJournal, zone: ZoneInfo, lease_s: float, *, now: float) -> None:
         self.zone = zone
         self._journal, self._lease_s = journal, lease_s
-        self._check = LedgerCheck(frozenset(), {}, PriceBook(()), frozenset(), frozenset())
+        self._check = LedgerCheck(frozenset(), {}, PriceBook(()), frozenset(), frozenset(), zone)
         self._reservations: dict[str, tuple[Reservation, float]] = {}
         self._settled: dict[str, _Settled] = {}
         self._unsure_ids: set[str] = set()
@@ -72,7 +73,7 @@ class Balances:
             else:
                 self._close(reservation_id, entry)
 
-    def of(self, budget: Budget, today: date) -> Balance | None:
+    def of(self, budget: SpendLimit, today: date) -> Balance | None:
         """None until a check of the ledger has covered the budget's account."""
         account, period = Account(budget.tenant, budget.job), period_of(budget, today)
         if account not in self._check.accounts:
@@ -121,6 +122,8 @@ class Balances:
         self._check = check
         for reservation_id in gone:
             self._count(self._settled.pop(reservation_id), -1)
+        if check.zone != self.zone:
+            self._move_to_zone(check.zone)
         moved: Iterable[str] = self._settled if repriced else (check.sought & self._unsure_ids) - gone
         for reservation_id in moved:
             settled = self._settled[reservation_id]
@@ -128,6 +131,11 @@ class Balances:
             settled.picos, settled.sure = self._cost(settled.call), settled.sure or reservation_id in check.sought
             self._count(settled, +1)
         self._unsure_ids -= check.sought
+
+    def _move_to_zone(self, zone: ZoneInfo) -> None:
+        self.zone, self._unsure, self._pending = zone, Counter(), Counter()
+        for settled in self._settled.values():
+            self._count(settled, +1)
 
     def _open(self, reservation: Reservation, now: float) -> None:
         self._drop(reservation.id)

@@ -29,6 +29,7 @@ from fleetmeter_warehouse.caps import Standing
 
 # A restarted coordinator leaves the shares as they were until every live proxy has had time to send a heartbeat.
 WARM_UP_S = 3 * HEARTBEAT_INTERVAL_S
+POLICY_REPEAT_S = 1
 TURN_S = 2
 SILENT_NODE_LISTED = timedelta(hours=24)
 PLACEMENTS_QUEUED_MAX = 4096
@@ -69,6 +70,8 @@ class _Member:
     addresses: Addresses
     heard_at: float = 0
     peer: Peer | None = None
+    # The version of the policy that it was last sent, and when.
+    policy_sent: tuple[str, float] = ("", 0)
     granted: dict[str, int] = field(default_factory=dict)
     placements: dict[str, str] = field(default_factory=dict)
 
@@ -106,6 +109,20 @@ class Fleet:
             shares={credential: self._share(member, credential, now) for credential in heartbeat.demands},
             placements=placements,
         )
+
+    def needs_policy(self, heartbeat: Heartbeat, version: str, now: float) -> bool:
+        """Whether to send the policy in reply.
+
+        A proxy that refuses it, or is of a release that knows other fields, never reports its version. Sending it in
+        every reply would keep both ends busy, so the same one is repeated only once a second.
+        """
+        member = self._members.get(heartbeat.proxy)
+        if member is None or heartbeat.policy_version == version:
+            return False
+        sent_version, sent_at = member.policy_sent
+        if needed := sent_version != version or now - sent_at >= POLICY_REPEAT_S or not heartbeat.policy_version:
+            member.policy_sent = version, now
+        return needed
 
     def forget_silent(self, now: float) -> None:
         for proxy in [proxy for proxy, member in self._members.items() if now - member.heard_at > SILENCE_MAX_S]:

@@ -31,9 +31,8 @@ from fleetmeter_core.coordination import (
     ReservationRequest,
 )
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.events.traffic import Call
-from fleetmeter_core.policy import Policy
+from fleetmeter_core.policy import Policy, SpendLimit
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_core.settings import Settings
 from fleetmeter_transport.coordinator_files import Access, access_file, coordinator_folder, keep_policy
@@ -55,9 +54,10 @@ class Coordinator:
         # A second API on one data folder only answers queries: two coordinators would each grant the same money.
         self.is_primary = is_primary
         self.folder_token = FOLDER_TOKEN_PREFIX + secrets.token_hex(24)
-        self.balances = Balances(journal, settings.billing.zone, settings.coordinator.hold_lease_s, now=monotonic())
+        billing = ledger.snapshot().billing
+        self.balances = Balances(journal, billing.zone, settings.coordinator.hold_lease_s, now=monotonic())
         self.fleet = Fleet(settings.aimd, now=monotonic())
-        self._authorizer = Authorizer(self.balances, settings.billing.currency)
+        self._authorizer = Authorizer(self.balances, billing.currency)
         self._settings, self._ledger = settings, ledger
         self._spend = Spend()
         self._snapshot: Snapshot | None = None
@@ -85,7 +85,7 @@ class Coordinator:
             if self._authorizer.has_waiting:
                 self._check_due.set()
         reply = self.fleet.answer(heartbeat, addresses, now)
-        if heartbeat.policy_version != self.policy.version:
+        if self.fleet.needs_policy(heartbeat, self.policy.version, now):
             reply.policy = self.policy
         return reply
 
@@ -98,7 +98,7 @@ class Coordinator:
         return await self._authorizer.decide(request, quote, self._check_due)
 
     async def budget_rows(self, tenant: str | None) -> pa.Table:
-        def spent_and_reserved(budget: Budget, today: date) -> tuple[int, int]:
+        def spent_and_reserved(budget: SpendLimit, today: date) -> tuple[int, int]:
             spent, unsure, reserved = self.balances.of(budget, today) or (0, 0, 0)
             return spent, unsure + reserved
 
@@ -120,6 +120,7 @@ class Coordinator:
         async with self._watching:
             if news := await self._in_thread(self._read_news):
                 self._snapshot, self._authorizer.policy, self._authorizer.price_book, self.fleet.caps = news
+                self._authorizer.currency = self._snapshot.billing.currency
 
     async def run(self) -> None:
         try:
@@ -168,7 +169,14 @@ class Coordinator:
     def _read_check(self, snapshot: Snapshot, sought: Mapping[str, Call]) -> LedgerCheck:
         accounts = {Account(budget.tenant, budget.job) for budget in policy_in(snapshot).budgets}
         booked = self._spend.totals(snapshot, accounts)
-        return LedgerCheck(accounts, booked, snapshot.price_book, set(sought), self._spend.booked(snapshot, sought))
+        return LedgerCheck(
+            accounts,
+            booked,
+            snapshot.price_book,
+            set(sought),
+            self._spend.booked(snapshot, sought),
+            snapshot.billing.zone,
+        )
 
     async def _in_thread(self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)

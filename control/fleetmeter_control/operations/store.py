@@ -1,72 +1,117 @@
-"""How commands write: straight to the ledger, so that events can be queried at once, with or without a worker."""
+"""How operations write: straight to the ledger, through the same step as any event, with or without a worker."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
+
+import msgspec
 
 from fleetmeter_control.operations.publish_policy import put_in_force
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.control import ControlEvent
-from fleetmeter_core.events.traffic import encode_lines
+from fleetmeter_core.events.fields import encode_lines
+from fleetmeter_core.history import Control, replaced_by
 from fleetmeter_core.records import CONTROL_KEY, Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.kafka import KafkaSettings
-from fleetmeter_streams.commit import Locate
-from fleetmeter_streams.step import Reject, Result, Step
+from fleetmeter_streams.step import Reject, Result, Sender, Step
+from fleetmeter_warehouse.ledger import Snapshot
+from fleetmeter_warehouse.reports.ranges import BadParameter
 
-_COMMAND_ORIGIN = "command"
+_FIELD_IN_ERROR = re.compile(r"(.*) - at `\$\.(\w+)[^`]*`")
 
 log = logging.getLogger(__name__)
 
 
-class Writer:
-    """With Kafka it also publishes what it stores, so that the topic holds every event. Workers count each once."""
+class LedgerWriter:
+    """One actor's access to the books. When its block ends, what it stored can be queried and is in force.
 
-    def __init__(self, settings: Settings) -> None:
+    With Kafka it also publishes what it stores, so that the topic holds every event. Workers count each once.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        actor: str,
+        reason: str | None = None,
+        *,
+        dry_run: bool = False,
+        any_billing: bool = False,
+    ) -> None:
         self._kafka = settings.kafka if settings.kafka.servers else None
         if self._kafka:
             # Kafka's client is slow to import, and most commands run without it.
             from fleetmeter_transport.kafka import check_reachable
 
             check_reachable(self._kafka)
-        self.step = Step(settings)
-        self._settings = settings
-        self._stored_any = False
+        self.dry_run = dry_run
+        self._step = Step(settings, dry_run=dry_run, any_billing=any_billing)
+        self.ledger = self._step.ledger
+        self._settings, self._actor, self._reason = settings, actor, reason
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if self.dry_run:
+            return
         if failure is None:
-            self.step.settle()
-        if self._stored_any:
-            put_in_force(self._settings, self.step.ledger.snapshot())
+            self._step.settle()
+        # Also when nothing was stored, since an earlier run may have been killed between its commit and this.
+        put_in_force(self._settings, self.snapshot)
 
-    def store(
-        self, records: Sequence[Record], origin: str | Locate, *, dry_run: bool = False, **options: Any
-    ) -> Result:
-        """Commit the records. The options are those of `Step.store`."""
-        result = self.step.store([record.lines for record in records], origin, dry_run=dry_run, **options)
-        if dry_run or not result.stored:
-            return result
-        self._stored_any = True
-        if self._kafka:
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.ledger.snapshot()
+
+    def store_records(self, records: Sequence[Record], sender: Sender) -> Result:
+        """Commit events of any kind. Those that cannot be used go to `rejects`."""
+        result = self._run(records, sender)
+        self._publish(result, _without_rejects(records, result.rejects))
+        return result
+
+    def store_changes(self, events: Sequence[ControlEvent]) -> Result:
+        """Store all of the events, after every stored one and with this actor and reason. Or store none, and raise."""
+        signed = [msgspec.structs.replace(event, actor=self._actor, reason=self._reason) for event in events]
+        record, sender = Record(CONTROL_KEY, encode_lines(signed)), Sender.named("command")
+        trial = self._step.preview([record.lines], sender)
+        result = trial if trial.rejects else self._run([record], sender)
+        if result.rejects:
+            raise FleetmeterError(f"The ledger cannot take this: {result.rejects[0].reason}.")
+        self._publish(result, [Record(CONTROL_KEY, encode_lines(result.controls))])
+        return result
+
+    def store_if_different(self, event: ControlEvent) -> bool:
+        """Return False, and store nothing, if the books already say what the event does."""
+        standing = replaced_by(event, self.snapshot.controls(type(event)))
+        if different := standing is None or standing.decision != event.decision:
+            self.store_changes([event])
+        return different
+
+    def _run(self, records: Sequence[Record], sender: Sender) -> Result:
+        run = self._step.preview if self.dry_run else self._step.store
+        return run([record.lines for record in records], replace(sender, actor=self._actor))
+
+    def _publish(self, result: Result, records: Iterable[Record]) -> None:
+        if self._kafka and result.stored and not self.dry_run:
             try:
-                _publish(self._kafka, _without_rejects(records, result.rejects))
+                _publish(self._kafka, records)
             except FleetmeterError as error:
                 log.warning("%s The events are in the ledger, but not in the topic.", error)
                 self._kafka = None
-        return result
 
-    def store_events(self, events: Sequence[ControlEvent]) -> Result:
-        """Store all of the events, or none and raise FleetmeterError."""
-        record = Record(CONTROL_KEY, encode_lines(events))
-        trial = self.store([record], _COMMAND_ORIGIN, dry_run=True)
-        result = trial if trial.rejects else self.store([record], _COMMAND_ORIGIN)
-        if result.rejects:
-            raise FleetmeterError(f"The ledger cannot take this: {result.rejects[0].reason}.")
-        return result
+
+def checked(event_type: type[Control], **fields: Any) -> Control:
+    """An event from a person's values. Raises BadParameter, with the field's name where one is at fault."""
+    try:
+        return msgspec.convert(fields, event_type)
+    except msgspec.ValidationError as error:
+        if found := _FIELD_IN_ERROR.fullmatch(str(error)):
+            raise BadParameter(found[2], f"{found[1]}.") from None
+        raise FleetmeterError(f"This cannot be recorded: {error}.") from None
 
 
 def _publish(settings: KafkaSettings, records: Iterable[Record]) -> None:
@@ -85,7 +130,7 @@ def _publish(settings: KafkaSettings, records: Iterable[Record]) -> None:
 def _without_rejects(records: Sequence[Record], rejects: Sequence[Reject]) -> Iterator[Record]:
     """A worker would set a rejected line aside a second time."""
     rejected_lines = defaultdict(set)
-    for reject in rejects:
+    for reject in (reject for reject in rejects if not reject.partial):
         rejected_lines[reject.record].add(reject.line)
     for index, record in enumerate(records):
         if index in rejected_lines:

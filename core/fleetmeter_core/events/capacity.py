@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Meta
 
 from fleetmeter_core.events.control import ControlEvent
-from fleetmeter_core.events.traffic import Name, Tokens
+from fleetmeter_core.events.fields import Name, Tokens
 
 CONCURRENCY_MAX = 1024
 
@@ -13,7 +13,7 @@ Speed = Annotated[float, Meta(ge=0.001, le=1e9)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
-class Level(msgspec.Struct, kw_only=True, frozen=True):
+class Level(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """The speeds of each call while so many run at once."""
 
     concurrency: Concurrency
@@ -21,7 +21,7 @@ class Level(msgspec.Struct, kw_only=True, frozen=True):
     decode_tps: Speed
 
 
-class RetryTrial(msgspec.Struct, kw_only=True, frozen=True):
+class RetryTrial(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """A long prompt that was cancelled late in its prefill, and sent again at once."""
 
     prompt_tokens: Tokens
@@ -34,6 +34,9 @@ class RetryTrial(msgspec.Struct, kw_only=True, frozen=True):
 
 class Profile(ControlEvent, tag="profile", kw_only=True):
     """How fast a model is on some hardware at some quantization."""
+
+    subject_fields = ("model", "hardware", "quantization", "node")
+    unaudited_fields = ("levels",)
 
     model: Name
     hardware: Name | None = None

@@ -1,23 +1,40 @@
-from collections.abc import Iterable
-from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Literal, NamedTuple
+from zoneinfo import ZoneInfo
 
 from msgspec import Meta
 
 from fleetmeter_core.events.control import ControlEvent, check_amount
-from fleetmeter_core.events.traffic import EARLIEST_TIME, Name, Time
-from fleetmeter_core.settings import time_zone
+from fleetmeter_core.events.fields import EARLIEST_TIME, Name, Time
+from fleetmeter_core.times import time_zone
 
 # Above this, a day's picoseconds times the hourly picos would not fit in 128 bits.
 NODE_PER_HOUR_MAX = 10**9
 
 Month = Annotated[str, Meta(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])\Z")]
+Currency = Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")]
 Meter = Literal["seconds", "input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens"]
+
+
+class Billing(ControlEvent, tag="billing", kw_only=True):
+    """The currency and the zone that the books are kept in, and who issues their statements."""
+
+    currency: Currency
+    timezone: Name
+    issuer: Name
+
+    def __post_init__(self) -> None:
+        time_zone(self.timezone)
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return time_zone(self.timezone)
 
 
 class NodeCost(ControlEvent, tag="node_cost", kw_only=True):
     """What a node's hardware costs from `valid_from` until `valid_until` or the node's next record, if sooner."""
+
+    subject_fields = ("node",)
 
     node: Name
     per_gpu_hour: Decimal
@@ -90,6 +107,9 @@ class Line(NamedTuple):
 class Closing(ControlEvent, tag="closing", kw_only=True):
     """A month's statement, with all that its exports show."""
 
+    subject_fields = ("month",)
+    unaudited_fields = ("lines", "digests")
+
     month: Month
     since: Time
     until: Time
@@ -102,14 +122,3 @@ class Closing(ControlEvent, tag="closing", kw_only=True):
 
     def __post_init__(self) -> None:
         time_zone(self.timezone)
-
-
-def node_history(costs: Iterable[NodeCost], node: str) -> list[NodeCost]:
-    """A node's records by date, less those that a correction replaced. `costs` are in the order of `set_at`."""
-    standing = {cost.valid_from: cost for cost in costs if cost.node == node}
-    return [standing[start] for start in sorted(standing)]
-
-
-def node_cost_at(costs: Iterable[NodeCost], node: str, at: datetime) -> NodeCost | None:
-    begun = [cost for cost in node_history(costs, node) if cost.valid_from <= at]
-    return begun[-1] if begun and (begun[-1].valid_until is None or at < begun[-1].valid_until) else None

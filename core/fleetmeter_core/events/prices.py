@@ -3,13 +3,13 @@ from decimal import Decimal
 import msgspec
 
 from fleetmeter_core.events.control import ControlEvent, check_amount
-from fleetmeter_core.events.traffic import Name, Time, Tokens
+from fleetmeter_core.events.fields import Name, Time, Tokens
 
 TOKEN_RATES = ("per_million_input", "per_million_cached", "per_million_cache_write", "per_million_output")
 RATES = ("per_second", *TOKEN_RATES)
 
 
-class Tier(msgspec.Struct, kw_only=True, frozen=True):
+class Tier(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """Rates for all the tokens of a call whose prompt is longer than `above_input_tokens`.
 
     A rate that is left out stays as it is in the tier below.
@@ -28,6 +28,9 @@ class Tier(msgspec.Struct, kw_only=True, frozen=True):
 
 class Price(ControlEvent, tag="price", kw_only=True):
     """A model's whole record in one scope from `valid_from` on. One with no rate describes it and prices nothing."""
+
+    subject_fields = ("provider", "model", "tenant", "node")
+    unaudited_fields = ("kept",)
 
     provider: Name
     model: Name
@@ -52,9 +55,3 @@ class Price(ControlEvent, tag="price", kw_only=True):
     @property
     def has_rates(self) -> bool:
         return any(getattr(self, rate) is not None for rate in RATES)
-
-
-class Void(ControlEvent, tag="void", kw_only=True):
-    """Takes the calls of a mistaken import out of the books, those that are still on their way included."""
-
-    import_id: Name

@@ -1,12 +1,33 @@
-"""Every type of control event."""
+"""Every type of event. To add one, declare it and list it here."""
 
-from functools import cache
+from functools import reduce
+from operator import or_
+from typing import Any
 
-from fleetmeter_core.events import admission, capacity, finance, prices  # noqa: F401
+import msgspec
+
+from fleetmeter_core.events import admission, capacity, finance, imports, prices, traffic
 from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.fields import Event, type_name
+from fleetmeter_core.events.kind import EventKind
 
+# What was measured. Each kind has its own files in the ledger, and its own view.
+EVENT_KINDS: tuple[EventKind, ...] = (traffic.CALL, traffic.THROTTLE)
 
-@cache
-def control_types() -> dict[str, type[ControlEvent]]:
-    """Each control event, by its `type` on the wire."""
-    return {str(kind.__struct_config__.tag): kind for kind in ControlEvent.__subclasses__()}
+# What people decided, by `type`. These share the ledger's `control` files and the `audit` view.
+CONTROL_TYPES: dict[str, type[ControlEvent]] = {
+    type_name(event): event
+    for event in (
+        *(admission.Budget, admission.DataRule, admission.Key, admission.KeyRevocation),
+        *(finance.Billing, finance.NodeCost, finance.Closing),
+        *(imports.Import, imports.Void),
+        prices.Price,
+        capacity.Profile,
+    )
+}
+
+MEASURED_TYPES: dict[str, type[Event]] = {
+    type_name(event): event for kind in EVENT_KINDS for event in (kind.event, kind.detail) if event
+}
+
+decode_event = msgspec.json.Decoder[Any](reduce(or_, (*MEASURED_TYPES.values(), *CONTROL_TYPES.values()))).decode

@@ -1,44 +1,34 @@
 """The events that measure traffic. The ledger's columns, their comments and their checks all derive from these."""
 
-from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Annotated, Any, Literal
 
-import msgspec
-from msgspec import Meta
+from fleetmeter_core.events.fields import (
+    TOKENS_MAX,
+    WRONG_CLOCK_LEAD_MAX,
+    Count,
+    Event,
+    Milliseconds,
+    Name,
+    Rate,
+    Status,
+    Time,
+    Tokens,
+    doc,
+)
+from fleetmeter_core.events.kind import Counts, EventKind
+from fleetmeter_core.tags import Tags
 
 LOCAL_PROVIDER = "local"
-
-NAME_LENGTH_MAX = 512
-TOKENS_MAX = 10**12
-DURATION_MAX = timedelta(days=31)
-EARLIEST_TIME = datetime(2015, 1, 1, tzinfo=UTC)
-# An event may be this far ahead of the worker's clock, which allows for a node with the wrong time zone.
-CLOCK_LEAD_MAX = timedelta(days=2)
-# A call that comes through a spool or Kafka has been served, and its sender cannot be told of a reject. So it is billed
-# as it is dated, even if its node's clock shows next year.
-SERVED_CALL_LEAD_MAX = timedelta(days=370)
-
-Name = Annotated[str, Meta(min_length=1, max_length=NAME_LENGTH_MAX)]
-Time = Annotated[datetime, Meta(tz=True)]
-Tokens = Annotated[int, Meta(ge=0, le=TOKENS_MAX)]
-Count = Annotated[int, Meta(ge=0, le=1_000_000)]
-Status = Annotated[int, Meta(ge=100, le=999)]
-Milliseconds = Annotated[float, Meta(ge=0, le=DURATION_MAX.total_seconds() * 1000)]
-Rate = Annotated[float, Meta(ge=0, le=1e9)]
 
 Outcome = Literal["ok", "error", "cancelled", "interrupted", "refused", "queue_timeout"]
 Locality = Literal["local", "remote"]
 
 # These calls reached no server, so they are free whatever the price.
 UNSERVED_OUTCOMES: tuple[Outcome, ...] = ("refused", "queue_timeout")
-
-
-def doc(description: str) -> Meta:
-    return Meta(description=description)
-
-
-class Event(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="type"):
-    """One line of NDJSON. Null means not measured, never zero."""
+# The same prompt again this soon after a failure is a retry, even if no header says so.
+RETRY_GAP_MAX = timedelta(minutes=10)
 
 
 class Call(Event, tag="call", kw_only=True, gc=False):
@@ -71,6 +61,10 @@ class Call(Event, tag="call", kw_only=True, gc=False):
     quantization: Annotated[Name | None, doc("The model's quantization, as configured or as its server says")] = None
     slots: Annotated[Count | None, doc("How many calls the proxy lets through to this server at once")] = None
     import_id: Annotated[Name | None, doc("The import that brought the call, if one did")] = None
+    key_id: Annotated[Name | None, doc("The id of the Fleetmeter key that made the call")] = None
+    user: Annotated[Name | None, doc("The person or program behind the call, as its key or its client says")] = None
+    tags: Annotated[Tags | None, doc("Labels by name, such as a project. Read one as tags['project']")] = None
+    upstream: Annotated[Name | None, doc("The server that the call was sent to, by its name in the settings")] = None
 
 
 class Timing(Event, tag="timing", kw_only=True, gc=False):
@@ -105,4 +99,35 @@ class Throttle(Event, tag="throttle", kw_only=True, gc=False):
     out_of_money: Annotated[bool, doc("True for a 429 that no wait will mend, which cuts no cap")] = False
 
 
-encode_lines = msgspec.json.Encoder().encode_lines
+def _token_checks(counts: Counts) -> Iterator[tuple[str, Any]]:
+    # A whole that was not measured counts as larger than any of its parts can be.
+    yield (
+        "cached_tokens and cache_write_tokens are more than input_tokens, which must include them",
+        counts("cached_tokens") + counts("cache_write_tokens") > counts("input_tokens", null=2 * TOKENS_MAX),
+    )
+    yield (
+        "reasoning_tokens are more than output_tokens, which must include them",
+        counts("reasoning_tokens") > counts("output_tokens", null=TOKENS_MAX),
+    )
+
+
+CALL = EventKind(
+    Call,
+    view="calls",
+    comment="One row for each call, with its timing and its cost.",
+    time="ended_at",
+    identity=("node", "id"),
+    start="sent_at",
+    checks=_token_checks,
+    detail=Timing,
+    # The call has been served, and its sender cannot be told of a reject, so it is billed as it is dated.
+    logged_lead_max=WRONG_CLOCK_LEAD_MAX,
+)
+THROTTLE = EventKind(
+    Throttle,
+    view="throttles",
+    comment="One row for each 429 or 5xx from a server.",
+    time="ended_at",
+    identity=("node", "id"),
+    start="sent_at",
+)

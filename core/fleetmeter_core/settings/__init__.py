@@ -1,31 +1,20 @@
 """What fleetmeter.toml can say."""
 
 import platform
-from functools import cache
-from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Annotated
-from zoneinfo import ZoneInfo
 
 import msgspec
 from msgspec import Meta
 
-from fleetmeter_core.events.traffic import Name
+from fleetmeter_core.events.fields import Name
+from fleetmeter_core.events.finance import Currency
 from fleetmeter_core.settings.admission import AimdSettings, CoordinatorSettings, PoolSettings
 from fleetmeter_core.settings.api import ApiSettings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_core.settings.proxy import ProxySettings, Upstream, check_upstreams
 from fleetmeter_core.settings.section import Section
-
-
-@cache
-def time_zone(name: str) -> ZoneInfo:
-    """From the tzdata package. The system's rules may be older than DuckDB's, and then a day would have two starts."""
-    package = package_files("tzdata")
-    if name not in (package / "zones").read_text("ascii").split():
-        raise ValueError(f"{name!r} is not a time zone; use a name such as UTC or Europe/Budapest")
-    with (package / "zoneinfo" / name).open("rb") as rules:
-        return ZoneInfo.from_file(rules, name)
+from fleetmeter_core.times import time_zone
 
 
 class LedgerSettings(Section, kw_only=True, frozen=True):
@@ -34,21 +23,18 @@ class LedgerSettings(Section, kw_only=True, frozen=True):
 
 
 class BillingSettings(Section, kw_only=True, frozen=True):
-    currency: Annotated[str, Meta(pattern="^[A-Z]{3}$")] = "USD"
-    timezone: str = "UTC"
-    # Who issues the statements.
-    issuer: Name = "Fleetmeter"
+    """What a new ledger starts with. After that the ledger's own values hold, and these must agree with them."""
+
+    currency: Currency | None = None
+    timezone: Name | None = None
+    issuer: Name | None = None
 
     def __post_init__(self) -> None:
-        time_zone(self.timezone)
+        time_zone(self.timezone or "UTC")
 
     @property
-    def zone(self) -> ZoneInfo:
-        return time_zone(self.timezone)
-
-
-# The very object that settings hold when they have no [billing] table.
-DEFAULT_BILLING = BillingSettings()
+    def stated(self) -> dict[str, str]:
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
 
 
 class Settings(Section, kw_only=True, frozen=True):
@@ -62,7 +48,7 @@ class Settings(Section, kw_only=True, frozen=True):
     aimd: AimdSettings = AimdSettings()
     kafka: KafkaSettings = KafkaSettings()
     ledger: LedgerSettings = LedgerSettings()
-    billing: BillingSettings = DEFAULT_BILLING
+    billing: BillingSettings = BillingSettings()
 
     def __post_init__(self) -> None:
         check_upstreams(self.upstream)
@@ -74,8 +60,3 @@ class Settings(Section, kw_only=True, frozen=True):
     @property
     def spool_dir(self) -> Path:
         return self.data_dir / "spool"
-
-    @property
-    def billing_note(self) -> Path:
-        """Where the data folder remembers the last [billing] table that it was used with."""
-        return self.data_dir / "billing.json"

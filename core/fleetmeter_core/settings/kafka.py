@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from fleetmeter_core.events.traffic import Name
+from fleetmeter_core.events.fields import Name
 from fleetmeter_core.settings.section import Section
 
 _SERVER = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w-]{1,63}(\.[\w-]{1,63})*\.?):(?P<port>\d{1,5})", re.ASCII)

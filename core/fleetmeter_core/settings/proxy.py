@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from fleetmeter_core.addresses import is_loopback, locality_of
-from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Locality, Name
+from fleetmeter_core.events.fields import Name
+from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Locality
 from fleetmeter_core.settings.section import Section
 
 Seconds = Annotated[float, Meta(gt=0, le=7 * 86_400)]

@@ -21,6 +21,7 @@ SUMMARIES = {
         "prices": "List prices, import a price list, or adopt list prices.",
         "node": "Record what a node's hardware costs.",
         "gpus": "Show how busy the GPUs were, and what tokens really cost.",
+        "billing": "Show or change the currency and the zone.",
         "export": "Write a month's statement.",
         "close": "Freeze a month's statement for good.",
     },
@@ -36,6 +37,7 @@ SUMMARIES = {
         "size": "Work out how many nodes a workload needs.",
     },
     "The books": {
+        "audit": "Show who changed what, when and why.",
         "verify": "Check the books.",
         "rebuild": "Derive costs, aggregates and caps again.",
     },

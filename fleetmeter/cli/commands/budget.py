@@ -2,11 +2,12 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fleetmeter.cli.changes import UNCHANGED, open_writer, reason_option
 from fleetmeter.cli.options import common_options, with_settings
-from fleetmeter.cli.output import format_option, harmless, print_rows, reading, say
+from fleetmeter.cli.output import format_option, print_rows, reading, say
 
 if TYPE_CHECKING:
-    from fleetmeter_core.events.admission import Budget
+    from fleetmeter_core.events.admission import Period
     from fleetmeter_core.settings import Settings
 
 tenant_option = click.option("--tenant", required=True, help="Whose budget it is.")
@@ -35,56 +36,46 @@ def command() -> None:
 @job_option
 @click.option("--limit", required=True, metavar="AMOUNT", help="In the billing currency, such as 5 or 0.25.")
 @per_option
+@reason_option
 @with_settings
-def set_budget(settings: "Settings", limit: str, **fields: str | None) -> None:
+def set_limit(settings: "Settings", tenant: str, job: str | None, per: "Period", limit: str) -> None:
     """Set a budget, or change its limit. What was already spent in the period counts.
 
     \b
     fleetmeter budget set --tenant acme --job nightly --limit 5 --per day
     """
-    from fleetmeter.cli.near_misses import near_misses
     from fleetmeter.cli.price_text import amount
-    from fleetmeter_control.operations.store import Writer
+    from fleetmeter_control.operations.budgets import set_budget
     from fleetmeter_core.budgets import name_of
     from fleetmeter_core.text import money_text
-    from fleetmeter_warehouse.reports.budgets import booked_budget_rows
+    from fleetmeter_warehouse.reports.near_misses import near_misses
 
     if (number := amount(limit, "--limit")) is None:
         raise click.UsageError("--limit needs an amount. `fleetmeter budget remove` lifts a budget.")
-    budget = _budget({**fields, "limit": number})
-    with Writer(settings) as writer:
-        writer.store_events([budget])
-        spent = booked_budget_rows(writer.step.ledger.snapshot(), [budget])["spent"][0].as_py()
-    money = f"{money_text(number)} {settings.billing.currency}"
-    say(f"The {name_of(budget)} is {money}, of which {money_text(spent)} is spent.")
-    say(*near_misses(writer.step.ledger, "tenant", [budget.tenant]), err=True)
+    with open_writer(settings) as writer:
+        budget, changed, spent = set_budget(writer, tenant, job, per, number)
+    money = f"{money_text(number)} {writer.snapshot.billing.currency}"
+    say(f"The {name_of(budget)} is {money}, of which {money_text(spent)} is spent.", *[UNCHANGED] * (not changed))
+    say(*near_misses(writer.ledger, "tenant", [tenant]), err=True)
 
 
 @command.command("remove")
 @tenant_option
 @job_option
 @per_option
+@reason_option
 @with_settings
-def remove_budget(settings: "Settings", **fields: str | None) -> None:
+def remove(settings: "Settings", tenant: str, job: str | None, per: "Period") -> None:
     """Lift a budget.
 
     \b
     fleetmeter budget remove --tenant acme --per month
     """
-    from fleetmeter.ledgers import open_ledger
-    from fleetmeter_control.operations.store import Writer
+    from fleetmeter_control.operations.budgets import remove_budget
     from fleetmeter_core.budgets import name_of
-    from fleetmeter_core.errors import FleetmeterError
-    from fleetmeter_core.policy import policy_of
 
-    lifted = _budget({**fields, "limit": None})
-    standing = policy_of(open_ledger(settings).snapshot()).budgets_by_tenant.get(lifted.tenant, [])
-    periods = [budget.per for budget in standing if budget.job == lifted.job]
-    if lifted.per not in periods:
-        advice = f"Give --per {' or '.join(periods)}." if periods else "See `fleetmeter budget list`."
-        raise FleetmeterError(harmless(f"There is no {name_of(lifted)}. {advice}"))
-    with Writer(settings) as writer:
-        writer.store_events([lifted])
+    with open_writer(settings, create=False) as writer:
+        lifted = remove_budget(writer, tenant, job, per)
     say(f"The {name_of(lifted)} is lifted.")
 
 
@@ -103,15 +94,4 @@ def list_budgets(settings: "Settings", tenant: str | None, output_format: str) -
 
     with reading(settings) as reader:
         budgets = [budget for budget in policy_of(reader.snapshot).budgets if tenant in (None, budget.tenant)]
-        print_rows(booked_budget_rows(reader.snapshot, budgets), output_format, settings.billing.zone)
-
-
-def _budget(fields: dict[str, object]) -> "Budget":
-    import msgspec
-
-    from fleetmeter_core.events.admission import Budget
-
-    try:
-        return msgspec.convert(fields, Budget)
-    except msgspec.ValidationError as error:
-        raise click.UsageError(str(error).replace("`$.", "`--")) from None
+        print_rows(booked_budget_rows(reader.snapshot, budgets), output_format, reader.snapshot.billing.zone)

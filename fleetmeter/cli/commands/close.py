@@ -2,8 +2,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.options import with_settings
-from fleetmeter.cli.output import reading, say
+from fleetmeter.cli.output import say
 
 if TYPE_CHECKING:
     from fleetmeter_core.settings import Settings
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 @click.command("close")
 @click.argument("month")
 @click.option("--dry-run", is_flag=True, help="Show the totals and the silent nodes, and leave the month open.")
+@reason_option
 @with_settings
 def command(settings: "Settings", month: str, dry_run: bool) -> None:
     """Freeze a month's statement for good.
@@ -21,18 +23,20 @@ def command(settings: "Settings", month: str, dry_run: bool) -> None:
     \b
     fleetmeter close 2026-12
     """
-    from fleetmeter.cli.months import close_month, ready_statement
     from fleetmeter.cli.statement_text import statement_text
-    from fleetmeter_warehouse.reports.statements.silence import silent_nodes
+    from fleetmeter.ledgers import warn_of_unread_events
+    from fleetmeter_control.operations.months import close_month
+    from fleetmeter_warehouse.reports.statements.breakdown import whole_lines
 
-    with reading(settings) as reader:
-        stated = ready_statement(reader, month)
-        silent = silent_nodes(reader, stated.closing.since, stated.closing.until)
-    click.echo(statement_text(stated if dry_run else close_month(settings, stated)))
+    with open_writer(settings, create=False, dry_run=dry_run) as writer:
+        warn_of_unread_events(settings, writer.ledger)
+        stated, silent = close_month(writer, month)
+    click.echo(statement_text(whole_lines(stated)))
+    zone = writer.snapshot.billing.zone
     if silent:
         click.echo(
             "These nodes have not reported past the month's end. Calls that they still hold will be corrections:"
         )
     for node, last in silent.items():
-        heard = f"last call {last.astimezone(settings.billing.zone):%Y-%m-%d %H:%M}" if last else "no call in the month"
+        heard = f"last call {last.astimezone(zone):%Y-%m-%d %H:%M}" if last else "no call in the month"
         say(f"  {node}: {heard}")

@@ -3,11 +3,11 @@ from typing import TYPE_CHECKING
 import click
 
 from fleetmeter.cli.options import with_settings
-from fleetmeter.cli.output import format_option, print_rows, range_options, reading, say, table_text
+from fleetmeter.cli.output import format_option, print_rows, ranged_report, say, table_text
 
 if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
     from fleetmeter_warehouse.reports.ranges import TimeRange
+    from fleetmeter_warehouse.reports.reader import Reader
 
 _SHOWN = ["node", "model", "verdict", "calls", "decode_tps", "queued_ms", "concurrency", "prefill_share"]
 _BAR_WIDTH = 24
@@ -19,9 +19,9 @@ _BAR_WIDTH = 24
 @click.option("--chart", is_flag=True, help="Chart speed against concurrency for healthy nodes too.")
 @format_option
 @with_settings
-@range_options()
+@ranged_report
 def command(
-    settings: "Settings", period: "TimeRange", node: str | None, model: str | None, chart: bool, output_format: str
+    reader: "Reader", period: "TimeRange", node: str | None, model: str | None, chart: bool, output_format: str
 ) -> None:
     """Say why each local model on each node is slow, and what to do.
 
@@ -32,8 +32,7 @@ def command(
     """
     from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 
-    with reading(settings) as reader:
-        rows = diagnosis(reader, period, node, model)
+    rows = diagnosis(reader, period, node, model)
     if output_format != "table":
         print_rows(rows, output_format, period.zone)
         return

@@ -4,11 +4,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fleetmeter.cli.filter_options import filter_options
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import harmless_lines, reading, say
 
 if TYPE_CHECKING:
     from fleetmeter_core.settings import Settings
+    from fleetmeter_warehouse.reports.selection import Filters
     from fleetmeter_warehouse.reports.statements.exports import Format
     from fleetmeter_warehouse.reports.statements.rows import Idle
 
@@ -30,7 +32,7 @@ _BINARY = ("xlsx", "parquet")
     show_default=True,
     help="Idle GPU cost on its own line, or shared among each node's users.",
 )
-@click.option("--tenant", help="Only this tenant's lines.")
+@click.option("--by", default="", help="Divide each line by these, such as user,tag.project.")
 @click.option(
     "-o",
     "--output",
@@ -38,8 +40,15 @@ _BINARY = ("xlsx", "parquet")
     help="The file to write.  [default: standard output; at a terminal, xlsx and parquet go to fleetmeter-MONTH.*]",
 )
 @with_settings
+@filter_options
 def command(
-    settings: "Settings", month: str, file_format: "Format | None", idle: "Idle", tenant: str | None, output: str | None
+    settings: "Settings",
+    month: str,
+    file_format: "Format | None",
+    idle: "Idle",
+    by: str,
+    filters: "Filters",
+    output: str | None,
 ) -> None:
     """Write a month's statement: tokens, charges and GPU cost for each tenant and model.
 
@@ -48,14 +57,16 @@ def command(
     fleetmeter export --month 2026-12 --idle share --output december.xlsx
     """
     from fleetmeter.cli.statement_text import statement_text
+    from fleetmeter_warehouse.reports.selection import parse_by
+    from fleetmeter_warehouse.reports.statements.breakdown import break_down
     from fleetmeter_warehouse.reports.statements.exports import export, file_name
     from fleetmeter_warehouse.reports.statements.statement import statement
 
     by_suffix: dict[str, Format] = {".xlsx": "xlsx", ".parquet": "parquet", ".json": "json"}
     file_format = file_format or by_suffix.get(Path(output or "").suffix.lower(), "csv")
     with reading(settings) as reader:
-        stated = statement(reader, month)
-    contents = export(stated, file_format, idle, tenant)
+        breakdown = break_down(reader, statement(reader, month), parse_by(by), filters)
+    contents = export(breakdown, file_format, idle)
     if file_format in _BINARY and output in (None, "-") and sys.stdout.isatty():
         output = file_name(month, file_format)
     if output is None or output == "-":
@@ -63,4 +74,4 @@ def command(
     else:
         Path(output).write_bytes(contents)
         say(f"Wrote {output}.", err=True)
-    click.echo(statement_text(stated, idle, tenant), err=True)
+    click.echo(statement_text(breakdown, idle, filtered=bool(filters.values)), err=True)

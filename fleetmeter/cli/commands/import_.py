@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.file_options import file_options
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import say
 from fleetmeter_core.text import counted
 
 if TYPE_CHECKING:
-    from fleetmeter.cli.importer import ImportSummary
+    from fleetmeter_control.operations.imports import ImportSummary
     from fleetmeter_core.settings import Settings
     from fleetmeter_producers.imports.fields import Layout
     from fleetmeter_producers.imports.source import Source
@@ -25,6 +26,7 @@ _LISTED_MAX = 10
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and store nothing.")
 @click.option("--undo", is_flag=True, help="Take an import's calls out of the books. FILE may be the import's id.")
 @click.option("--tz", default="UTC", show_default=True, metavar="ZONE", help="The zone of times that name none.")
+@reason_option
 @with_settings
 @file_options
 def command(settings: Settings, source: Source, layout: Layout, dry_run: bool, undo: bool) -> None:
@@ -37,35 +39,33 @@ def command(settings: Settings, source: Source, layout: Layout, dry_run: bool, u
         --set tenant=acme --set provider=openai --set model=gpt-5 --set node=history
     fleetmeter import usage.csv --undo
     """
-    from fleetmeter.cli.importer import Import
     from fleetmeter.cli.progress import progress_bar
-    from fleetmeter_control.operations.store import Writer
+    from fleetmeter_control.operations.imports import FileImport
 
     if undo:
         say(_undo(settings, source, layout, dry_run))
         return
-    job = Import(source, layout)
-    with progress_bar("Reading") as progress, Writer(settings) as writer:
-        summary = job.run(writer, progress, dry_run=dry_run)
-        progress("Packing", 1)
+    job = FileImport(source, layout)
+    with progress_bar("Reading") as progress, open_writer(settings, dry_run=dry_run) as writer:
+        summary = job.run(writer, progress)
+        progress("Compacting", 1)
     say(*_summary_lines(summary, dry_run), *_column_notes(job.log))
     zone_is_default = click.get_current_context().get_parameter_source("tz") is click.core.ParameterSource.DEFAULT
-    if job.log and job.log.times_lack_zone and zone_is_default and (zone := settings.billing.timezone) != "UTC":
+    if job.log and job.log.times_lack_zone and zone_is_default and (zone := writer.snapshot.billing.timezone) != "UTC":
         click.echo(f"Its times name no zone, and were taken as UTC. If they are local, undo this and give --tz {zone}.")
     if summary.stored and not dry_run:
         click.echo(f"To take its calls out again: fleetmeter import --undo {summary.import_id}")
 
 
 def _undo(settings: Settings, target: Source, layout: Layout, dry_run: bool) -> str:
-    from fleetmeter.cli.importer import undo
     from fleetmeter.cli.price_text import signed_money
-    from fleetmeter_control.operations.store import Writer
+    from fleetmeter_control.operations.imports import undo
 
-    with Writer(settings) as writer:
-        import_id, calls, result = undo(writer, target, layout, dry_run=dry_run)
+    with open_writer(settings, dry_run=dry_run) as writer:
+        import_id, calls, result = undo(writer, target, layout)
     if result is None:
         return f"Would take out the {counted(calls, 'call')} of import {import_id}."
-    change = signed_money(result.cost_change, settings)
+    change = signed_money(result.cost_change, writer.snapshot.billing)
     return f"Took out the {counted(result.voided_calls, 'call')} of import {import_id}. Charges changed by {change}."
 
 
@@ -82,6 +82,9 @@ def _summary_lines(summary: ImportSummary, dry_run: bool) -> Iterator[str]:
     if rejected > _LISTED_MAX:
         listing = "" if dry_run else """: fleetmeter sql "SELECT origin, reason FROM rejects\""""
         yield f"{rejected - _LISTED_MAX:,} more were rejected{listing}"
+    if summary.unlabelled:
+        line = min(summary.unlabelled)
+        yield f"{counted(len(summary.unlabelled), 'row')} lost a label. Line {line}: {summary.unlabelled[line]}."
     if summary.repriced_calls:
         yield f"Its prices changed the cost of {counted(summary.repriced_calls, 'earlier call')}."
 
@@ -99,5 +102,7 @@ def _column_notes(log: UsageLog | None) -> Iterator[str]:
     if log and log.unread_columns:
         more = "..." * (len(log.unread_columns) > 2 * _LISTED_MAX)
         yield f"Columns left out: {', '.join(log.unread_columns[: 2 * _LISTED_MAX])}{more}."
+    for name, (count, line, fault) in log.dropped_cells.items() if log else ():
+        yield f"{counted(count, 'row')} went without {name}. Line {line}: {fault}."
     if log and not log.has_tokens:
         yield "No column gave tokens. If one holds them, name it: --map input_tokens=COLUMN --map output_tokens=COLUMN."

@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.options import common_options, with_settings
 from fleetmeter.cli.output import format_option, print_rows, reading
 
@@ -30,24 +31,33 @@ def command() -> None:
     help="A node's key is for a proxy or another sender of events. Only a tenant's key can call a model.",
 )
 @click.option("--name", help="A note to tell it from others, such as who has it.")
+@click.option("--user", help="Calls with this key are this user's, whatever their client says.")
+@click.option(
+    "--tag", "tags", multiple=True, metavar="NAME=VALUE", help="A tag for each of its calls. May be repeated."
+)
+@reason_option
 @with_settings
-def create(settings: "Settings", tenant: str | None, role: "Role", name: str | None) -> None:
+def create(
+    settings: "Settings", tenant: str | None, role: "Role", name: str | None, user: str | None, tags: tuple[str, ...]
+) -> None:
     """Create a key and print it. Only its hash is kept, so it cannot be shown again.
 
     \b
     export OPENAI_API_KEY=$(fleetmeter key create --tenant acme --name ci)
+    fleetmeter key create --tenant acme --user user-1042 --tag project=atlas
     fleetmeter key create --role admin
     """
-    from fleetmeter_control.operations.store import Writer
-    from fleetmeter_core.events.admission import Key
-    from fleetmeter_core.keys import mint_key
+    from fleetmeter_control.operations.keys import create_key
+    from fleetmeter_core.tags import tags_of
 
     if (role == "tenant") != (tenant is not None):
         raise click.UsageError("Give either --tenant NAME, or --role node, read-only or admin.")
-    key, secret = mint_key(role, tenant=tenant, name=name)
-    with Writer(settings) as writer:
-        is_first = not writer.step.ledger.snapshot().controls(Key)
-        writer.store_events([key])
+    try:
+        named_tags = tags_of(tags)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.", param_hint="--tag") from None
+    with open_writer(settings) as writer:
+        key, secret, is_first = create_key(writer, role, tenant=tenant, name=name, user=user, tags=named_tags)
     click.echo(secret)
     click.echo(f"That is key {key.id}. Keep it now: it cannot be shown again.", err=True)
     if is_first:
@@ -66,21 +76,26 @@ def list_keys(settings: "Settings", output_format: str) -> None:
     import pyarrow as pa
 
     from fleetmeter_core.events.admission import Key, KeyRevocation
-    from fleetmeter_warehouse.schema import TIME
+    from fleetmeter_warehouse.schema import TAGS, TIME
 
     with reading(settings) as reader:
         keys = reader.snapshot.controls(Key)
-        revoked_at = {event.key_id: event.set_at for event in reversed(reader.snapshot.controls(KeyRevocation))}
+        revoked_at = {event.key_id: event.when for event in reversed(reader.snapshot.controls(KeyRevocation))}
     texts = {
         name: pa.array([getattr(key, name) for key in keys], pa.string()) for name in ("id", "role", "tenant", "name")
     }
-    times = {"created_at": [key.set_at for key in keys], "revoked_at": [revoked_at.get(key.id) for key in keys]}
-    rows = pa.table(texts | {name: pa.array(values, TIME) for name, values in times.items()})
-    print_rows(rows, output_format, settings.billing.zone)
+    times = {"created_at": [key.when for key in keys], "revoked_at": [revoked_at.get(key.id) for key in keys]}
+    labels = {
+        "user": pa.array([key.user for key in keys], pa.string()),
+        "tags": pa.array([key.tags for key in keys], TAGS),
+    }
+    rows = pa.table(texts | {name: pa.array(values, TIME) for name, values in times.items()} | labels)
+    print_rows(rows, output_format, reader.snapshot.billing.zone)
 
 
 @command.command("revoke")
 @click.argument("key_id", metavar="ID")
+@reason_option
 @with_settings
 def revoke(settings: "Settings", key_id: str) -> None:
     """Revoke a key, given its id or the key itself. Calls that it has begun run to their end.
@@ -88,17 +103,10 @@ def revoke(settings: "Settings", key_id: str) -> None:
     \b
     fleetmeter key revoke fm_3fa09c41d2
     """
-    from fleetmeter.ledgers import open_ledger
-    from fleetmeter_control.operations.store import Writer
-    from fleetmeter_core.errors import FleetmeterError
-    from fleetmeter_core.events.admission import Key, KeyRevocation
-    from fleetmeter_core.keys import digest_of
+    from fleetmeter_control.operations.keys import revoke_key
 
-    digest = digest_of(key_id.encode(errors="replace"))
-    keys = [key for key in open_ledger(settings).snapshot().controls(Key) if key.id == key_id or key.digest == digest]
-    if not keys:
-        # What was typed may be a secret, so it is not repeated.
-        raise FleetmeterError("There is no such key. `fleetmeter key list` shows their ids.")
-    with Writer(settings) as writer:
-        writer.store_events([KeyRevocation(key_id=key.id) for key in keys])
-    click.echo(f"Key {keys[0].id!r} is revoked.")
+    with open_writer(settings, create=False) as writer:
+        key, was_valid = revoke_key(writer, key_id)
+    click.echo(
+        f"Key {key.id!r} is revoked." if was_valid else f"Key {key.id!r} was revoked before, so nothing changed."
+    )

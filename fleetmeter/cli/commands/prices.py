@@ -1,11 +1,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import click
 
+from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.file_options import file_options
 from fleetmeter.cli.options import common_options, with_settings
 from fleetmeter.cli.output import format_option, print_rows, reading, say
@@ -13,7 +13,8 @@ from fleetmeter.cli.output import format_option, print_rows, reading, say
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from fleetmeter_control.operations.store import Writer
+    from fleetmeter_control.operations.store import LedgerWriter
+    from fleetmeter_core.events.finance import Billing
     from fleetmeter_core.price_changes import PriceChange
     from fleetmeter_core.settings import Settings
     from fleetmeter_producers.imports.fields import Layout
@@ -44,16 +45,16 @@ def list_prices(settings: Settings, at: str | None, output_format: str) -> None:
     \b
     fleetmeter prices list --at now
     """
+    from fleetmeter.cli.price_text import optional_time
     from fleetmeter_warehouse.reports.prices import price_list
-    from fleetmeter_warehouse.reports.ranges import parse_time
 
-    time = None if at is None else parse_time("--at", at, settings.billing.zone, datetime.now(UTC))
     with reading(settings) as reader:
-        rows = price_list(reader.snapshot.price_book, at=time)
+        billing = reader.snapshot.billing
+        rows = price_list(reader.snapshot.price_book, at=optional_time("--at", at, billing))
     if output_format != "table":
-        print_rows(rows, output_format, settings.billing.zone)
+        print_rows(rows, output_format, billing.zone)
     elif len(rows):
-        _print_table(rows, settings)
+        _print_table(rows, billing)
     else:
         click.echo("There is no price. Set one with `fleetmeter provider model`, or see `fleetmeter prices --help`.")
 
@@ -62,6 +63,7 @@ def list_prices(settings: Settings, at: str | None, output_format: str) -> None:
 @click.option("--from", "start", metavar="WHEN", help="For rows with no valid_from.  [default: now]")
 @click.option("--tz", metavar="ZONE", help="The zone of dates and times that name none.  [default: the billing zone]")
 @dry_run_option
+@reason_option
 @with_settings
 @file_options
 def import_prices(settings: Settings, source: Source, layout: Layout, start: str | None, dry_run: bool) -> None:
@@ -73,14 +75,14 @@ def import_prices(settings: Settings, source: Source, layout: Layout, start: str
     \b
     fleetmeter prices import prices.xlsx --map per_million_input="In, $/1M" --set provider=local --from 2026-12-01
     """
-    from fleetmeter.cli.price_effects import start_time
-    from fleetmeter_control.operations.store import Writer
+    from fleetmeter.cli.price_text import optional_time
+    from fleetmeter.ledgers import billing_of
     from fleetmeter_producers.imports.prices import PriceSheet
 
     sheet = PriceSheet(source, layout)
-    changes = sheet.changes(start_time(start, settings))
-    with Writer(settings) as writer:
-        _store(writer, changes, settings, dry_run)
+    changes = sheet.changes(optional_time("--from", start, billing_of(settings)))
+    with open_writer(settings, dry_run=dry_run) as writer:
+        _store(writer, changes)
     if sheet.unread_columns:
         say(f"Columns left out: {', '.join(sheet.unread_columns)}.")
 
@@ -91,6 +93,7 @@ def import_prices(settings: Settings, source: Source, layout: Layout, start: str
 @click.option("--listed-as", metavar="PROVIDER", help="The list's name for PROVIDER, where yours is another.")
 @click.option("--from", "start", metavar="WHEN", help="[default: the model's first call without a price, else now]")
 @dry_run_option
+@reason_option
 @with_settings
 def adopt(
     settings: Settings,
@@ -108,35 +111,36 @@ def adopt(
     fleetmeter prices adopt
     fleetmeter prices adopt anthropic claude-sonnet-4-5 --from 2026-12-01
     """
-    from fleetmeter.cli.adoption import Adoption
-    from fleetmeter.cli.price_effects import start_time
-    from fleetmeter_control.operations.store import Writer
+    from fleetmeter.cli.price_text import optional_time
+    from fleetmeter_control.operations.list_prices import Adoption
 
     if listed_as and not provider:
         raise click.UsageError("--listed-as needs a PROVIDER.")
-    with Writer(settings) as writer:
-        adoption = Adoption(writer.step.ledger, settings, provider, models, listed_as, start_time(start, settings))
+    with open_writer(settings, dry_run=dry_run) as writer:
+        since = optional_time("--from", start, writer.snapshot.billing)
+        adoption = Adoption(writer.ledger, provider, models, listed_as, since)
         if adoption.changes:
-            _store(writer, adoption.changes, settings, dry_run)
+            _store(writer, adoption.changes)
     say(*adoption.notes)
 
 
-def _store(writer: Writer, changes: Sequence[PriceChange], settings: Settings, dry_run: bool) -> None:
-    from fleetmeter.cli.price_effects import store_prices
+def _store(writer: LedgerWriter, changes: Sequence[PriceChange]) -> None:
+    from fleetmeter.cli.price_text import effect_lines
+    from fleetmeter_control.operations.prices import set_prices
     from fleetmeter_core.price_book import PriceBook
     from fleetmeter_warehouse.reports.prices import price_list
 
-    records, effects = store_prices(writer, changes, settings, dry_run=dry_run)
-    if records:
-        _print_table(price_list(PriceBook(records), at=None).drop_columns("valid_until"), settings)
-    say(*effects)
+    done = set_prices(writer, changes)
+    if done.records:
+        _print_table(price_list(PriceBook(done.records), at=None).drop_columns("valid_until"), writer.snapshot.billing)
+    say(*effect_lines(done, changes, writer))
 
 
-def _print_table(rows: pa.Table, settings: Settings) -> None:
+def _print_table(rows: pa.Table, billing: Billing) -> None:
     import pyarrow.compute as pc
 
     shown = rows.select([name for name in rows.column_names if name != "set_at" and rows[name].null_count < len(rows)])
     for index, name in enumerate(shown.column_names):
         if name.startswith("valid_"):
             shown = shown.set_column(index, name, pc.floor_temporal(shown[name], unit="second"))
-    print_rows(shown, "table", settings.billing.zone)
+    print_rows(shown, "table", billing.zone)

@@ -3,10 +3,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import format_option, print_rows, say
 
 if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
     from fleetmeter_core.events.capacity import Profile
     from fleetmeter_core.settings import Settings
     from fleetmeter_core.settings.proxy import Upstream
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 @click.option("--concurrency", type=click.IntRange(1, 1024), default=32, show_default=True, help="The most at once.")
 @click.option("--prompt-tokens", type=click.IntRange(64, 10**7), default=32_768, show_default=True, help="The longest.")
 @format_option
+@reason_option
 @with_settings
 def command(
     settings: "Settings",
@@ -44,12 +48,12 @@ def command(
     import asyncio
 
     from fleetmeter.cli.progress import progress_bar
-    from fleetmeter_control.operations.store import Writer
+    from fleetmeter_control.operations.nodes import store_profile
     from fleetmeter_producers.probe import Limits, Probe
 
     upstream = _upstream(settings, url, described)
     # A ledger that cannot be written should fail before the wait, not after it.
-    with Writer(settings) as writer:
+    with open_writer(settings) as writer:
         with progress_bar("Asking the server") as progress:
 
             def on_step(step: str, done: float) -> None:
@@ -59,10 +63,10 @@ def command(
 
             probe = Probe(upstream, model, Limits(seconds, concurrency, prompt_tokens), on_step)
             profile = asyncio.run(probe.run())
-        writer.store_events([profile])
+        store_profile(writer, profile)
     if probe.out_of_time:
         click.echo(f"It stopped at {seconds} s, with steps left to do. Raise --seconds for a whole profile.", err=True)
-    _show(profile, output_format, settings)
+    _show(profile, output_format, writer.snapshot.billing.zone)
 
 
 def _upstream(settings: "Settings", url: str, described: dict[str, str | None]) -> "Upstream":
@@ -92,7 +96,7 @@ def _upstream(settings: "Settings", url: str, described: dict[str, str | None]) 
     return upstream
 
 
-def _show(profile: "Profile", output_format: str, settings: "Settings") -> None:
+def _show(profile: "Profile", output_format: str, zone: "ZoneInfo") -> None:
     import msgspec
     import pyarrow as pa
 
@@ -104,7 +108,7 @@ def _show(profile: "Profile", output_format: str, settings: "Settings") -> None:
         about = {name: getattr(profile, name) for name in ("model", "hardware", "quantization", "prefill_stall")}
         retry = msgspec.structs.asdict(profile.retry) if profile.retry else {}
         levels = [about | level | {f"retry_{name}": value for name, value in retry.items()} for level in levels]
-    print_rows(pa.Table.from_pylist(levels), output_format, settings.billing.zone)
+    print_rows(pa.Table.from_pylist(levels), output_format, zone)
     if output_format != "table":
         return
     click.echo()

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.options import common_options, with_settings
 from fleetmeter.cli.output import say
 
 if TYPE_CHECKING:
+    from fleetmeter_core.events.finance import Billing
     from fleetmeter_core.price_book import PriceBook
     from fleetmeter_core.price_changes import PriceChange
     from fleetmeter_core.settings import Settings
@@ -38,6 +40,7 @@ def command() -> None:
 @click.option("--tenant", help="For this tenant only.")
 @click.option("--node", help="On this node only.")
 @click.option("--from", "start", metavar="WHEN", help="A date or a time in the billing zone.  [default: now]")
+@reason_option
 @with_settings
 def record_model(
     settings: Settings,
@@ -56,24 +59,27 @@ def record_model(
     fleetmeter provider model local smol --capabilities tools --context-window 128k --per-second 0.0004
     fleetmeter provider model openai gpt-5 --per-million-input 1.25 --per-million-output 10 --from 2026-12-01
     """
-    from fleetmeter.cli.price_effects import start_time, store_prices
-    from fleetmeter_control.operations.store import Writer
+    from fleetmeter.cli.price_text import effect_lines, optional_time
+    from fleetmeter_control.operations.prices import set_prices
     from fleetmeter_core.price_book import Scope
     from fleetmeter_core.price_changes import PriceChange
 
-    stated = {name: _value(name, text, settings) for name, text in options.items() if text is not None}
+    stated = {name: _value(name, text) for name, text in options.items() if text is not None}
     threshold = stated.pop("above_input_tokens", None)
-    change = PriceChange(Scope(provider, model, tenant, node), start_time(start, settings), stated, threshold)
-    with Writer(settings) as writer:
-        _, effects = store_prices(writer, [change], settings)
-        book = writer.step.ledger.snapshot().price_book
-    say(*_description(change, book, settings), *effects)
+    with open_writer(settings) as writer:
+        billing = writer.snapshot.billing
+        change = PriceChange(
+            Scope(provider, model, tenant, node), optional_time("--from", start, billing), stated, threshold
+        )
+        done = set_prices(writer, [change])
+    say(*_description(change, writer.snapshot.price_book, billing), *effect_lines(done, [change], writer))
 
 
-def _value(name: str, text: str, settings: Settings) -> Any:
+def _value(name: str, text: str) -> Any:
     from fleetmeter.cli.price_text import amount
     from fleetmeter_core.errors import FleetmeterError
     from fleetmeter_core.price_changes import capabilities_in
+    from fleetmeter_core.times import time_zone
     from fleetmeter_producers.imports.cells import Conventions
 
     option = f"--{name.replace('_', '-')}"
@@ -82,21 +88,21 @@ def _value(name: str, text: str, settings: Settings) -> Any:
     if name.startswith("per_"):
         return amount(text, option)
     try:
-        return Conventions(settings.billing.zone, decimal_mark=".").size(text)
+        return Conventions(time_zone("UTC"), decimal_mark=".").size(text)
     except ValueError:
         raise FleetmeterError(f"{option}: {text!r} is not a number of tokens, such as 8192 or 128k.") from None
 
 
-def _description(change: PriceChange, book: PriceBook, settings: Settings) -> Iterator[str]:
+def _description(change: PriceChange, book: PriceBook, billing: Billing) -> Iterator[str]:
     from datetime import UTC, datetime
 
-    from fleetmeter.cli.price_text import record_lines, scope_text, time_text
+    from fleetmeter.cli.price_text import record_lines, time_text
     from fleetmeter_core.price_changes import charges_alike
 
     price = book.record_at(change.scope, change.valid_from or datetime.now(UTC))
     assert price
     later = (other for other in book.histories[change.scope] if other.valid_from > price.valid_from)
     successor = next((other for other in later if not charges_alike(price, other)), None)
-    until = f" until {time_text(successor.valid_from, settings)}, when another price takes over" if successor else ""
-    yield f"{scope_text(change.scope)}, from {time_text(price.valid_from, settings)}{until}:"
-    yield from record_lines(price, settings)
+    until = f" until {time_text(successor.valid_from, billing)}, when another price takes over" if successor else ""
+    yield f"{change.scope.text}, from {time_text(price.valid_from, billing)}{until}:"
+    yield from record_lines(price, billing)

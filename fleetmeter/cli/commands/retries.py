@@ -3,25 +3,28 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fleetmeter.cli.filter_options import filter_options
 from fleetmeter.cli.options import with_settings
-from fleetmeter.cli.output import format_option, harmless, print_rows, range_options, reading, table_text
+from fleetmeter.cli.output import format_option, harmless, print_rows, ranged_report, table_text
+from fleetmeter_core.dimensions import DIMENSION_LIST
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
 
     import pyarrow as pa
 
-    from fleetmeter_core.settings import Settings
     from fleetmeter_warehouse.reports.ranges import TimeRange
+    from fleetmeter_warehouse.reports.reader import Reader
+    from fleetmeter_warehouse.reports.selection import Filters
 
 
 @click.command()
-@click.option("--by", default="model,node,tenant", show_default=True, help="Any of these three.")
-@click.option("--tenant", help="Only this tenant's calls.")
+@click.option("--by", default="model,node,tenant", show_default=True, help=f"Any of {DIMENSION_LIST}.")
 @format_option
 @with_settings
-@range_options()
-def command(settings: "Settings", period: "TimeRange", by: str, tenant: str | None, output_format: str) -> None:
+@ranged_report
+@filter_options
+def command(reader: "Reader", period: "TimeRange", by: str, filters: "Filters", output_format: str) -> None:
     """Show what retries cost, and flag a server whose retries stopped reusing its cache.
 
     Without --since it looks at the week up to the newest call.
@@ -30,10 +33,10 @@ def command(settings: "Settings", period: "TimeRange", by: str, tenant: str | No
     fleetmeter retries --since 24h --by model,node
     """
     from fleetmeter_warehouse.reports.capacity.retries import parse_groups, retries
+    from fleetmeter_warehouse.reports.selection import Selection
 
     groups = parse_groups(by)
-    with reading(settings) as reader:
-        answer = retries(reader, period, groups, tenant)
+    answer = retries(reader, Selection(period, filters), groups)
     if output_format != "table":
         print_rows(answer.rows, output_format, period.zone)
         return

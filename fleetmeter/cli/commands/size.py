@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 
 from fleetmeter.cli.options import Command, with_settings
-from fleetmeter.cli.output import format_option, print_rows, range_options, reading, say
+from fleetmeter.cli.output import format_option, print_rows, ranged_report, say
 from fleetmeter_core.capacity.question import Question
 
 if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
     from fleetmeter_warehouse.reports.capacity.size import Sizing
     from fleetmeter_warehouse.reports.ranges import TimeRange
+    from fleetmeter_warehouse.reports.reader import Reader
 
 
 def amount(text: str) -> Decimal:
@@ -40,8 +40,8 @@ def _question_options(function: Command) -> Command:
 @_question_options
 @format_option
 @with_settings
-@range_options()
-def command(settings: "Settings", period: "TimeRange", output_format: str, **options: Any) -> None:
+@ranged_report
+def command(reader: "Reader", period: "TimeRange", output_format: str, **options: Any) -> None:
     """Work out how many nodes a workload needs, and what they cost.
 
     Speeds come from `fleetmeter probe` or from recorded calls. Without --since those are the week's up to the newest.
@@ -54,13 +54,12 @@ def command(settings: "Settings", period: "TimeRange", output_format: str, **opt
     from fleetmeter_warehouse.reports.capacity.size import Sizing, size
     from fleetmeter_warehouse.reports.ranges import BadParameter
 
-    with reading(settings) as reader:
-        try:
-            sizing = size(reader, period, Question(**options))
-        except BadParameter as error:
-            raise click.ClickException(_flag(error.name) + str(error).removeprefix(error.name)) from None
+    try:
+        sizing = size(reader, period, Question(**options))
+    except BadParameter as error:
+        raise click.ClickException(_flag(error.name) + str(error).removeprefix(error.name)) from None
     if output_format == "table":
-        say(*_lines(sizing, settings.billing.currency))
+        say(*_lines(sizing, reader.snapshot.billing.currency))
     else:
         print_rows(table_of(Sizing, [sizing]), output_format, period.zone)
 

@@ -24,10 +24,11 @@ def command(settings: "Settings", query: str | None, tz: str | None, output_form
     fleetmeter sql --format csv < question.sql
     """
     from fleetmeter.cli.shell import Shell
+    from fleetmeter.ledgers import billing_of
     from fleetmeter_core.errors import FleetmeterError
     from fleetmeter_warehouse.reports.ranges import parse_zone
 
-    shell = Shell(settings, output_format, parse_zone(tz or settings.billing.timezone))
+    shell = Shell(settings, output_format, parse_zone(tz or billing_of(settings).timezone))
     if query is None and sys.stdin.isatty():
         shell.interact()
         return

@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fleetmeter.cli.changes import UNCHANGED, open_writer, reason_option
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import say
 
@@ -14,6 +15,7 @@ ANY, LOCAL = "any", "local"
 
 @click.command("tenant")
 @click.argument("tenant")
+@reason_option
 @with_settings
 def command(settings: "Settings", tenant: str, providers: list[str]) -> None:
     """Say where a tenant's prompts may go, or show it. Local models are always allowed, and the rest get 403.
@@ -23,20 +25,20 @@ def command(settings: "Settings", tenant: str, providers: list[str]) -> None:
     fleetmeter tenant acme --data anthropic,openai
     fleetmeter tenant acme --data any
     """
-    from fleetmeter.cli.near_misses import near_misses
     from fleetmeter.ledgers import open_ledger
-    from fleetmeter_control.operations.store import Writer
-    from fleetmeter_core.events.admission import DataRule
+    from fleetmeter_control.operations.tenants import set_data_rule
     from fleetmeter_core.policy import policy_of
+    from fleetmeter_warehouse.reports.near_misses import near_misses
 
+    changed = True
     if providers:
         named = None if providers == [ANY] else tuple(name for name in providers if name != LOCAL)
-        with Writer(settings) as writer:
-            writer.store_events([DataRule(tenant=tenant, providers=named)])
-    ledger = writer.step.ledger if providers else open_ledger(settings)
+        with open_writer(settings) as writer:
+            changed = set_data_rule(writer, tenant, named)
+    ledger = writer.ledger if providers else open_ledger(settings)
     allowed = policy_of(ledger.snapshot()).providers_by_tenant.get(tenant)
     where = "any provider" if allowed is None else f"{', '.join(('local models', *allowed))} only"
-    say(f"Tenant {tenant} may use {where}.")
+    say(f"Tenant {tenant} may use {where}.", *[UNCHANGED] * (not changed))
     say(*near_misses(ledger, "tenant", [tenant]), err=True)
 
 

@@ -27,8 +27,8 @@ def command(settings: "Settings", since: str | None) -> None:
     from fleetmeter_transport.spool import spool_partitions
     from fleetmeter_warehouse.reports.ranges import parse_time
 
-    start = None if since is None else parse_time("since", since, settings.billing.zone, datetime.now(UTC))
     ledger = open_ledger(settings)
+    start = None if since is None else parse_time("since", since, ledger.snapshot().billing.zone, datetime.now(UTC))
     if settings.kafka.servers:
         from fleetmeter_streams.kafka.losses import losses_ahead
 

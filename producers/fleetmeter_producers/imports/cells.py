@@ -1,5 +1,6 @@
 """One cell's text to its value. A cell that is wrong raises ValueError, and one with two readings `Ambiguous`."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -10,6 +11,7 @@ from decimal import Decimal
 from string import ascii_uppercase
 from zoneinfo import ZoneInfo
 
+from fleetmeter_core.tags import parse_tags
 from fleetmeter_core.times import EPOCH
 
 _NOT_MEASURED = frozenset(("", "-", "n/a", "na", "nan", "none", "null", "\\n"))
@@ -54,6 +56,15 @@ class Conventions:
 
     def text(self, cell: str) -> str | None:
         return unicodedata.normalize("NFC", cell.strip("\0").strip()) or None
+
+    def tags(self, cell: str) -> str | None:
+        if _plain(cell).lower() in _NOT_MEASURED or cell == "[]":
+            return None
+        try:
+            tags = parse_tags(self.text(cell) or "")
+        except ValueError as error:
+            raise ValueError(f"cannot be read: {error}") from None
+        return json.dumps(tags, ensure_ascii=False) if tags else None
 
     def keyword(self, cell: str) -> str | None:
         return _plain(cell).lower() or None

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from fleetmeter_producers.imports.cells import Ambiguous, Conventions
 
 # Each is the method of `Conventions` that reads one cell.
-CellKind = Literal["text", "keyword", "flag", "whole", "size", "fraction", "money", "time"]
+CellKind = Literal["text", "keyword", "flag", "whole", "size", "fraction", "money", "time", "tags"]
 
 TIME = pa.timestamp("us", "UTC")
 ARROW_TYPES: dict[CellKind, pa.DataType] = {
@@ -25,6 +25,8 @@ ARROW_TYPES: dict[CellKind, pa.DataType] = {
     # Amounts stay text, with the digits that they were given.
     "money": pa.string(),
     "time": TIME,
+    # A JSON object.
+    "tags": pa.string(),
 }
 
 

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from fleetmeter_core.events.registry import control_types
+from fleetmeter_core.events.registry import CONTROL_TYPES, MEASURED_TYPES
 from fleetmeter_core.records import Record
 from fleetmeter_producers.imports.json_lines import top_lines
 from fleetmeter_producers.imports.shipment import RECORD_BYTES, Shipment
 from fleetmeter_producers.imports.source import Source
 
-_TRAFFIC_TYPES = ("call", "timing", "throttle")
-_TRAFFIC_TYPE = re.compile(rf'"type"\s*:\s*"({"|".join(_TRAFFIC_TYPES)})"')
+_TRAFFIC_TYPE = re.compile(rf'"type"\s*:\s*"({"|".join(MEASURED_TYPES)})"')
 # Events fill a shipment's bytes at about this many. Short lines of rubbish would put millions of rejects in one.
 _LINES_PER_SHIPMENT_MAX = 500_000
 
@@ -33,7 +32,7 @@ def _is_event(line: str) -> bool:
         heading = msgspec.json.decode(line, type=_Heading)
     except (ValueError, RecursionError):
         return False
-    return heading.type in control_types() or (heading.type in _TRAFFIC_TYPES and bool(heading.id))
+    return heading.type in CONTROL_TYPES or (heading.type in MEASURED_TYPES and bool(heading.id))
 
 
 def event_shipments(source: Source, import_id: str, bytes_max: int) -> Iterator[Shipment]:

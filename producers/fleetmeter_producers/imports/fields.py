@@ -1,6 +1,7 @@
 """A file's columns as named, typed fields. Both importers read through this."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -8,18 +9,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_core.dimensions import TAG_PREFIX
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
+from fleetmeter_core.events.fields import NAME_LENGTH_MAX
+from fleetmeter_core.tags import TAG_VALUE_LENGTH_MAX, is_tag_name
+from fleetmeter_core.text import spelling
 from fleetmeter_producers.imports.cells import Ambiguous, Conventions, day_first_shown, decimal_mark_shown
 from fleetmeter_producers.imports.columns import ARROW_TYPES, CellKind, blanks_to_nulls, convert
-from fleetmeter_producers.imports.headers import spelling
-from fleetmeter_producers.imports.source import CellRows, Fault, Source
+from fleetmeter_producers.imports.source import CellRows, Fault, Lines, Source
 from fleetmeter_producers.imports.tables import open_table
 
 LINE = "line"
 
 _QUOTED_LENGTH_MAX = 60
 _COLUMNS_LISTED_MAX = 30
+_TAG_COLUMN = re.compile(r"tags?\.(.+)", re.IGNORECASE)
 _NUMERIC: tuple[CellKind, ...] = ("whole", "size", "fraction", "money")
 
 
@@ -28,6 +32,9 @@ class Field(NamedTuple):
     required: bool = False
     # Other names that its column goes by.
     aliases: tuple[str, ...] = ()
+    # A cell that cannot be read is left empty and counted, and its row goes on.
+    expendable: bool = False
+    length_max: int = NAME_LENGTH_MAX
 
 
 @dataclass(frozen=True)
@@ -56,10 +63,17 @@ class _Forms(NamedTuple):
 
 class FieldReader:
     def __init__(self, source: Source, fields: Mapping[str, Field], layout: Layout) -> None:
+        """Where `tags` is a field, each tag is one too, such as `tag.project`."""
+        takes_tags, listed = "tags" in fields, ", ".join(fields)
+        fields = {**fields, **(_tag_fields([*layout.mapped, *layout.constants]) if takes_tags else {})}
         self._source, self._fields, self._layout = source, fields, layout
+        # For each expendable field, how many cells were left empty, and the first one's line and fault.
+        self.dropped_cells: dict[str, tuple[int, int, str]] = {}
         for name in (*layout.mapped, *layout.constants):
             if name not in fields:
-                raise FleetmeterError(f"There is no field {name!r}. The fields are {', '.join(fields)}.")
+                raise FleetmeterError(
+                    f"There is no field {name!r}. The fields are {listed}{' and tag.NAME' * takes_tags}."
+                )
         if both := layout.mapped.keys() & layout.constants.keys():
             raise FleetmeterError(f"Give --map or --set for {both.pop()}, not both.")
         # Known once the first rows have been read.
@@ -68,6 +82,7 @@ class FieldReader:
         aliases = (alias for field in fields.values() for alias in field.aliases)
         self._table = open_table(source, frozenset(map(spelling, (*fields, *aliases, *layout.mapped.values()))))
         self._header_forms = list(map(_forms, self._table.header))
+        fields |= _tag_fields(forms.exact for forms in self._header_forms) if takes_tags else {}
         places = {name: self._place(name) for name in fields if name not in layout.constants}
         self._places = {name: place for name, place in places.items() if place is not None}
         self.names = [*self._places, *self._constants]
@@ -90,7 +105,7 @@ class FieldReader:
         conventions = None
         for all_rows in self._table.read(list(self._places.values())):
             trimmed = all_rows._replace(columns=list(map(blanks_to_nulls, all_rows.columns)))
-            rows = _without_long_cells(trimmed, list(self._places))
+            rows = _without_long_cells(trimmed, {name: self._fields[name] for name in self._places})
             cells = dict(zip(self._places, rows.columns, strict=True))
             if conventions is None and len(rows.lines):
                 conventions = self._conventions_shown(cells)
@@ -148,6 +163,9 @@ class FieldReader:
         columns, reasons = {LINE: pa.array(rows.lines)}, dict[int, str]()
         for name, column in cells.items():
             columns[name], errors = convert(column, self._fields[name].kind, conventions)
+            if self._fields[name].expendable:
+                columns[name] = self._without_faults(name, column, columns[name], errors, rows.lines)
+                continue
             for row, error in errors.items():
                 reasons.setdefault(row, reason := f"{name}: {_quoted(column[row].as_py())} {error}")
                 if isinstance(error, Ambiguous):
@@ -163,17 +181,39 @@ class FieldReader:
         table = pa.table(columns)
         return Values(table if filled.all() else table.filter(filled), [*rows.faults, *faults], rows.share_read)
 
+    def _without_faults(
+        self, name: str, cells: pa.Array, values: pa.Array, errors: dict[int, Exception], lines: Lines
+    ) -> pa.Array:
+        length_max = self._fields[name].length_max
+        too_long = np.asarray(pc.utf8_length(cells).fill_null(0)) > length_max
+        faults = {row: str(error) for row, error in errors.items()}
+        faults |= dict.fromkeys(np.flatnonzero(too_long).tolist(), f"is longer than {length_max} characters")
+        if not faults:
+            return values
+        row = min(faults)
+        first = 0, int(lines[row]), f"{_quoted(cells[row].as_py())} {faults[row]}"
+        count, line, fault = self.dropped_cells.get(name, first)
+        self.dropped_cells[name] = count + len(faults), line, fault
+        return pc.if_else(too_long, None, values)
+
+
+def _tag_fields(names: Iterable[str]) -> dict[str, Field]:
+    """The fields that these names stand for, where they are such as `tag.project` or `tags.project`."""
+    tags = (found[1] for name in names if (found := _TAG_COLUMN.fullmatch(name)) and is_tag_name(found[1]))
+    return {TAG_PREFIX + tag: Field("text", False, (f"tags.{tag}",), True, TAG_VALUE_LENGTH_MAX) for tag in tags}
+
 
 def _forms(name: str) -> _Forms:
     return _Forms(name.strip(), spelling(name), spelling(name.rpartition(".")[2]))
 
 
-def _without_long_cells(rows: CellRows, names: Sequence[str]) -> CellRows:
-    """No field takes more than a name does. A longer cell goes no further, so that rows have a bounded size."""
+def _without_long_cells(rows: CellRows, fields: Mapping[str, Field]) -> CellRows:
+    """A row with too long a cell goes no further, so that rows have a bounded size."""
     reasons: dict[int, str] = {}
-    for name, column in zip(names, rows.columns, strict=True):
-        for row in np.flatnonzero(np.asarray(pc.utf8_length(column).fill_null(0)) > NAME_LENGTH_MAX).tolist():
-            reasons.setdefault(row, f"{name} is longer than {NAME_LENGTH_MAX} characters")
+    for (name, described), column in zip(fields.items(), rows.columns, strict=True):
+        if not described.expendable:
+            for row in np.flatnonzero(np.asarray(pc.utf8_length(column).fill_null(0)) > described.length_max).tolist():
+                reasons.setdefault(row, f"{name} is longer than {described.length_max} characters")
     if not reasons:
         return rows
     kept = np.delete(np.arange(len(rows.lines)), list(reasons))

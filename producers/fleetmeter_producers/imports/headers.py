@@ -1,15 +1,11 @@
 """Telling which row is the header."""
 
-import re
 from collections.abc import Sequence
+
+from fleetmeter_core.text import spelling
 
 # Titles and notes may push the header this far down.
 HEADER_ROW_MAX = 50
-
-
-def spelling(name: str) -> str:
-    """What `Input Tokens`, `inputTokens` and `input_tokens` have in common."""
-    return re.sub(r"[\W_]+", "", name).casefold()
 
 
 def header_score(cells: Sequence[str], expected: frozenset[str]) -> tuple[int, int]:

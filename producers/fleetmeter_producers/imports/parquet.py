@@ -1,5 +1,6 @@
 """Parquet, in which a struct's field is a column such as `usage.prompt_tokens`."""
 
+import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fleetmeter_core.text import spelling
 from fleetmeter_producers.imports.source import BYTES_PER_BATCH, ROWS_PER_BATCH, CellRows, Source, Table
 
 # A file holds a repeated text once, and Arrow copies it for each row, so few are unpacked before their size is known.
@@ -57,6 +59,9 @@ def _leaves(table: pa.Table) -> pa.Table:
 
 
 def _cells(source: Source, name: str, values: pa.Array) -> pa.Array:
+    if spelling(name) == "tags" and pa.types.is_nested(values.type):
+        cells = values.to_pylist(maps_as_pydicts="lossy")
+        return pa.array([None if cell is None else json.dumps(cell, default=str) for cell in cells], pa.string())
     try:
         return values.cast(pa.string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

@@ -14,7 +14,9 @@ import msgspec.inspect
 import numpy as np
 import pyarrow as pa
 
-from fleetmeter_core.events.traffic import Call, Event, Timing
+from fleetmeter_core.dimensions import LABELS, tag_name
+from fleetmeter_core.events.fields import NAME_LENGTH_MAX, Event
+from fleetmeter_core.events.traffic import Call, Timing
 from fleetmeter_core.records import Record
 from fleetmeter_producers.imports.columns import CellKind
 from fleetmeter_producers.imports.fields import Field, FieldReader, Layout
@@ -27,6 +29,7 @@ _ROWS_PER_FETCH = 16_384
 _CELL_KINDS: dict[type, CellKind] = {
     msgspec.inspect.BoolType: "flag",
     msgspec.inspect.DateTimeType: "time",
+    msgspec.inspect.DictType: "tags",
     msgspec.inspect.FloatType: "fraction",
     msgspec.inspect.IntType: "whole",
     msgspec.inspect.LiteralType: "keyword",
@@ -41,6 +44,15 @@ _ALIASES = {
 # Either stands in for a missing sent_at or ended_at. Each has its length in microseconds.
 _DURATIONS = {"seconds": 1_000_000, "duration_ms": 1_000}
 _DEFAULTS = {"outcome": "'ok'", "tokens_estimated": "false"}
+_TAGS_LENGTH_MAX = 8192
+# What a row's id is a hash of. Ids are stored for ever, so a field that is added to calls must never be added here:
+# a file that was imported before would get other ids, and its calls would be doubled.
+_HASHED_FIELDS = (
+    *("attempt", "cache_write_tokens", "cached_tokens", "credential", "ended_at", "fingerprint", "hardware"),
+    *("input_tokens", "job", "locality", "model", "node", "operation", "outcome", "output_tokens", "provider"),
+    *("quantization", "reasoning_tokens", "retry_of", "sent_at", "slots", "status", "streamed", "tenant"),
+    "tokens_estimated",
+)
 
 
 def _fields_of(event: type[Event]) -> dict[str, Field]:
@@ -51,7 +63,11 @@ def _fields_of(event: type[Event]) -> dict[str, Field]:
         assert isinstance(field.type, msgspec.inspect.Metadata)
         value = field.type.type
         kind = _CELL_KINDS[type(value.types[0] if isinstance(value, msgspec.inspect.UnionType) else value)]
-        fields[field.name] = Field(kind, field.required and kind != "time", _ALIASES.get(field.name, ()))
+        # A label that plays a part in the row's id cannot be left out, or mending it would make another call.
+        expendable = field.name in LABELS and field.name not in _HASHED_FIELDS
+        length_max = _TAGS_LENGTH_MAX if kind == "tags" else NAME_LENGTH_MAX
+        required = field.required and kind != "time"
+        fields[field.name] = Field(kind, required, _ALIASES.get(field.name, ()), expendable, length_max)
     return {name: field for name, field in fields.items() if name not in ("id", "import_id")}
 
 
@@ -72,6 +88,10 @@ class UsageLog:
     @property
     def times_lack_zone(self) -> bool:
         return self._reader.times_lack_zone
+
+    @property
+    def dropped_cells(self) -> dict[str, tuple[int, int, str]]:
+        return self._reader.dropped_cells
 
     def shipments(self, import_id: str, bytes_max: int, on_read: Callable[[float], None]) -> Iterator[Shipment]:
         """The calls in order of time, which keeps the ledger's files few."""
@@ -98,7 +118,9 @@ class UsageLog:
         count, faults = 0, list[Fault]()
         for rows, new_faults, share_read in read_ahead(self._reader.batches()):
             if len(rows):
-                database.register("batch", rows)
+                # SQL would take `tag.Env` and `tag.env` for one column.
+                aliases = {name: f"tag_{place}" for place, name in enumerate(self._reader.names) if tag_name(name)}
+                database.register("batch", rows.rename_columns(aliases))
                 database.execute(f"{'INSERT INTO staged' if count else 'CREATE TABLE staged AS'} {staging}")
             count += len(rows)
             faults += new_faults
@@ -131,7 +153,16 @@ def _sql(name: str) -> str:
 
 def _value_sql(names: list[str]) -> dict[str, str]:
     """SQL for each event field that the file's fields give. Times are microseconds since 1970."""
-    values = {"id": "NULL::VARCHAR"} | {name: f'"{name}"' for name in names if name not in _DURATIONS}
+    values = {"id": "NULL::VARCHAR"} | {
+        name: f'"{name}"' for name in names if name in FIELDS and name not in _DURATIONS
+    }
+    if tags := [(tag, place) for place, name in enumerate(names) if (tag := tag_name(name))]:
+        # A tag's name holds no quote. Patching an empty object drops the tags whose cells are empty.
+        pairs = ", ".join(f"'{tag}', tag_{place}" for tag, place in tags)
+        own = f"json_merge_patch('{{}}', json_object({pairs}))"
+        values["tags"] = f"json_merge_patch(coalesce({values.get('tags', 'NULL')}, '{{}}'), {own})"
+    if "tags" in values:
+        values["tags"] = f"CAST({values['tags']} AS JSON)"
     times = {name: f"epoch_us({name})" for name in ("sent_at", "ended_at") if name in names}
     duration = next((name for name in _DURATIONS if name in names), None)
     if duration and len(times) == 1:
@@ -143,12 +174,12 @@ def _value_sql(names: list[str]) -> dict[str, str]:
 
 
 def _contents_sql(values: dict[str, str]) -> str:
-    """What a row's id is a hash of. Ids are stored for ever, so this text must never change.
+    """The text that a row's id is a hash of, which must never change.
 
-    It is `name=value` for each of the call's fields that is neither null nor its default, in order of name. It has no
+    It is `name=value` for each hashed field that is neither null nor its default, in order of name. It has no
     float, whose digits would depend on the library.
     """
-    names = sorted(values.keys() & _CALL_FIELDS.keys())
+    names = sorted(values.keys() & _HASHED_FIELDS)
     return ", ".join(f"""'{name}=' || nullif("{name}", {_DEFAULTS.get(name, "NULL")})""" for name in names)
 
 

@@ -8,7 +8,8 @@ from time import monotonic
 from msgspec.structs import replace
 
 from fleetmeter_core.deployments import Deployment
-from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Call, Event, Outcome, Throttle, Timing, encode_lines
+from fleetmeter_core.events.fields import Event, encode_lines
+from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Call, Outcome, Throttle, Timing
 from fleetmeter_core.records import Record
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.times import EPOCH
@@ -57,6 +58,7 @@ class MeteredCall:
             ended_at=EPOCH,
             operation=format.operation,
             attempt=int(retries) if retries.isdigit() and len(retries) <= 6 else None,
+            **caller.labels,
         )
         self._attempt = Attempt(self.id)
         self._request: ModelRequest | None = None
@@ -73,6 +75,7 @@ class MeteredCall:
     def read(self, request: ModelRequest) -> None:
         self._request, known = request, self._known
         known.model, known.streamed = request.model or UNNAMED_MODEL, request.streamed
+        known.user = known.user or request.user
         if request.prompt:
             fingerprints = self._books.fingerprints
             known.fingerprint = fingerprints.of(known.tenant, request.model, request.prompt)
@@ -85,6 +88,7 @@ class MeteredCall:
         if deployment is not self._deployment:
             self._known.slots = self._known.hardware = self._known.quantization = None
             server.describe(self._known, deployment, None)
+        self._known.upstream = deployment.upstream if ticket else None
         self._deployment, self._server, self._ticket, self._sent_at = deployment, server, ticket, None
 
     def note(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
+from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.settings.proxy import Upstream
 from fleetmeter_producers.wire.reply import count, member
 

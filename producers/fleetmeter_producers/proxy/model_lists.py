@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
+from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy.admission import FleetModel
 from fleetmeter_producers.proxy.discovery import Json

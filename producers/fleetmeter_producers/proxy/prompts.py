@@ -12,10 +12,10 @@ from pathlib import Path
 import xxhash
 from msgspec import Raw, Struct
 
+from fleetmeter_core.events.traffic import RETRY_GAP_MAX
+
 KEY_VARIABLE = "FLEETMETER_FINGERPRINT_KEY"
 ATTEMPTS_KEPT = 10_000
-# The same prompt again this soon after a failure is a retry, even if no header says so.
-RETRY_WINDOW_S = 600
 PREFIXES_KEPT = 50_000
 PREFIX_STEP_BYTES_MIN = 64
 # Each prefix is longer than the last by this part of it, so a long prompt needs only a few hundred.
@@ -48,7 +48,9 @@ class Fingerprints:
         self._attempts[fingerprint] = attempt
         if len(self._attempts) > ATTEMPTS_KEPT:
             self._attempts.popitem(last=False)
-        if last and (declared_retry or (last.failed_at is not None and now - last.failed_at < RETRY_WINDOW_S)):
+        if last and (
+            declared_retry or (last.failed_at is not None and now - last.failed_at < RETRY_GAP_MAX.total_seconds())
+        ):
             return last.call_id
         return None
 

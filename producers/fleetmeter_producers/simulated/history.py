@@ -10,7 +10,8 @@ from datetime import UTC, datetime, timedelta
 from statistics import NormalDist
 
 from fleetmeter_core import aimd
-from fleetmeter_core.events.traffic import Call, Event, Outcome, Throttle, Timing, encode_lines
+from fleetmeter_core.events.fields import Event, encode_lines
+from fleetmeter_core.events.traffic import Call, Outcome, Throttle, Timing
 from fleetmeter_core.records import CONTROL_KEY, Record
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_producers.simulated.fleet import SERVERS, WORKLOADS, DemoServer, DemoWorkload, decisions

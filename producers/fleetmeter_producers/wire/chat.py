@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events.traffic import Count
+from fleetmeter_core.events.fields import Count
 from fleetmeter_producers.wire.reply import Parser, count, decoder, member
 from fleetmeter_producers.wire.timings import Timed, read_timings
 

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from fleetmeter_core.events.traffic import TOKENS_MAX, Call, Timing
+from fleetmeter_core.events.fields import TOKENS_MAX
+from fleetmeter_core.events.traffic import Call, Timing
 from fleetmeter_producers.wire.errors import pushback_status
 from fleetmeter_producers.wire.meter import Meter
 from fleetmeter_producers.wire.reply import Reading

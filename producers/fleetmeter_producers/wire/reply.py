@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fleetmeter_core.events.traffic import DURATION_MAX, TOKENS_MAX
+from fleetmeter_core.events.fields import DURATION_MAX, TOKENS_MAX
 
 CHARACTERS_PER_TOKEN = 4
 # Most servers send one token in each event, and few tokens are longer than this.

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
+from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_producers.wire.formats import Format
 from fleetmeter_producers.wire.reply import CHARACTERS_PER_TOKEN
 
@@ -37,6 +37,16 @@ ATTACHMENT_TOKENS = 1000
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
+class _Metadata(msgspec.Struct, gc=False):
+    user_id: str | int | None = None
+
+
+_USER_FIELDS = {
+    name: msgspec.json.Decoder[Any](kind).decode
+    for name, kind in (("user", str | int), ("safety_identifier", str | int), ("metadata", _Metadata))
+}
+
+
 class BadRequest(Exception):
     """The body cannot be metered. The message says why."""
 
@@ -58,6 +68,8 @@ class ModelRequest(msgspec.Struct, gc=False):
     added_usage: bool
     # The fields that hold it, as views of the client's bytes.
     prompt: list[msgspec.Raw]
+    # Whom the client says it acts for.
+    user: str | None = None
     _input_tokens_guess: int | None = None
 
     def guess_input_tokens(self) -> int | None:
@@ -98,7 +110,21 @@ def parse_request(format: Format, body: bytes) -> ModelRequest:
     if added_usage:
         body = msgspec.json.encode(fields | {"stream_options": options | {"include_usage": True}})
     prompt = list(filter(None, map(fields.get, _PROMPT_FIELDS)))
-    return ModelRequest(format, model, streamed, body, added_usage, prompt)
+    return ModelRequest(format, model, streamed, body, added_usage, prompt, _user(fields))
+
+
+def _user(fields: dict[str, msgspec.Raw]) -> str | None:
+    """From OpenAI's two fields or Anthropic's. One of the wrong type is left for the server to refuse."""
+    for name, decode in _USER_FIELDS.items():
+        if name in fields and len(fields[name]) <= CONTROL_BYTES_MAX:
+            try:
+                found = decode(fields[name])
+            except (ValueError, RecursionError):
+                continue
+            found = found.user_id if isinstance(found, _Metadata) else found
+            if found is not None and (user := str(found).strip()):
+                return user[:NAME_LENGTH_MAX]
+    return None
 
 
 def _decode_counting(body: bytes) -> dict[str, msgspec.Raw]:

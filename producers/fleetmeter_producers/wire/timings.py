@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events.traffic import DURATION_MAX
+from fleetmeter_core.events.fields import DURATION_MAX
 from fleetmeter_producers.wire.reply import Reading, ServerTimings, count, duration_ms, member
 
 

@@ -2,14 +2,11 @@
 
 import logging
 from collections import defaultdict
-from functools import cache, reduce
-from operator import or_
-from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events.registry import control_types
-from fleetmeter_core.events.traffic import Call, Throttle, Timing, encode_lines
+from fleetmeter_core.events.fields import encode_lines
+from fleetmeter_core.events.registry import decode_event
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +47,7 @@ def _lines_by_id(record: bytes) -> list[list[bytes]]:
 def _known_fields(line: bytes) -> bytes:
     """The stream ignores unknown fields, and rejects a line that is no event, so neither need travel."""
     try:
-        return encode_lines([_event_decoder().decode(line)])
+        return encode_lines([decode_event(line)])
     except _UNREADABLE:
         return min(line, _stand_in(len(line)), key=len)
 
@@ -58,8 +55,3 @@ def _known_fields(line: bytes) -> bytes:
 def _stand_in(size_bytes: int) -> bytes:
     """A line that the stream rejects, whose type says why."""
     return encode_lines([{"type": f"{size_bytes} bytes that did not fit Kafka's max.message.bytes"}])
-
-
-@cache
-def _event_decoder() -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(reduce(or_, control_types().values(), Call | Timing | Throttle))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from aiokafka.partitioner import DefaultPartitioner
 
-from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
+from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.records import Record
 from fleetmeter_transport.kafka import BatchTooLarge, KafkaUnavailable, Topic
 from fleetmeter_transport.shipper.oversized import smaller_records

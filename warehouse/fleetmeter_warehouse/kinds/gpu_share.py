@@ -82,5 +82,5 @@ def _marks(quarter_us: Integers, nodes: pa.ChunkedArray, picoseconds: int | None
 
 
 KIND = Kind(
-    "gpu_share", SCHEMA, "starts_at", summarize, compacted_only=True, dictionary_columns=tuple(SCHEMA.names[:5])
+    "gpu_share", SCHEMA, "starts_at", is_summary=True, summarize=summarize, dictionary_columns=tuple(SCHEMA.names[:5])
 )

@@ -1,10 +1,10 @@
-"""A minute of one model on one node."""
+"""A minute of one model on one node. The stream's speed stage writes these rows with every file of calls."""
 
 import pyarrow as pa
 
-from fleetmeter_warehouse.columns import MINUTE_US, integers
+from fleetmeter_warehouse.columns import MINUTE_US
 from fleetmeter_warehouse.histogram import GROWTH, HISTOGRAM
-from fleetmeter_warehouse.rollups import FIGURES, roll_up
+from fleetmeter_warehouse.rollups import FIGURES, Summary
 from fleetmeter_warehouse.schema import TIME, Kind, column
 
 SCHEMA = pa.schema(
@@ -37,9 +37,5 @@ SCHEMA = pa.schema(
 )
 
 
-def summarize(calls: pa.Table) -> pa.Table:
-    minutes = integers(calls["ended_at"]) // MINUTE_US * MINUTE_US
-    return roll_up(calls, minutes, SCHEMA.names[1:4], SCHEMA.names[4:]).rename_columns(SCHEMA.names)
-
-
-KIND = Kind("node_speed", SCHEMA, time_column="minute", summarize=summarize, dictionary_columns=tuple(SCHEMA.names[:4]))
+ROLLUP = Summary("node_speed", MINUTE_US, tuple(SCHEMA.names[1:4]), tuple(SCHEMA.names[4:]), start_column="minute")
+KIND = Kind(ROLLUP.name, SCHEMA, "minute", is_summary=True, dictionary_columns=tuple(SCHEMA.names[:4]))

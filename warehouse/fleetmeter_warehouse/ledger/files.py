@@ -1,5 +1,6 @@
 """The ledger's Parquet files. Writing one changes nothing until a commit adds it."""
 
+import contextlib
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,11 +9,14 @@ from datetime import date
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from fleetmeter_core.dimensions import tag_name
+from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.columns import DAY_US, integers
-from fleetmeter_warehouse.kinds import call, summary_kinds
+from fleetmeter_warehouse.kinds import all_kinds, schema_id
 from fleetmeter_warehouse.ledger.storage import Storage
 from fleetmeter_warehouse.schema import Kind
 
@@ -41,28 +45,81 @@ class DataFile:
         """Maintenance wrote it, sorted by time and with every summary, where a batch writes what it has as it comes."""
         return self.name.startswith(_COMPACTED_PREFIX)
 
+    @property
+    def schema_id(self) -> str:
+        """Files of one kind have the same columns if this is the same. It is empty for those of format 1."""
+        return self.name.removesuffix(".parquet").partition(".")[2]
+
+
+class FileReader:
+    """One open file. A column that it was written without reads as null, and `tag.NAME` reads as that tag."""
+
+    def __init__(self, file: DataFile, parquet: pq.ParquetFile) -> None:
+        self._kind, self._parquet = all_kinds()[file.kind], parquet
+        self.columns: list[str] = parquet.schema_arrow.names
+
+    def read(self, columns: Sequence[str], row_group: int | None = None) -> pa.Table:
+        sources = {name: "tags" if tag_name(name) else name for name in columns}
+        stored = [name for name in dict.fromkeys(sources.values()) if name in self.columns]
+        if row_group is None:
+            rows = self._parquet.read(stored, use_threads=False)
+        else:
+            rows = self._parquet.read_row_group(row_group, stored, use_threads=False)
+        if stored == list(columns):
+            return rows
+
+        def column(name: str) -> pa.ChunkedArray | pa.Array:
+            source, tag = sources[name], tag_name(name)
+            values = rows[source] if source in stored else pa.nulls(len(rows), self._kind.schema.field(source).type)
+            return pc.map_lookup(values, tag, "first") if tag else values
+
+        return pa.table({name: column(name) for name in columns})
+
+    def time_spans(self) -> Iterator[tuple[int, int, int]]:
+        """Each row group's number, and its first and last time in microseconds."""
+        metadata = self._parquet.metadata
+        # A map takes two of Parquet's columns, so the place among those is not the place among Arrow's.
+        place = self._parquet.schema.names.index(self._kind.time_column)
+        for number in range(metadata.num_row_groups):
+            span = metadata.row_group(number).column(place).statistics
+            yield number, span.min_raw, span.max_raw
+
 
 class FileStore:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
+        self._columns_by_schema: dict[tuple[str, str], list[str]] = {}
 
-    def open(self, file: DataFile) -> pq.ParquetFile:
-        return pq.ParquetFile(f"{self.storage.root}/{file.path}", filesystem=self.storage.filesystem)
+    @contextlib.contextmanager
+    def open(self, file: DataFile) -> Iterator[FileReader]:
+        with pq.ParquetFile(f"{self.storage.root}/{file.path}", filesystem=self.storage.filesystem) as parquet:
+            yield FileReader(file, parquet)
 
     def read(self, file: DataFile, columns: Sequence[str] | None = None) -> pa.Table:
-        with self.open(file) as parquet:
-            return parquet.read(columns, use_threads=False)
+        """Without `columns`, all of its kind's, in order to check the file or to write it again."""
+        with self.open(file) as reader:
+            if columns is None:
+                columns = all_kinds()[file.kind].schema.names
+                if unknown := [name for name in reader.columns if name not in columns]:
+                    raise FleetmeterError(
+                        f"A newer Fleetmeter wrote {file.path}, and this one would lose its column {unknown[0]}. "
+                        "Upgrade this one."
+                    )
+            return reader.read(columns)
+
+    def columns_of(self, file: DataFile) -> list[str]:
+        """Those that the file was written with."""
+        key = file.kind, file.schema_id
+        if key not in self._columns_by_schema:
+            with self.open(file) as reader:
+                self._columns_by_schema[key] = reader.columns
+        return self._columns_by_schema[key]
 
     def write(self, kind: Kind, rows: pa.Table, *, compacted: bool = False) -> list[DataFile]:
-        """Write a file for each day of `rows`, and for calls also its summaries."""
-        files = []
-        for day, rows_of_day in _split_by_day(kind, rows):
-            name = f"{_COMPACTED_PREFIX if compacted else 'batch'}-{uuid.uuid4().hex}.parquet"
-            files.append(self.write_file(kind, day, name, rows_of_day))
-            for summary in summary_kinds() if kind is call.KIND else ():
-                if summary.summarize and (compacted or not summary.compacted_only):
-                    files.append(self.write_file(summary, day, name, summary.summarize(rows_of_day)))
-        return files
+        """Write a file for each day of `rows`."""
+        return [
+            self.write_file(kind, day, new_name(compacted=compacted), part) for day, part in split_by_day(kind, rows)
+        ]
 
     def write_file(self, kind: Kind, day: date, name: str, rows: pa.Table) -> DataFile:
         path = _path(kind.name, day, name)
@@ -93,6 +150,10 @@ class FileStore:
             return int(output.tell())
 
 
+def new_name(*, compacted: bool) -> str:
+    return f"{_COMPACTED_PREFIX if compacted else 'batch'}-{uuid.uuid4().hex}.{schema_id()}.parquet"
+
+
 def _path(kind: str, day: date, name: str) -> str:
     return f"kind={kind}/day={day}/{name}"
 
@@ -109,7 +170,7 @@ def day_bounds_us(day: date) -> tuple[int, int]:
     return first_us, first_us + DAY_US - 1
 
 
-def _split_by_day(kind: Kind, rows: pa.Table) -> Iterator[tuple[date, pa.Table]]:
+def split_by_day(kind: Kind, rows: pa.Table) -> Iterator[tuple[date, pa.Table]]:
     days = integers(rows[kind.time_column]) // DAY_US if kind.time_column else np.zeros(len(rows), np.int64)
     if np.any(days[1:] < days[:-1]):
         order = np.argsort(days, kind="stable")

@@ -1,41 +1,22 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from functools import cached_property, reduce
-from operator import or_
-from typing import Any, TypeVar
+from functools import cached_property
 
-import msgspec
 import pyarrow as pa
 from deltalake import DeltaTable
 
-from fleetmeter_core.events.control import ControlEvent
-from fleetmeter_core.events.prices import Price
-from fleetmeter_core.events.registry import control_types
+from fleetmeter_core.events.finance import Billing
+from fleetmeter_core.history import Control
 from fleetmeter_core.price_book import PriceBook
-from fleetmeter_core.settings import BillingSettings
 from fleetmeter_core.times import to_microseconds
-from fleetmeter_warehouse.kinds import summary_kinds
+from fleetmeter_warehouse.kinds import all_kinds, summary_kinds
+from fleetmeter_warehouse.ledger.controls import Controls
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore, day_bounds_us
 from fleetmeter_warehouse.ledger.log import log_entry
 
-Control = TypeVar("Control", bound=ControlEvent)
-
 # Delta's checkpoints may round a file's time statistics down to the millisecond.
 _STATISTICS_SLACK_US = 999
-
-
-class Controls:
-    """All control events in a set of files. Snapshots with the same control files share one."""
-
-    def __init__(self, store: FileStore, files: frozenset[DataFile]) -> None:
-        self.files = files
-        decode = msgspec.json.Decoder[Any](reduce(or_, control_types().values())).decode
-        events = [decode(body) for file in files for body in store.read(file, ["body"])["body"].to_pylist()]
-        self.by_type: dict[type, list[Any]] = defaultdict(list)
-        for event in sorted(events, key=lambda event: (event.set_at, event.id)):
-            self.by_type[type(event)].append(event)
-        self.price_book = PriceBook(self.by_type[Price])
 
 
 class Snapshot:
@@ -46,11 +27,11 @@ class Snapshot:
     """
 
     def __init__(
-        self, delta: DeltaTable, store: FileStore, billing: BillingSettings, previous: "Snapshot | None"
+        self, delta: DeltaTable, store: FileStore, first_billing: Billing, previous: "Snapshot | None"
     ) -> None:
         self.delta = delta
         self.store = store
-        self.billing = billing
+        self._first_billing = first_billing
         self.version = delta.version()
         self.table_id = delta.metadata().id
         self._positions: dict[str, int | None] = {}
@@ -103,13 +84,19 @@ class Snapshot:
 
     def controls(self, control_type: type[Control]) -> list[Control]:
         """The events of one type, oldest `set_at` first. It is the same list until the control files change."""
-        return self._all_controls().by_type[control_type]
+        return self.all_controls.of_type(control_type)
 
     @property
     def price_book(self) -> PriceBook:
-        return self._all_controls().price_book
+        return self.all_controls.price_book
 
-    def _all_controls(self) -> Controls:
+    @property
+    def billing(self) -> Billing:
+        stored = self.controls(Billing)
+        return stored[-1] if stored else self._first_billing
+
+    @property
+    def all_controls(self) -> Controls:
         if self._controls is None or not self._controls_checked:
             files = frozenset(self.files("control"))
             if self._controls is None or self._controls.files != files:
@@ -134,6 +121,8 @@ class Snapshot:
         for kind, day, path, rows, size, written_at_ms, first_us, last_us in zip(
             *(values.to_pylist() for values in columns), strict=True
         ):
+            if kind not in all_kinds():
+                continue
             bounds = day_bounds_us(day) if first_us is None else (first_us, last_us + _STATISTICS_SLACK_US)
             by_kind[kind].append(DataFile(kind, day, path.rpartition("/")[2], rows, size, written_at_ms, *bounds))
         for files in by_kind.values():

@@ -37,6 +37,15 @@ class Storage:
         listed = self.filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self.root}/{folder}"))
         return {f"{folder}/{file.base_name}": file.mtime for file in listed if file.is_file}
 
+    def write(self, path: str, content: bytes) -> int:
+        """Write a file durably, and return its size."""
+        with self.naming_failures():
+            self.make_room_for(path)
+            with self.filesystem.open_output_stream(f"{self.root}/{path}") as output:
+                output.write(content)
+            self.make_durable(path)
+        return len(content)
+
     def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.filesystem.delete_file(f"{self.root}/{path}")

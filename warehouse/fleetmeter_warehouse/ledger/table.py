@@ -1,39 +1,40 @@
-import contextlib
 import json
 import re
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import msgspec
 import pyarrow as pa
 from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 from deltalake.transaction import AddAction, CommitProperties, PostCommitHookProperties, RemoveAction, Transaction
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.settings import DEFAULT_BILLING, Settings
+from fleetmeter_core.settings import Settings
 from fleetmeter_core.times import from_microseconds
-from fleetmeter_transport.disk import replace_durably
 from fleetmeter_warehouse.kinds import all_kinds
+from fleetmeter_warehouse.ledger.billing import first_billing
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore
 from fleetmeter_warehouse.ledger.log import LOG_FOLDER, LOG_KEPT_MINUTES, finish_commit, log_entry
 from fleetmeter_warehouse.ledger.snapshot import Snapshot, checksum_name
 from fleetmeter_warehouse.ledger.storage import open_storage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REPLACED_FILES_KEPT_HOURS = 24
 
-_FORMAT_PROPERTY = "fleetmeter.format"
+FORMAT_PROPERTY = "fleetmeter.format"
 _PARTITIONS = ["kind", "day"]
 _CHECKPOINT_INTERVAL = 50
 _PROPERTIES = {
-    _FORMAT_PROPERTY: str(FORMAT_VERSION),
+    FORMAT_PROPERTY: str(FORMAT_VERSION),
     "delta.checkpointInterval": str(_CHECKPOINT_INTERVAL),
     "delta.dataSkippingStatsColumns": "ended_at",
     "delta.deletedFileRetentionDuration": f"interval {REPLACED_FILES_KEPT_HOURS} hours",
     "delta.logRetentionDuration": f"interval {LOG_KEPT_MINUTES} minutes",
 }
+# `finish_commit` shortens the log, in an order that readers can rely on.
+_KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
 _DATA_FILE = re.compile(r"kind=\w+/day=[\d-]+/[^/]+\.parquet")
 
 
@@ -73,14 +74,8 @@ class Ledger:
                     raise NoLedger(f"There is no ledger in {self.storage.url}.") from None
                 self._create()
                 delta = self._open()
-            self._newest = Snapshot(delta, self.store, settings.billing, None)
-        stored_version = delta.metadata().configuration.get(_FORMAT_PROPERTY)
-        if stored_version != str(FORMAT_VERSION):
-            raise FleetmeterError(
-                f"The ledger in {self.storage.url} has format {stored_version}, and this Fleetmeter reads format "
-                f"{FORMAT_VERSION}. Upgrade Fleetmeter to open it."
-            )
-        _remember_billing(settings)
+            self._first_billing = first_billing(settings)
+            self._newest = Snapshot(delta, self.store, self._first_billing, None)
 
     def snapshot(self) -> Snapshot:
         """The newest snapshot: the same object as before if nothing was committed since."""
@@ -88,7 +83,7 @@ class Ledger:
             version = self._newest.version
             # Old log entries are removed oldest first, so while this one is there a later one cannot be missing.
             if self.storage.exists(log_entry(version + 1)) or not self.storage.exists(log_entry(version)):
-                self._newest = Snapshot(self._open(), self.store, self._newest.billing, self._newest)
+                self._newest = Snapshot(self._open(), self.store, self._first_billing, self._newest)
             return self._newest
 
     def commit(self, base: Snapshot, change: Change) -> None:
@@ -116,7 +111,7 @@ class Ledger:
                     base.delta.schema(),
                     _PARTITIONS,
                     commit_properties=properties,
-                    post_commithook_properties=PostCommitHookProperties(cleanup_expired_logs=False),
+                    post_commithook_properties=_KEEP_LOG,
                 )
             except CommitFailedError as error:
                 if (newest := self.snapshot()) is base:
@@ -126,6 +121,28 @@ class Ledger:
                     raise Conflict from error
             finish_commit(self.storage, base.version + 1)
         base.note_next_commit(positions)
+
+    def alter(self, base: Snapshot, change: Callable[..., object]) -> None:
+        """Let `change` make the very next commit through Delta's own API, or raise Conflict.
+
+        It gets a table, and the options to pass on to the method that commits.
+        """
+        with self.storage.naming_failures():
+            # Delta moves a table on to what it commits, and a snapshot's must stay as it is.
+            delta = self._open()
+            if delta.version() != base.version:
+                raise Conflict
+            try:
+                change(
+                    delta,
+                    commit_properties=CommitProperties(max_commit_retries=0),
+                    post_commithook_properties=_KEEP_LOG,
+                )
+            except CommitFailedError as error:
+                if self.snapshot() is base:
+                    raise
+                raise Conflict from error
+            finish_commit(self.storage, base.version + 1)
 
     def remove_old_files(self) -> int:
         """Delete files that were replaced a day ago, or written that long ago and never committed."""
@@ -137,14 +154,22 @@ class Ledger:
         return len(doomed)
 
     def _open(self) -> DeltaTable:
-        return DeltaTable(self.storage.delta_uri, storage_options=self.storage.delta_options)
+        delta = DeltaTable(self.storage.delta_uri, storage_options=self.storage.delta_options)
+        # Checked each time, since a newer Fleetmeter may migrate the ledger while this one runs.
+        stored = delta.metadata().configuration.get(FORMAT_PROPERTY)
+        if stored not in [str(version) for version in range(1, FORMAT_VERSION + 1)]:
+            raise FleetmeterError(
+                f"The ledger in {self.storage.url} has format {stored}, and this Fleetmeter reads formats up to "
+                f"{FORMAT_VERSION}. Upgrade Fleetmeter to open it."
+            )
+        return delta
 
     def _create(self) -> None:
         self.storage.make_room_for(LOG_FOLDER)
         try:
             DeltaTable.create(
                 self.storage.delta_uri,
-                _union_schema(),
+                table_schema(),
                 partition_by=_PARTITIONS,
                 configuration=_PROPERTIES,
                 storage_options=self.storage.delta_options,
@@ -158,15 +183,7 @@ class Ledger:
         finish_commit(self.storage, 0)
 
 
-def _remember_billing(settings: Settings) -> None:
-    note, billing = settings.billing_note, msgspec.json.encode(settings.billing)
-    # A folder that cannot be written can still be read.
-    with contextlib.suppress(OSError):
-        if settings.billing is not DEFAULT_BILLING and not (note.exists() and note.read_bytes() == billing):
-            replace_durably(note, billing)
-
-
-def _union_schema() -> pa.Schema:
+def table_schema() -> pa.Schema:
     partitions = pa.schema([("kind", pa.string()), ("day", pa.date32())])
     return pa.unify_schemas([partitions, *(kind.schema for kind in all_kinds().values())])
 

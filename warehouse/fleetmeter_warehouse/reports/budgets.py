@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 
 from fleetmeter_core.budgets import Account, period_of, resets_at
-from fleetmeter_core.events.admission import Budget
+from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.price_book import from_picos
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.spend import Spend
@@ -23,7 +23,7 @@ _SCHEMA = pa.schema(
 
 
 def budget_rows(
-    budgets: Iterable[Budget], zone: ZoneInfo, spent_and_held: Callable[[Budget, date], tuple[int, int]]
+    budgets: Iterable[SpendLimit], zone: ZoneInfo, spent_and_held: Callable[[SpendLimit, date], tuple[int, int]]
 ) -> pa.Table:
     today = datetime.now(zone).date()
     rows = []
@@ -35,7 +35,7 @@ def budget_rows(
     return pa.Table.from_pylist(rows, _SCHEMA)
 
 
-def booked_budget_rows(snapshot: Snapshot, budgets: list[Budget]) -> pa.Table:
+def booked_budget_rows(snapshot: Snapshot, budgets: list[SpendLimit]) -> pa.Table:
     """By the ledger alone. Only a running coordinator knows what calls in flight hold."""
     booked = Spend().totals(snapshot, {Account(budget.tenant, budget.job) for budget in budgets})
     rows = budget_rows(

@@ -11,7 +11,8 @@ from typing import Annotated, Literal
 import msgspec
 import pyarrow as pa
 
-from fleetmeter_core.events.traffic import Name, Time
+from fleetmeter_core.dimensions import DIMENSIONS
+from fleetmeter_core.events.fields import Name, Time
 from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.catalog import views
 from fleetmeter_warehouse.columns import integers
@@ -19,11 +20,11 @@ from fleetmeter_warehouse.reports.file_groups import FileGroup, file_groups
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, time_sql
 from fleetmeter_warehouse.reports.reader import Answer, Reader, template
 from fleetmeter_warehouse.reports.selection import Selection
-from fleetmeter_warehouse.sql import render
+from fleetmeter_warehouse.sql import identifier, render
 
 Sort = Literal["newest", "oldest", "slowest", "costliest"]
 
-SEARCHED = ("id", "tenant", "job", "node", "provider", "model")
+SEARCHED = ("id", *(name for name, dimension in DIMENSIONS.items() if not dimension.choices))
 
 # The column that decides before the time does. Calls that lack it come last.
 _RANKED_BY = {"slowest": "seconds", "costliest": "cost"}
@@ -124,7 +125,7 @@ def _wanted(selection: Selection, page: Page, cursor: _Cursor | None) -> tuple[s
     """The condition that a call passes the filters and the search and comes after the cursor, and its parameters."""
     tests = [selection.filters.sql()]
     if page.search:
-        matches = " OR ".join(f"contains(lower({column}), lower($search))" for column in SEARCHED)
+        matches = " OR ".join(f"contains(lower({identifier(column)}), lower($search))" for column in SEARCHED)
         tests.append((f"({matches})", {"search": page.search}))
     if cursor:
         tests.append(_after(cursor))

@@ -11,11 +11,11 @@ from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fleetmeter_warehouse.columns import Flags, Integers, integers
-from fleetmeter_warehouse.kinds import summary_kinds
+from fleetmeter_warehouse.kinds import node_speed, summary_kinds
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
+from fleetmeter_warehouse.ledger.files import FileReader
 from fleetmeter_warehouse.reports.cache import TableCache
 from fleetmeter_warehouse.reports.selection import Filters
 from fleetmeter_warehouse.rollups import START, Summary, call_columns, roll_up
@@ -38,7 +38,7 @@ class Shape:
     def summaries(self) -> list[Summary]:
         """Those that can answer it."""
         wanted = {*self.keys, *self.measures}
-        stored = (kind.summarize for kind in summary_kinds() if not self.filters.values)
+        stored = [] if self.filters.values else [node_speed.ROLLUP, *(kind.summarize for kind in summary_kinds())]
         return [one for one in stored if isinstance(one, Summary) and wanted <= {*one.keys, *one.measures}]
 
 
@@ -67,39 +67,41 @@ class FileRollup:
         since_us, until_us = self.span
         ragged = [self.span]
         if best := self._best_summary():
-            summary, grain_us = best
+            stored, summary = best
+            grain_us = summary.grain_us
             cut_grains = self._cut_grains(grain_us)
             ragged = [(max(start, since_us), min(start + grain_us, until_us)) for start in cut_grains]
-            columns = [START, *self.shape.keys, *self.shape.measures]
-            with self.snapshot.store.open(summary) as parquet:
-                rows = self._read(summary, columns, partial(parquet.read, use_threads=False))
+            columns = [summary.start_column, *self.shape.keys, *self.shape.measures]
+            with self.snapshot.store.open(stored) as reader:
+                rows = self._read(stored, columns, reader.read).rename_columns([START, *columns[1:]])
             # No cut lies within a grain that is kept, so any of the file's time in it tells its bucket.
             times_us = np.maximum(grains_us := integers(rows[START]), self.file.first_us)
             kept = (times_us >= since_us) & (times_us < until_us) & ~np.isin(grains_us, cut_grains)
             yield self._by_bucket(_only(kept, rows), times_us[kept])
         if ragged:
-            with self.snapshot.store.open(self.file) as parquet:
-                for group in range(parquet.num_row_groups):
-                    yield from self._of_row_group(parquet, group, ragged)
+            with self.snapshot.store.open(self.file) as reader:
+                for group, first_us, last_us in reader.time_spans():
+                    if spans := [span for span in ragged if last_us >= span[0] and first_us < span[1]]:
+                        yield from self._of_row_group(reader, group, spans)
 
-    def _best_summary(self) -> tuple[DataFile, int] | None:
-        """The one that leaves the least time to be read as calls, then the smallest, and its grain."""
-        held = ((self.snapshot.summary(self.file, one.name), one.grain_us) for one in self.shape.summaries)
-        return min(
-            ((summary, grain_us) for summary, grain_us in held if summary),
-            key=lambda found: (len(self._cut_grains(found[1])) * found[1], found[0].rows),
-            default=None,
-        )
+    def _best_summary(self) -> tuple[DataFile, Summary] | None:
+        """The one that leaves the fewest rows to read: its own, and the calls in the grains that are cut."""
+
+        def rows_to_read(found: tuple[DataFile, Summary]) -> float:
+            stored, summary = found
+            cut_us = len(self._cut_grains(summary.grain_us)) * summary.grain_us
+            calls = self.file.rows * min(cut_us / (self.file.last_us + 1 - self.file.first_us), 1)
+            return stored.rows + calls
+
+        held = ((self.snapshot.summary(self.file, one.name), one) for one in self.shape.summaries)
+        return min(((stored, one) for stored, one in held if stored), key=rows_to_read, default=None)
 
     def _cut_grains(self, grain_us: int) -> list[int]:
         cuts = (cut for cut in (*self.span, *self.starts[1:]) if self.file.first_us < cut <= self.file.last_us)
         return sorted({cut - cut % grain_us for cut in cuts if cut % grain_us})
 
-    def _of_row_group(self, parquet: pq.ParquetFile, group: int, spans: list[Span]) -> Iterator[pa.Table]:
-        held = parquet.metadata.row_group(group).column(parquet.schema.names.index("ended_at")).statistics
-        if not (spans := [span for span in spans if held.max_raw >= span[0] and held.min_raw < span[1]]):
-            return
-        read = partial(parquet.read_row_group, group, use_threads=False)
+    def _of_row_group(self, reader: FileReader, group: int, spans: list[Span]) -> Iterator[pa.Table]:
+        read = partial(reader.read, row_group=group)
         tested = self._read((self.file, group), sorted({"ended_at", *self.shape.filters.columns}), read)
         times_us = integers(tested["ended_at"])
         kept = np.any([(times_us >= since_us) & (times_us < until_us) for since_us, until_us in spans], axis=0)

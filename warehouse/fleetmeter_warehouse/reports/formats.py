@@ -14,10 +14,13 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_warehouse.schema import TAGS
+
 Rows: TypeAlias = pa.Table | pa.RecordBatchReader
 
 # Python's other threads get no turn while one batch is converted.
 ROWS_PER_BATCH = 1_000
+_SECONDS_PLACES = 6
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 
 encode_json = msgspec.json.Encoder(decimal_format="number").encode
@@ -105,12 +108,14 @@ def _values(name: str, column: pa.Array, zone: ZoneInfo) -> list[Any]:
         return [times[index] for index in encoded.indices.to_pylist()]
     if pa.types.is_interval(column.type):
         return [span and _interval_text(*span) for span in column.to_pylist()]
+    if column.type == TAGS:
+        return [None if entries is None else dict(entries) for entries in column.to_pylist()]
     if not pa.types.is_decimal(column.type):
         values = column.to_pylist()
         return values
     texts = column.cast(pa.string()).to_pylist()
-    # Seconds and whole sums are exact too, but they are not money.
-    if "seconds" in name or not column.type.scale:
+    # Seconds and whole sums are exact too, but they are not money. A name alone never makes a number of an amount.
+    if not column.type.scale or (column.type.scale == _SECONDS_PLACES and "seconds" in name):
         return [text and Decimal(text) for text in texts]
     return [f"{Decimal(text):f}" if text and "E" in text else text for text in texts]
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core.events.prices import RATES, TOKEN_RATES, Price
+from fleetmeter_core.history import periods
 from fleetmeter_core.price_book import PriceBook, Scope
 from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.ranges import TimeRange
@@ -34,8 +35,7 @@ def price_list(book: PriceBook, *, at: datetime | None) -> pa.Table:
     """The prices that hold at a time, or all that stand. Each tier is a row, as `prices import` takes them."""
     rows: list[dict[str, Any]] = []
     for scope in sorted(book.histories, key=lambda scope: [name or "" for name in scope]):
-        history = book.histories[scope]
-        for price, until in zip(history, [*(later.valid_from for later in history[1:]), None], strict=True):
+        for price, until in periods(book.histories[scope]):
             if at is None or price is book.record_at(scope, at):
                 rows += _list_rows(price, until)
     return pa.Table.from_pylist(rows, _LIST_SCHEMA)

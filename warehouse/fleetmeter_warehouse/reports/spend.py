@@ -34,11 +34,15 @@ class Spend:
         self._picos: dict[BudgetPeriod, int] = {}
         self._accounts: Set[Account] = frozenset()
         self._files: set[DataFile] = set()
+        self._timezone = ""
         self._connection: duckdb.DuckDBPyConnection | None = None
 
     def totals(self, snapshot: Snapshot, accounts: Set[Account]) -> Mapping[BudgetPeriod, int]:
         """The result is never changed afterwards, so another thread may go on reading it."""
         files = set(snapshot.files("call"))
+        if snapshot.billing.timezone != self._timezone:
+            # Days and months now begin at other times, so no total that was kept still holds.
+            self._timezone, self._accounts, self._picos = snapshot.billing.timezone, frozenset(), {}
         if files == self._files and accounts == self._accounts:
             return self._picos
         # Should a read fail, perhaps of a replaced file that is gone by now, the next call starts from nothing.

@@ -1,4 +1,3 @@
--- One row for each call, with its timing and its cost.
 -- seconds: From sent_at to ended_at, exactly. Waiting is not in it. Null if the call has no sent_at
 SELECT
     * EXCLUDE (cost),

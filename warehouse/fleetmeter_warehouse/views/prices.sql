@@ -13,26 +13,13 @@
 -- tiers: Other rates for long prompts, as JSON
 -- capabilities: What the model can do
 -- context_window: The model's context, in tokens
-WITH standing AS (
-    SELECT
-        body ->> 'provider' AS provider,
-        body ->> 'model' AS model,
-        body ->> 'tenant' AS tenant,
-        body ->> 'node' AS node,
-        CAST(body ->> 'valid_from' AS TIMESTAMPTZ) AS valid_from,
-        body,
-        set_at
-    FROM {control}
-    WHERE type = 'price'
-    QUALIFY row_number() OVER (PARTITION BY provider, model, tenant, node, valid_from ORDER BY set_at DESC, id DESC) = 1
-)
 SELECT
-    provider,
-    model,
-    tenant,
-    node,
-    valid_from,
-    lead(valid_from) OVER (PARTITION BY provider, model, tenant, node ORDER BY valid_from) AS valid_until,
+    body ->> 'provider' AS provider,
+    body ->> 'model' AS model,
+    body ->> 'tenant' AS tenant,
+    body ->> 'node' AS node,
+    CAST(body ->> 'valid_from' AS TIMESTAMPTZ) AS valid_from,
+    valid_until,
     CAST(body ->> 'per_second' AS DECIMAL(24, 12)) AS per_second,
     CAST(body ->> 'per_million_input' AS DECIMAL(24, 12)) AS per_million_input,
     CAST(body ->> 'per_million_cached' AS DECIMAL(24, 12)) AS per_million_cached,
@@ -42,4 +29,5 @@ SELECT
     CAST(body -> 'capabilities' AS VARCHAR[]) AS capabilities,
     CAST(body ->> 'context_window' AS BIGINT) AS context_window,
     set_at
-FROM standing
+FROM {control} LEFT JOIN {price_ends} USING (id)
+WHERE type = 'price' AND corrected IS NOT TRUE

@@ -1,5 +1,5 @@
 -- The commit of the ledger that these views show.
 -- version: The commit's number
 -- committed_at: When it was made
--- stamp: The ledger's place and id, the version and the billing zone, which tell whether the views are current
+-- stamp: The ledger's place and id, the version, the billing zone and the views' definitions, which tell whether the views are current
 SELECT {version} AS version, CAST({committed_at} AS TIMESTAMPTZ) AS committed_at, {stamp} AS stamp

@@ -36,7 +36,7 @@ function searchForm() {
       h("input", {
         name: "search",
         type: "search",
-        placeholder: "Id, tenant, job, node or model",
+        placeholder: "Id, tenant, job, user, key or model",
         value: setting("search"),
       }),
     ),
@@ -147,7 +147,15 @@ function callFacts(call) {
     Ended: format.instant(call.ended_at),
     Tenant: call.tenant,
     Job: call.job,
+    User: call.user,
+    Key: call.key_id,
+    Tags: ifKnown(call.tags, (tags) =>
+      Object.entries(tags)
+        .map(([name, value]) => `${name}=${value}`)
+        .join(", "),
+    ),
     Node: call.hardware ? `${call.node} (${call.hardware})` : call.node,
+    Upstream: call.upstream,
     Model: modelName(call),
     Credential: call.credential,
     "Input tokens": tokens(call.input_tokens, call.cached_tokens, "cached"),

@@ -1,15 +1,20 @@
 """Who is calling, and what for."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fleetmeter_core.deployments import Deployment
-from fleetmeter_core.events.traffic import NAME_LENGTH_MAX
+from fleetmeter_core.dimensions import DIMENSIONS, TAGS_HEADER
+from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.keys import Headers, refuse_web_pages
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.refusal import Refusal
+from fleetmeter_core.tags import check_tags, parse_tags
 
 DEFAULT_TENANT = "default"
+_LABEL_HEADERS = {name: dimension.header for name, dimension in DIMENSIONS.items() if dimension.header}
+
+Labels = dict[str, Any]
 
 
 class Caller(NamedTuple):
@@ -18,6 +23,8 @@ class Caller(NamedTuple):
     # For a call that another proxy forwarded: the slot that it reserved here, and the wait until it did.
     lease: str | None = None
     waited_s: float = 0
+    # Its other fields of `Call`, such as the key's id, the user and the tags.
+    labels: Labels = {}  # noqa: RUF012
 
 
 class Ask(NamedTuple):
@@ -38,14 +45,30 @@ class Ask(NamedTuple):
 def caller_of(headers: Headers, policy: Policy) -> Caller:
     if not policy.keyed:
         refuse_web_pages(headers, allow_own_pages=False)
-        return Caller(_name(headers, b"x-fleetmeter-tenant") or DEFAULT_TENANT, _name(headers, b"x-fleetmeter-job"))
+        return _labelled(_name(headers, b"x-fleetmeter-tenant") or DEFAULT_TENANT, headers, {})
     holder = policy.holder(headers)
     if holder.tenant is None:
         message = (
             f"This {holder.role} key names no tenant to bill. Make one with `fleetmeter key create --tenant NAME`."
         )
         raise Refusal(403, "not_a_tenant_key", message)
-    return Caller(holder.tenant, _name(headers, b"x-fleetmeter-job"))
+    return _labelled(holder.tenant, headers, {"key_id": holder.key_id, "user": holder.user, "tags": holder.tags})
+
+
+def _labelled(tenant: str, headers: Headers, labels: Labels) -> Caller:
+    """`labels` are the key's, which win over the client's."""
+    for name, header in _LABEL_HEADERS.items():
+        if header in headers and labels.get(name) is None:
+            labels[name] = _name(headers, header)
+    if TAGS_HEADER in headers:
+        try:
+            tags = parse_tags(headers[TAGS_HEADER].decode().strip()) | (labels.get("tags") or {})
+            check_tags(tags)
+        except ValueError as error:
+            cause = "it must be UTF-8" if isinstance(error, UnicodeDecodeError) else error
+            raise Refusal(400, "invalid_header", f"X-Fleetmeter-Tags: {cause}.") from None
+        labels["tags"] = tags or None
+    return Caller(tenant, labels.pop("job", None), labels=labels)
 
 
 def check_monitor(headers: Headers, policy: Policy) -> None:

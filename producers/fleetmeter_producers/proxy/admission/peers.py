@@ -13,7 +13,8 @@ import msgspec
 
 from fleetmeter_core.coordination import Message, Peer, Reservation, Seconds
 from fleetmeter_core.deployments import Deployment
-from fleetmeter_core.events.traffic import Name
+from fleetmeter_core.events.fields import Name
+from fleetmeter_core.tags import Tags
 from fleetmeter_producers.proxy.admission.callers import Caller
 from fleetmeter_producers.proxy.admission.client import JsonClient, NoAnswer
 
@@ -31,6 +32,7 @@ class LeaseRequest(Message, tag="reserve", kw_only=True):
     id: Name
     tenant: Name
     job: Name | None
+    labels: dict[str, Name | Tags | None] = {}  # noqa: RUF012
     deployments: list[Deployment]
     reservation: Reservation | None
     waited_s: Seconds
@@ -142,6 +144,7 @@ class Peers:
             id=secrets.token_hex(16),
             tenant=caller.tenant,
             job=caller.job,
+            labels=caller.labels,
             deployments=list(route.deployments),
             reservation=reservation,
             waited_s=monotonic() - arrived,

@@ -11,6 +11,7 @@ import msgspec
 
 from fleetmeter_core.coordination import Reservation
 from fleetmeter_core.deployments import Deployment
+from fleetmeter_core.dimensions import LABELS
 from fleetmeter_core.keys import Headers, presented_secrets
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy.admission.callers import Caller
@@ -82,7 +83,9 @@ class SlotLeases:
             return LeaseReply()
         self._release(request.id)
         lapse = asyncio.get_running_loop().call_later(CLAIM_WITHIN_S, self._release, request.id)
-        caller = Caller(request.tenant, request.job, request.id)
+        # A peer of a later release may send labels that this one does not know.
+        labels = {name: value for name, value in request.labels.items() if name in LABELS and name != "job"}
+        caller = Caller(request.tenant, request.job, request.id, labels=labels)
         self._by_id[request.id] = SlotLease(caller, gate, request.reservation, lapse, arrived)
         return LeaseReply(deployment=gate.deployment)
 

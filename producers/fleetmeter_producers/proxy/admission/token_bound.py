@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from fleetmeter_core.coordination import TokenBound
-from fleetmeter_core.events.traffic import TOKENS_MAX
+from fleetmeter_core.events.fields import TOKENS_MAX
 
 # No token is shorter than a byte. This covers what a chat template and a provider's tool preamble add.
 TEMPLATE_TOKENS = 64

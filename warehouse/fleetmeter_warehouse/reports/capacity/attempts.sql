@@ -39,7 +39,7 @@ retries AS (
     WHERE retry.ended_at >= $since AND (retry.declared OR earlier.failed)
 )
 SELECT
-    node, model, tenant, ended_at, duration_ms, reprocessed_tokens,
+    node, model, tenant, {others}ended_at, duration_ms, reprocessed_tokens,
     CASE WHEN NOT is_local THEN cost END AS remote_cost,
     CASE WHEN reprocessed_tokens IS NOT NULL THEN input_tokens END AS prompt_tokens,
     repeats_work AND reported_hits IS NULL AND reprocessed_tokens IS NOT NULL AS estimated,

@@ -10,5 +10,5 @@ SELECT
     max(epoch_us(ended_at)) AS last_us
 FROM {measured}
 WHERE locality = 'local' AND {in_range} AND ($model IS NULL OR model = $model)
-    AND outcome NOT IN ('refused', 'queue_timeout')
+    AND {served}
 GROUP BY ALL

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fleetmeter_core.events.traffic import CLOCK_LEAD_MAX
+from fleetmeter_core.events.fields import CLOCK_LEAD_MAX
 from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.file_groups import file_groups
@@ -35,10 +35,18 @@ def recorded_range(snapshot: Snapshot, period: TimeRange) -> tuple[datetime, dat
 
 
 def fetch(
-    reader: Reader, name: str, files: Sequence[DataFile], parameters: Mapping[str, object], **tables: pa.Table
+    reader: Reader,
+    name: str,
+    files: Sequence[DataFile],
+    parameters: Mapping[str, object],
+    parts: Mapping[str, str] | None = None,
+    /,
+    **tables: pa.Table,
 ) -> pa.Table:
     """Run this folder's NAME.sql over these files of calls."""
-    return reader.fetch(_sql(reader.snapshot, name, scan(reader.snapshot, "call", files)), parameters, **tables)
+    return reader.fetch(
+        _sql(reader.snapshot, name, scan(reader.snapshot, "call", files), **(parts or {})), parameters, **tables
+    )
 
 
 def fetch_file_groups(reader: Reader, name: str, period: TimeRange, **parameters: object) -> pa.Table:

@@ -1,11 +1,10 @@
 """What retries cost, and whether they reuse the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
-from itertools import pairwise
 from typing import get_args
 
 import pyarrow as pa
@@ -14,18 +13,19 @@ import pyarrow.compute as pc
 from fleetmeter_core.capacity.reuse import REUSED_BELOW_SHARE, CacheState, cache_state
 from fleetmeter_core.capacity.verdicts import LONG_PROMPT_TOKENS
 from fleetmeter_core.events.control import MONEY_PLACES
-from fleetmeter_core.events.finance import NodeCost, node_cost_at
+from fleetmeter_core.events.finance import NodeCost
+from fleetmeter_core.events.traffic import RETRY_GAP_MAX
+from fleetmeter_core.history import periods, timelines
 from fleetmeter_warehouse.reports.capacity.queries import fetch, recorded_range, table_of
 from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Answer, Reader, template
-from fleetmeter_warehouse.reports.selection import Filters, Selection, parse_list
+from fleetmeter_warehouse.reports.selection import Filters, Selection, parse_by
 from fleetmeter_warehouse.schema import MONEY
-from fleetmeter_warehouse.sql import render
+from fleetmeter_warehouse.sql import dimension_sql, render
 
 GROUPS = ("model", "node", "tenant")
-# The same prompt again this soon after a failure is a retry, even if no header says so.
-RETRY_GAP_MAX = timedelta(minutes=10)
+DEFAULT_BY = ",".join(GROUPS)
 # How far before the range an earlier attempt is looked for.
 LOOK_BACK = timedelta(hours=1)
 # A stack's speed on cold prompts is taken from files spread over the range, with about this many calls in all.
@@ -34,11 +34,8 @@ PACE_CALLS = 600_000
 
 @dataclass(frozen=True, kw_only=True)
 class Retries:
-    """A row of the report. Of the first three it has those that it is grouped by."""
+    """A row of the report. It also has the dimensions that it is grouped by."""
 
-    model: str | None = None
-    node: str | None = None
-    tenant: str | None = None
     calls: int
     retries: int
     retry_rate: float
@@ -72,28 +69,33 @@ class Cache:
 
 
 def parse_groups(by: str) -> Sequence[str]:
-    return parse_list("by", by, GROUPS) or GROUPS
+    return parse_by(by) or GROUPS
 
 
-def retries(reader: Reader, period: TimeRange, by: Sequence[str] = GROUPS, tenant: str | None = None) -> Answer:
+def retries(reader: Reader, selection: Selection, by: Sequence[str] = GROUPS) -> Answer:
     """Most retries first, with each node and model's `caches` beside them. `by` comes from `parse_groups`."""
-    since, until = recorded_range(reader.snapshot, period)
-    selection = Selection(
-        TimeRange(min(since, until), until), Filters.of({"tenant": None if tenant is None else [tenant]})
-    )
+    since, until = recorded_range(reader.snapshot, selection.period)
+    selection = Selection(TimeRange(min(since, until), until), selection.filters)
+    others = sorted({*by, *selection.filters.columns}.difference(GROUPS))
     # The totals use one core and no SQL, so they are added up while DuckDB reads the calls.
     with ThreadPoolExecutor(1) as beside:
-        summed = beside.submit(totals, reader, selection, GROUPS, None, ("calls", "microseconds", "cost"))
-        attempts = _attempts(reader, since, until, tenant)
+        summed = beside.submit(totals, reader, selection, [*GROUPS, *others], None, ("calls", "microseconds", "cost"))
+        attempts = _attempts(reader, since, until, selection.filters, others)
     caches = table_of(Cache, list(_caches(attempts)))
     rows = reader.query(
-        render(template("capacity/retry_sums"), reader.snapshot, by=", ".join(by)),
+        render(
+            template("capacity/retry_sums"),
+            reader.snapshot,
+            by=", ".join(_aliases(by, others)),
+            others=_listed(_aliases(others, others)),
+        ),
         {"worst_first": list(get_args(CacheState))},
-        totals=summed.result(),
-        retries=attempts,
-        rates=table_of(_Rate, list(_rates(reader.snapshot.controls(NodeCost), since, until))),
+        totals=_aliased(summed.result(), others),
+        retries=_aliased(attempts, others),
+        rates=table_of(_Rate, list(_rates(reader.snapshot.controls(NodeCost), until))),
         caches=caches,
     )
+    rows = rows.rename_columns([*by, *rows.column_names[len(by) :]])
     # DuckDB would divide a decimal as a float.
     hourly = rows["wasted_gpu_cost"].to_pylist()
     costs = pa.array([cost if cost is None else round(cost / 3600, MONEY_PLACES) for cost in hourly], MONEY)
@@ -101,24 +103,39 @@ def retries(reader: Reader, period: TimeRange, by: Sequence[str] = GROUPS, tenan
     return Answer(rows, {"caches": caches.to_pylist()})
 
 
-def _attempts(reader: Reader, since: datetime, until: datetime, tenant: str | None) -> pa.Table:
-    files = reader.snapshot.files("call", since - LOOK_BACK, until)
-    troubled = fetch(reader, "troubled", files, {"since": since - LOOK_BACK, "until": until, "tenant": tenant})
+def _attempts(reader: Reader, since: datetime, until: datetime, filters: Filters, others: Sequence[str]) -> pa.Table:
+    """Each retry that passes the filters. The attempt before it is of the same tenant, and need not pass the rest."""
+    files, aliases = reader.snapshot.files("call", since - LOOK_BACK, until), _aliases(others, others)
+    of_tenants, tenants = Filters(tuple(item for item in filters.values if item[0] == "tenant")).sql()
+    selected = _listed(f"{dimension_sql(name)} AS {alias}" for name, alias in zip(others, aliases, strict=True))
+    parameters = {"since": since - LOOK_BACK, "until": until, **tenants}
+    troubled = fetch(reader, "troubled", files, parameters, {"others": selected, "of_tenants": of_tenants})
     stride = 1 + sum(file.rows for file in files) // PACE_CALLS
     paces = fetch(reader, "paces", files[::-stride], {})
     rules = {"gap": RETRY_GAP_MAX, "long_prompt_tokens": LONG_PROMPT_TOKENS, "reused_below": REUSED_BELOW_SHARE}
-    return fetch(reader, "attempts", [], rules | {"since": since}, troubled=troubled, paces=paces)
+    parts = {"others": _listed(aliases)}
+    rows = fetch(reader, "attempts", [], rules | {"since": since}, parts, troubled=troubled, paces=paces)
+    rows = rows.rename_columns(dict(zip(aliases, others, strict=True)))
+    return rows.filter(filters.passes(rows))
 
 
-def _rates(costs: Sequence[NodeCost], since: datetime, until: datetime) -> Iterator[_Rate]:
-    for node in {cost.node for cost in costs}:
-        own = [cost for cost in costs if cost.node == node]
-        changes = {
-            time for cost in own for time in (cost.valid_from, cost.valid_until) if time and since < time < until
-        }
-        for start, end in pairwise([since, *sorted(changes), until]):
-            if cost := node_cost_at(own, node, start):
-                yield _Rate(node, start, end, cost.gpus, cost.per_gpu_hour)
+def _aliases(names: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Names for SQL, which would take `tag.Env` and `tag.env` for one column."""
+    return [f"dimension_{others.index(name)}" if name in others else name for name in names]
+
+
+def _aliased(rows: pa.Table, others: Sequence[str]) -> pa.Table:
+    return rows.rename_columns(_aliases(rows.column_names, others))
+
+
+def _listed(columns: Iterable[str]) -> str:
+    return "".join(f"{column}, " for column in columns)
+
+
+def _rates(costs: Sequence[NodeCost], until: datetime) -> Iterator[_Rate]:
+    for timeline in timelines(costs).values():
+        for cost, end in periods(timeline):
+            yield _Rate(cost.node, cost.valid_from, end or until, cost.gpus, cost.per_gpu_hour)
 
 
 def _caches(attempts: pa.Table) -> Iterator[Cache]:

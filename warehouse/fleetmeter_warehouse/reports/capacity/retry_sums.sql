@@ -1,7 +1,7 @@
--- The `totals` of each node, model and tenant, beside the sums over its `retries`.
+-- The `totals` of each node, model, tenant and other dimension, beside the sums over its `retries`.
 WITH sums AS (
     SELECT
-        retries.node, model, tenant,
+        retries.node, model, tenant, {others}
         count(*) AS retries,
         sum(prompt_tokens) AS prompt_tokens,
         sum(reprocessed_tokens) AS reprocessed_tokens,
@@ -17,7 +17,7 @@ WITH sums AS (
     GROUP BY ALL
 ),
 joined AS (
-    FROM totals LEFT JOIN sums USING (node, model, tenant) LEFT JOIN caches USING (node, model)
+    FROM (FROM totals UNION ALL BY NAME FROM sums) LEFT JOIN caches USING (node, model)
 )
 SELECT
     {by},

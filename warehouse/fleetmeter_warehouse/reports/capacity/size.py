@@ -10,7 +10,8 @@ from fleetmeter_core.capacity.question import Question
 from fleetmeter_core.capacity.simulation import ABANDONED_AT_SHARE, Agents, Arrivals, SimulatedCall, p95
 from fleetmeter_core.capacity.sizer import POOL_NODES_MAX, SPEED_DOUBT, Plan, Sizer, Target, Workload, varied
 from fleetmeter_core.events.capacity import Profile
-from fleetmeter_core.events.finance import NodeCost, node_cost_at
+from fleetmeter_core.events.finance import NodeCost
+from fleetmeter_core.history import node_cost_at
 from fleetmeter_core.price_book import Quantities, Scope, cost_picos, from_picos, rates_for
 from fleetmeter_core.text import counted
 from fleetmeter_warehouse.reports.capacity.recorded import Recorded
@@ -147,7 +148,7 @@ class _Study:
                     value in (None, getattr(profile, name))
                     for name, value in (wanted | {"model": recorded.model}).items()
                 ):
-                    self._assumptions.append(f"Speeds are those of the probe of {profile.set_at:%Y-%m-%d %H:%M} UTC.")
+                    self._assumptions.append(f"Speeds are those of the probe of {profile.when:%Y-%m-%d %H:%M} UTC.")
                     return profile, "profile"
         stack = recorded.busiest_node(**wanted) if question.speeds_from != "profile" else None
         if stack and (measured := recorded.profile(*stack)):

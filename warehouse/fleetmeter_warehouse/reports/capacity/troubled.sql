@@ -2,15 +2,15 @@
 WITH calls AS NOT MATERIALIZED (
     SELECT *, coalesce(attempt > 0, false) OR retry_of IS NOT NULL AS declared
     FROM {measured}
-    WHERE ended_at >= $since AND ended_at < $until AND ($tenant IS NULL OR tenant = $tenant)
+    WHERE ended_at >= $since AND ended_at < $until AND {of_tenants}
 )
 SELECT
-    node, model, tenant, declared, streamed, ended_at, cost, input_tokens, duration_ms, prefill_ms,
+    node, model, tenant, {others}declared, streamed, ended_at, cost, input_tokens, duration_ms, prefill_ms,
     CASE WHEN fingerprint IS NOT NULL THEN hash(tenant, fingerprint) END AS request,
     locality = 'local' AS is_local,
     outcome <> 'ok' AS failed,
     coalesce(sent_at, ended_at) AS began_at,
-    outcome NOT IN ('refused', 'queue_timeout')
+    {served}
         AND coalesce(status < 400 OR status IN (408, 499, 500, 502, 504), true)
         AND coalesce(duration_ms, input_tokens, status) IS NOT NULL AS served,
     greatest(concurrency, 1) AS sharers,

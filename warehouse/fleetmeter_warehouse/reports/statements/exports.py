@@ -7,9 +7,9 @@ from zoneinfo import ZoneInfo
 import pyarrow.parquet as pq
 
 from fleetmeter_warehouse.reports.formats import to_csv, to_json
+from fleetmeter_warehouse.reports.statements.breakdown import Breakdown
 from fleetmeter_warehouse.reports.statements.focus import focus_rows
 from fleetmeter_warehouse.reports.statements.rows import Idle, statement_rows
-from fleetmeter_warehouse.reports.statements.statement import Statement
 from fleetmeter_warehouse.reports.statements.workbook import workbook
 
 Format = Literal["csv", "xlsx", "parquet", "focus", "json"]
@@ -18,10 +18,10 @@ Format = Literal["csv", "xlsx", "parquet", "focus", "json"]
 _ZONE = ZoneInfo("UTC")
 
 
-def export(statement: Statement, file_format: Format, idle: Idle = "line", tenant: str | None = None) -> bytes:
+def export(breakdown: Breakdown, file_format: Format, idle: Idle = "line") -> bytes:
     if file_format == "xlsx":
-        return workbook(statement, idle, tenant)
-    rows = (focus_rows if file_format == "focus" else statement_rows)(statement, idle, tenant)
+        return workbook(breakdown, idle)
+    rows = (focus_rows if file_format == "focus" else statement_rows)(breakdown, idle)
     if file_format == "parquet":
         pq.write_table(rows, output := io.BytesIO())
         return output.getvalue()

@@ -3,17 +3,20 @@
 BilledCost is the charges. GPU cost is not billed, so it has rows of its own that cost 0 and fill the x_ columns.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
+from fleetmeter_core.dimensions import tag_name
 from fleetmeter_core.events.finance import Line, Rate
+from fleetmeter_warehouse.reports.statements.breakdown import Breakdown
 from fleetmeter_warehouse.reports.statements.cents import CENT_PICOS, apportion, scaled
 from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE
-from fleetmeter_warehouse.reports.statements.rows import CENTS, Idle, Metered, shown_lines
+from fleetmeter_warehouse.reports.statements.rows import CENTS, Idle, Metered, shown_parts
 from fleetmeter_warehouse.reports.statements.statement import Statement
 
 _COSTS = {"BilledCost": CENTS, "EffectiveCost": CENTS} | dict.fromkeys(
@@ -34,16 +37,26 @@ SCHEMA = pa.schema(dict.fromkeys(_TEXTS, pa.string()) | _QUANTITIES | _PRICES | 
 _FREE = Decimal(0)
 
 
-def focus_rows(statement: Statement, idle: Idle = "line", tenant: str | None = None) -> pa.Table:
+def focus_rows(breakdown: Breakdown, idle: Idle = "line") -> pa.Table:
     rows = []
-    for line in shown_lines(statement, idle, tenant):
-        shared, figures = _of_line(statement, line), line.figures
+    for line, labels, _ in shown_parts(breakdown, idle):
+        shared, figures = _of_line(breakdown.statement, line) | _label_columns(labels), line.figures
         # These are the whole line's, so only its first row has them.
         caveats = {"x_UnpricedCalls": figures.unpriced_calls, "x_EstimatedTokens": figures.estimated_tokens}
         for charge in _charges(line):
             rows.append(shared | charge | caveats)
             caveats = dict.fromkeys(caveats, 0)
-    return pa.Table.from_pylist(rows, SCHEMA)
+    added = [(name, pa.string()) for name in _label_columns(dict.fromkeys(breakdown.by))]
+    return pa.Table.from_pylist(rows, pa.schema([*SCHEMA, *added]))
+
+
+def _label_columns(labels: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Tags go in FOCUS's own column, as a JSON object. Any other dimension gets a column such as x_KeyId."""
+    columns = {f"x_{name.title().replace('_', '')}": value for name, value in labels.items() if not tag_name(name)}
+    if len(columns) < len(labels):
+        tags = {tag: value for name, value in labels.items() if (tag := tag_name(name)) and value}
+        columns["Tags"] = msgspec.json.encode(tags).decode() if tags else None
+    return columns
 
 
 def _of_line(statement: Statement, line: Line) -> dict[str, Any]:

@@ -7,22 +7,26 @@ from datetime import date
 from itertools import groupby
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
+from fleetmeter_core.dimensions import DIMENSIONS
 from fleetmeter_core.events.finance import Payer
 from fleetmeter_core.price_book import MILLION, from_picos
 from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.statements.cents import in_proportion, scaled
 from fleetmeter_warehouse.reports.statements.node_days import rows_by_day
 from fleetmeter_warehouse.schema import MONEY
 
-DIMENSIONS = ("day", "node", "tenant", "model")
+GROUPS = ("day", *DIMENSIONS)
 DEFAULT_BY = "node"
 IDLE = Payer()
 SECONDS = pa.decimal128(38, 6)
 
+Labels = tuple[str | None, ...]
 _KEYS = ("day", "node", *Payer._fields)
 _MEASURES = [
     ("gpu_seconds", SECONDS),
@@ -43,34 +47,44 @@ class NodeShare:
     day: date | None
     node: str
     payer: Payer
+    # Its values in the further dimensions that were asked for.
+    labels: Labels
     microseconds: int
     picos: int
     idle_microseconds: int
     idle_picos: int
 
 
-def node_shares(reader: Reader, period: TimeRange, *, daily: bool = False) -> Iterator[NodeShare]:
+def node_shares(
+    reader: Reader, period: TimeRange, *, daily: bool = False, labels: Sequence[str] = ()
+) -> Iterator[NodeShare]:
     """Each node's idle time goes to those who used that node in the range, or that day, by their GPU-seconds."""
-    for (day, node), rows in groupby(_rows(reader, "node_shares", period, daily), key=lambda row: row[:2]):
-        used = {Payer(*row[2:5]): row[5:] for row in rows}
-        weights = {payer: time for payer, (time, _) in used.items() if time and payer != IDLE} or {IDLE: 1}
-        times, costs = (in_proportion(total, weights) for total in used[IDLE])
-        for payer, (time, picos) in used.items():
-            yield NodeShare(day, node, payer, time, picos, times.get(payer, 0), costs.get(payer, 0))
+    idle = IDLE, (None,) * len(labels)
+    for (day, node), rows in groupby(_rows(reader, "node_shares", period, daily, labels), key=lambda row: row[:2]):
+        used = {(payer, values): sums for _, _, payer, values, *sums in rows}
+        weights = {user: time for user, (time, _) in used.items() if time and user != idle} or {idle: 1}
+        times, costs = (in_proportion(total, weights) for total in used[idle])
+        for user, (time, picos) in used.items():
+            yield NodeShare(day, node, *user, time, picos, times.get(user, 0), costs.get(user, 0))
 
 
-def gpu_cost(reader: Reader, period: TimeRange, by: Sequence[str]) -> pa.Table:
-    """Utilisation, and the cost of a million tokens with idle time included."""
-    keys = [name for key in by for name in (("provider", "model") if key == "model" else (key,))]
-    tokens = {row[:5]: row[5] for row in _rows(reader, "node_tokens", period, "day" in by)}
+def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Table:
+    """Utilisation, and the cost of a million tokens with idle time included.
+
+    Filters choose among the shares, so a user's cost is the same whether or not others are shown.
+    """
+    keys = list(dict.fromkeys(name for key in by for name in (("provider", "model") if key == "model" else (key,))))
+    period, daily, filters = selection.period, "day" in by, selection.filters
+    labels = sorted({*keys, *filters.columns}.difference(_KEYS))
+    tokens = {row[:4]: row[4] for row in _rows(reader, "node_tokens", period, daily, labels)}
     groups: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
-    for share in node_shares(reader, period, daily="day" in by):
-        if share.payer != IDLE or share.idle_microseconds:
-            named = {"day": share.day, "node": share.node, **share.payer._asdict()}
+    for share in node_shares(reader, period, daily=daily, labels=labels):
+        named = dict(zip((*_KEYS, *labels), (share.day, share.node, *share.payer, *share.labels), strict=True))
+        if (share.payer != IDLE or share.idle_microseconds) and filters.pass_one(named):
             sums = groups[tuple(named[key] for key in keys)]
             sums.update(idle_us=share.idle_microseconds, idle_picos=share.idle_picos)
             if share.payer != IDLE:
-                used = tokens.get((share.day, share.node, *share.payer), 0)
+                used = tokens.get((share.day, share.node, share.payer, share.labels), 0)
                 sums.update(busy_us=share.microseconds, busy_picos=share.picos, tokens=used)
     schema = pa.schema([*((key, pa.date32() if key == "day" else pa.string()) for key in keys), *_MEASURES])
     rows = [dict(zip(schema.names, (*key, *_measures(sums)), strict=True)) for key, sums in groups.items()]
@@ -78,9 +92,9 @@ def gpu_cost(reader: Reader, period: TimeRange, by: Sequence[str]) -> pa.Table:
     return table.sort_by([(key, "ascending") for key in keys]) if keys else table
 
 
-def _rows(reader: Reader, query: str, period: TimeRange, daily: bool) -> list[tuple[Any, ...]]:
-    """In order: the day if `daily`, the node and the payer, and then the query's sums."""
-    if not (parts := list(rows_by_day(reader, query, period))):
+def _rows(reader: Reader, query: str, period: TimeRange, daily: bool, labels: Sequence[str]) -> list[tuple[Any, ...]]:
+    """In order: the day if `daily`, the node, the payer, its labels, and then the query's sums."""
+    if not (parts := list(rows_by_day(reader, query, period, tuple(labels)))):
         return []
     summed = parts[0].column_names[len(_KEYS) :]
     keys = _KEYS if daily else _KEYS[1:]
@@ -88,7 +102,13 @@ def _rows(reader: Reader, query: str, period: TimeRange, daily: bool) -> list[tu
         [(key, "ascending") for key in keys]
     )
     columns = [rows[key].to_pylist() if key in keys else [None] * len(rows) for key in _KEYS]
-    return list(zip(*columns, *(map(int, rows[name].to_pylist()) for name in summed), strict=True))
+    found = []
+    for day, node, tenant, provider, model, *sums in zip(
+        *columns, *(rows[name].to_pylist() for name in summed), strict=True
+    ):
+        model, *values = msgspec.json.decode(model) if labels and model else (model, *[None] * len(labels))
+        found.append((day, node, Payer(tenant, provider, model), tuple(values), *map(int, sums)))
+    return found
 
 
 def _measures(sums: Counter[str]) -> tuple[Any, ...]:

@@ -10,8 +10,8 @@ from itertools import groupby
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_core.events.fields import DURATION_MAX
 from fleetmeter_core.events.finance import NodeCost
-from fleetmeter_core.events.traffic import DURATION_MAX
 from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.catalog import views
 from fleetmeter_warehouse.kinds import gpu_share
@@ -19,7 +19,7 @@ from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.ledger.files import FileStore
 from fleetmeter_warehouse.reports.ranges import TimeRange, time_sql
 from fleetmeter_warehouse.reports.reader import THREADS, Reader, template
-from fleetmeter_warehouse.sql import literal, render, scan
+from fleetmeter_warehouse.sql import dimension_sql, literal, render, scan
 
 _WHOLE_DAY_MIN = timedelta(hours=23)
 _SHARE_COLUMNS = ("node", *gpu_share.PAYER, "outcome", "locality", "sent_at", "ended_at")
@@ -35,13 +35,16 @@ class _Day:
     files: tuple[DataFile, ...]
 
 
-def rows_by_day(reader: Reader, query: str, period: TimeRange) -> Iterator[pa.Table]:
-    """The rows of this folder's QUERY.sql, in parts. Days that follow each other and are not kept take one query."""
+def rows_by_day(reader: Reader, query: str, period: TimeRange, labels: tuple[str, ...]) -> Iterator[pa.Table]:
+    """The rows of this folder's QUERY.sql, in parts. Days that follow each other and are not kept take one query.
+
+    With `labels`, the column `model` holds a JSON list: the model, and then the values in those dimensions.
+    """
     snapshot, cache = reader.snapshot, reader.database.sums
     cost_ids = tuple(cost.id for cost in snapshot.controls(NodeCost))
 
     def key(day: _Day) -> Hashable:
-        return query, day, cost_ids
+        return query, day, cost_ids, labels
 
     kept = {day: cache.find(key(day)) for day in _days(reader, period)}
     for missing, run in groupby(kept, lambda day: kept[day] is None):
@@ -49,7 +52,7 @@ def rows_by_day(reader: Reader, query: str, period: TimeRange) -> Iterator[pa.Ta
             yield from map(kept.get, run)
             continue
         days = list(run)
-        yield (rows := _fetch(reader, query, days))
+        yield (rows := _fetch(reader, query, days, labels))
         # A part of a day is seldom asked for again, since most ranges move with the clock.
         for day in (day for day in days if day.until - day.since >= _WHOLE_DAY_MIN):
             cache.keep(key(day), day.files, rows.filter(pc.equal(rows["day"], day.date)))
@@ -90,7 +93,7 @@ def _began_us(store: FileStore, calls: DataFile, gpu_shares: DataFile | None) ->
     return to_microseconds(first) if first else calls.first_us
 
 
-def _fetch(reader: Reader, query: str, days: Sequence[_Day]) -> pa.Table:
+def _fetch(reader: Reader, query: str, days: Sequence[_Day], labels: Sequence[str]) -> pa.Table:
     snapshot, source = reader.snapshot, template(f"statements/{query}")
     files = list(dict.fromkeys(file for day in days for file in day.files))
     summaries = [summary for file in files if (summary := snapshot.summary(file, "gpu_share"))]
@@ -101,8 +104,13 @@ def _fetch(reader: Reader, query: str, days: Sequence[_Day]) -> pa.Table:
         "gpu_share": f"(FROM {scan(snapshot, 'gpu_share', summaries)} UNION ALL FROM loose_shares)",
         **_span_parts(snapshot, TimeRange(days[0].since, days[-1].until)),
     }
+    if labels:
+        # The summaries know no labels, so every call is swept.
+        values = ", ".join(map(dimension_sql, ("model", *labels)))
+        calls = f"(SELECT * REPLACE (CAST(to_json([{values}]) AS VARCHAR) AS model) FROM {parts['call']})"
+        parts |= {"call": calls, "loose_call": calls, "gpu_share": scan(snapshot, "gpu_share", [])}
     sql = render(source, snapshot, gpu_cost=render(views()["gpu_cost"].template, snapshot, **parts), **parts)
-    loose = [file for file in files if not file.compacted] if "{gpu_cost}" in source else []
+    loose = [file for file in files if not file.compacted] if "{gpu_cost}" in source and not labels else []
     return reader.fetch(sql, loose_shares=_shares_of(reader, loose))
 
 

@@ -1,4 +1,4 @@
-"""A statement's lines as a reader sees them: for all tenants or for one, with idle time apart or shared out."""
+"""A statement's lines as a reader sees them: with idle time apart or shared out."""
 
 from collections.abc import Iterator
 from decimal import Decimal
@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from fleetmeter_core.events.finance import Figures, Line, Rate
+from fleetmeter_core.events.finance import Figures, Rate
+from fleetmeter_warehouse.reports.statements.breakdown import Breakdown, Part
 from fleetmeter_warehouse.reports.statements.cents import scaled
 from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE, SECONDS
-from fleetmeter_warehouse.reports.statements.statement import Statement
 from fleetmeter_warehouse.rollups import TOKENS
 
 Idle = Literal["line", "share"]
@@ -42,9 +42,10 @@ class Metered(NamedTuple):
         return cls(counted, scaled(quantity, 6), scaled(rate.picos, 12), scaled(quantity * rate.picos, 18))
 
 
-def shown_lines(statement: Statement, idle: Idle, tenant: str | None) -> Iterator[Line]:
+def shown_parts(breakdown: Breakdown, idle: Idle) -> Iterator[Part]:
     """On these `gpu_cents` is all that the line is allocated, and `idle_cents` the part of it that was idle."""
-    for line in statement.closing.lines:
+    for part in breakdown.parts:
+        line = part.line
         figures = line.figures._replace(gpu_picos=0, idle_picos=0)
         if idle == "line":
             figures = figures._replace(idle_cents=figures.gpu_cents if line.payer == IDLE else 0)
@@ -52,20 +53,27 @@ def shown_lines(statement: Statement, idle: Idle, tenant: str | None) -> Iterato
             figures = Figures(gpu_cents=figures.idle_cents, idle_cents=figures.idle_cents)
         else:
             figures = figures._replace(gpu_cents=figures.gpu_cents + figures.idle_cents)
-        if tenant in (None, line.payer.tenant) and (line.metered or any(figures)):
-            yield line._replace(figures=figures)
+        if line.metered or any(figures):
+            yield part._replace(line=line._replace(figures=figures))
 
 
-def statement_rows(statement: Statement, idle: Idle = "line", tenant: str | None = None) -> pa.Table:
-    closing, rows = statement.closing, []
-    for month, payer, figures, _ in shown_lines(statement, idle, tenant):
+def statement_rows(breakdown: Breakdown, idle: Idle = "line") -> pa.Table:
+    closing, rows = breakdown.statement.closing, []
+    for (month, payer, figures, _), labels, is_remainder in shown_parts(breakdown, idle):
         corrects = None if month == closing.month else month
         rows.append(
             {
                 "month": closing.month,
-                "line": "correction" if corrects else "idle" if payer == IDLE else "usage",
+                "line": "remainder"
+                if is_remainder
+                else "correction"
+                if corrects
+                else "idle"
+                if payer == IDLE
+                else "usage",
                 "corrects": corrects,
                 **payer._asdict(),
+                **labels,
                 **figures._asdict(),
                 "call_seconds": scaled(figures.microseconds, 6),
                 "gpu_seconds": None if payer == IDLE and idle == "share" else scaled(figures.gpu_microseconds, 6),
@@ -75,4 +83,6 @@ def statement_rows(statement: Statement, idle: Idle = "line", tenant: str | None
                 "currency": closing.currency,
             }
         )
-    return pa.Table.from_pylist(rows, SCHEMA)
+    fields, place = list(SCHEMA), SCHEMA.get_field_index("model") + 1
+    fields[place:place] = [pa.field(name, pa.string()) for name in breakdown.by]
+    return pa.Table.from_pylist(rows, pa.schema(fields))

@@ -2,7 +2,8 @@
 
 from datetime import datetime
 
-from fleetmeter_core.events.finance import NodeCost, node_cost_at
+from fleetmeter_core.events.finance import NodeCost
+from fleetmeter_core.history import node_cost_at
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.sql import render

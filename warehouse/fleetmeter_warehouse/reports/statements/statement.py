@@ -8,8 +8,6 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 from typing import get_args
 
-import msgspec
-
 from fleetmeter_core.events.finance import Closing, Figures, Line, Meter, Payer, Rate
 from fleetmeter_core.times import EPOCH
 from fleetmeter_warehouse.ledger import Snapshot
@@ -90,7 +88,8 @@ def _draft(reader: Reader, month: str) -> Closing:
         until=period.until,
         lines=tuple(lines),
         digests=digests,
-        **msgspec.structs.asdict(snapshot.billing),
+        made_at=datetime.now(UTC),
+        **snapshot.billing.decision,
     )
 
 
@@ -115,9 +114,9 @@ def _unstated(month: str, ledger: TotalsByPayer, stated: Iterable[Line]) -> Iter
     for payer in now:
         changes = {name: now[payer][name] - then[payer][name] for name in Figures._fields}
         ledger[payer].metered.subtract(before[payer].metered)
-        metered = sorted((item for item in ledger[payer].metered.items() if item[1]), key=lambda item: _order(item[0]))
+        metered = metered_in_order(ledger[payer].metered)
         if metered or any(abs(change) > _NOISE.get(name, 0) for name, change in changes.items()):
-            yield Line(month, payer, Figures(**changes), tuple(metered))
+            yield Line(month, payer, Figures(**changes), metered)
 
 
 def _round(
@@ -131,6 +130,10 @@ def _round(
     added = apportion_cents(total_cents - sum(figures[cents] for figures in then.values()), owed)
     for payer, figures in now.items():
         figures[cents] = then[payer][cents] + added.get(payer, 0)
+
+
+def metered_in_order(quantities: Mapping[Rate, int]) -> tuple[tuple[Rate, int], ...]:
+    return tuple(sorted((item for item in quantities.items() if item[1]), key=lambda item: _order(item[0])))
 
 
 def _order(rate: Rate) -> tuple[datetime, int, int]:

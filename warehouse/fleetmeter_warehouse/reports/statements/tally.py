@@ -14,10 +14,10 @@ from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.file_groups import added_up, file_groups
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
-from fleetmeter_warehouse.reports.statements.gpu_cost import node_shares
+from fleetmeter_warehouse.reports.statements.gpu_cost import Labels, node_shares
 from fleetmeter_warehouse.reports.statements.node_days import files_running_in
 from fleetmeter_warehouse.rollups import TOKENS
-from fleetmeter_warehouse.sql import render
+from fleetmeter_warehouse.sql import dimension_sql, render
 
 _SUMMED = ("calls", "unpriced_calls", *TOKENS, "microseconds")
 # In the order of the meters and of the rates.
@@ -33,16 +33,22 @@ class LineTotals:
 
 
 TotalsByPayer = defaultdict[Payer, LineTotals]
+TotalsByLabels = defaultdict[tuple[Payer, Labels], LineTotals]
 
 
 def tally(reader: Reader, period: TimeRange) -> TotalsByPayer:
-    accounts: TotalsByPayer = defaultdict(LineTotals)
-    _add_charges(reader, period, accounts)
-    for share in node_shares(reader, period):
-        accounts[share.payer].figures.update(
+    return defaultdict(LineTotals, {payer: totals for (payer, _), totals in tally_by(reader, period, ()).items()})
+
+
+def tally_by(reader: Reader, period: TimeRange, labels: Sequence[str]) -> TotalsByLabels:
+    """For each payer, and each set of values that its calls have in these further dimensions."""
+    lines: TotalsByLabels = defaultdict(LineTotals)
+    _add_charges(reader, period, labels, lines)
+    for share in node_shares(reader, period, labels=labels):
+        lines[share.payer, share.labels].figures.update(
             gpu_microseconds=share.microseconds, gpu_picos=share.picos, idle_picos=share.idle_picos
         )
-    return accounts
+    return lines
 
 
 def digest(snapshot: Snapshot, period: TimeRange) -> str:
@@ -54,7 +60,7 @@ def digest(snapshot: Snapshot, period: TimeRange) -> str:
     return hashlib.sha256(repr(sources).encode()).hexdigest()[:32]
 
 
-def _add_charges(reader: Reader, period: TimeRange, accounts: TotalsByPayer) -> None:
+def _add_charges(reader: Reader, period: TimeRange, labels: Sequence[str], lines: TotalsByLabels) -> None:
     assert period.since and period.until
     book = reader.snapshot.price_book
     prices = [price for history in book.histories.values() for price in history if price.valid_from < period.until]
@@ -63,21 +69,23 @@ def _add_charges(reader: Reader, period: TimeRange, accounts: TotalsByPayer) -> 
     keys = {
         "node": "node" if any(price.node for price in prices) else "NULL",
         "epoch": _floor_among("epoch_us(ended_at)", sorted(map(to_microseconds, starts))),
+        "labels": "".join(f"{dimension_sql(name)} AS label_{number}, " for number, name in enumerate(labels)),
         "tier": _floor_among("input_tokens", lengths),
     }
     for row in _charges(reader, period, keys):
-        account = accounts[Payer(row["tenant"], row["provider"], row["model"])]
-        account.figures.update({name: row[name] for name in _SUMMED}, charges_picos=to_picos(row["cost"]))
+        values = tuple(row[f"label_{number}"] for number in range(len(labels)))
+        line = lines[Payer(row["tenant"], row["provider"], row["model"]), values]
+        line.figures.update({name: row[name] for name in _SUMMED}, charges_picos=to_picos(row["cost"]))
         if row["tokens_estimated"]:
             tokens = row["input_tokens"] + row["output_tokens"]
-            account.figures.update(estimated_calls=row["calls"], estimated_tokens=tokens)
+            line.figures.update(estimated_calls=row["calls"], estimated_tokens=tokens)
         if row["charged"]:
             scope = Scope(row["provider"], row["model"], row["tenant"], row["priced_node"])
             price = book.price_at(scope, from_microseconds(row["epoch"]))
             rates = rates_for(price, row["tier"]) if price else [0] * len(_QUANTITIES)
             for meter, picos, quantity in zip(get_args(Meter), rates, _QUANTITIES, strict=True):
                 if picos or meter != "seconds":
-                    account.metered[Rate(meter, picos, price.valid_from if price else None)] += row[quantity]
+                    line.metered[Rate(meter, picos, price.valid_from if price else None)] += row[quantity]
 
 
 def _charges(reader: Reader, period: TimeRange, keys: Mapping[str, str]) -> list[dict[str, Any]]:

@@ -10,13 +10,18 @@ import pyarrow as pa
 from xlsxwriter import Workbook
 from xlsxwriter.utility import xl_range
 
-from fleetmeter_core.settings import time_zone
-from fleetmeter_warehouse.reports.statements.rows import Idle, Metered, shown_lines, statement_rows
+from fleetmeter_core.dimensions import tag_name
+from fleetmeter_core.times import time_zone
+from fleetmeter_warehouse.reports.ranges import BadParameter
+from fleetmeter_warehouse.reports.statements.breakdown import Breakdown
+from fleetmeter_warehouse.reports.statements.rows import Idle, Metered, shown_parts, statement_rows
 from fleetmeter_warehouse.reports.statements.statement import Statement
 
 _COUNT, _MONEY, _PRICE, _TIME = "#,##0", "#,##0.00", "#,##0.00##########", "yyyy-mm-dd hh:mm"
 _HEADING_ROW = 3
 _WIDTH_MAX = 48
+# A spreadsheet has 1,048,576, and the titles, totals and notes need a few.
+_ROWS_MAX = 1_048_000
 
 
 class Column(NamedTuple):
@@ -65,9 +70,12 @@ _NOTES = (
 )
 
 
-def workbook(statement: Statement, idle: Idle = "line", tenant: str | None = None) -> bytes:
-    closing, rows = statement.closing, statement_rows(statement, idle, tenant)
-    state = f"Closed on {_local(statement, closing.set_at):%Y-%m-%d}" if statement.closed else "Open, so it may change"
+def workbook(breakdown: Breakdown, idle: Idle = "line") -> bytes:
+    statement, rows = breakdown.statement, statement_rows(breakdown, idle)
+    closing, prices = statement.closing, list(_prices(breakdown, idle))
+    if max(len(rows), len(prices)) > _ROWS_MAX:
+        raise BadParameter("by", f"a sheet holds {_ROWS_MAX:,} rows, and this needs more. Export it as CSV or Parquet.")
+    state = f"Closed on {_local(statement, closing.when):%Y-%m-%d}" if statement.closed else "Open, so it may change"
     titles = (
         f"{closing.issuer}: statement for {closing.month}",
         f"{state}. Amounts are in {closing.currency}, and the time zone is {closing.timezone}.",
@@ -75,11 +83,22 @@ def workbook(statement: Statement, idle: Idle = "line", tenant: str | None = Non
     output = io.BytesIO()
     with Workbook(output, {"in_memory": True}) as book:
         # With the clock's time in it, a closed month's file would differ each time.
-        book.set_properties({"title": titles[0], "created": closing.set_at})
+        book.set_properties({"title": titles[0], "created": closing.when})
         _add_sheet(book, "Summary", titles, ("tenant", *_SUMMARY), list(_summary(rows)), _NOTES)
-        _add_sheet(book, "Detail", titles, [name for name in _COLUMNS if name in rows.schema.names], rows.to_pylist())
-        _add_sheet(book, "Prices", titles, _PRICES, list(_prices(statement, idle, tenant)))
+        _add_sheet(
+            book,
+            "Detail",
+            titles,
+            _with_labels([name for name in _COLUMNS if name in rows.schema.names], breakdown),
+            rows.to_pylist(),
+        )
+        _add_sheet(book, "Prices", titles, _with_labels(_PRICES, breakdown), prices)
     return output.getvalue()
+
+
+def _with_labels(columns: Sequence[str], breakdown: Breakdown) -> list[str]:
+    place = columns.index("model") + 1
+    return [*columns[:place], *breakdown.by, *columns[place:]]
 
 
 def _summary(rows: pa.Table) -> Iterator[dict[str, Any]]:
@@ -93,12 +112,14 @@ def _summary(rows: pa.Table) -> Iterator[dict[str, Any]]:
         yield {"tenant": tenant or "(idle)", **tenants[tenant]}
 
 
-def _prices(statement: Statement, idle: Idle, tenant: str | None) -> Iterator[dict[str, Any]]:
-    for line in shown_lines(statement, idle, tenant):
+def _prices(breakdown: Breakdown, idle: Idle) -> Iterator[dict[str, Any]]:
+    statement = breakdown.statement
+    for line, labels, _ in shown_parts(breakdown, idle):
         for rate, quantity in line.metered:
             yield {
                 "corrects": None if line.month == statement.closing.month else line.month,
                 **line.payer._asdict(),
+                **labels,
                 "meter": "uncached input tokens" if rate.meter == "input_tokens" else rate.meter.replace("_", " "),
                 "valid_from": rate.valid_from and _local(statement, rate.valid_from),
                 "per": "second" if rate.meter == "seconds" else "million",
@@ -123,7 +144,10 @@ def _add_sheet(
     sheet.write_string(0, 0, titles[0], book.add_format({"bold": True, "font_size": 15}))
     sheet.write_string(1, 0, titles[1], quiet)
     for index, column in enumerate(columns):
-        _add_column(book, sheet, index, _COLUMNS[column], [row[column] for row in rows])
+        described = _COLUMNS.get(column) or Column(
+            f"Tag {tag}" if (tag := tag_name(column)) else column.replace("_", " ").capitalize()
+        )
+        _add_column(book, sheet, index, described, [row[column] for row in rows])
     for offset, note in enumerate(notes, start=3):
         sheet.write_string(_HEADING_ROW + len(rows) + offset, 0, note, quiet)
     sheet.set_row(_HEADING_ROW, 32)

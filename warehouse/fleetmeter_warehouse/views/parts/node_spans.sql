@@ -5,7 +5,7 @@ FROM (
         node,
         CAST(midnight AS DATE) AS day,
         gpus,
-        gpus * CAST(per_gpu_hour * 1000000000000 AS HUGEINT) AS picos_per_hour,
+        picos_per_hour,
         -- Where the clocks change, midnight may come twice or never, but a day always has a last second.
         greatest(epoch_us(starts), epoch_us(timezone({billing_zone}, midnight - INTERVAL 1 SECOND)) + 1000000) AS from_us,
         least(epoch_us(ends), epoch_us(timezone({billing_zone}, midnight + INTERVAL 86399 SECOND)) + 1000000) AS to_us
@@ -18,23 +18,8 @@ FROM (
                 INTERVAL 1 DAY
             )) AS midnight
         FROM (
-            SELECT
-                node,
-                CAST(body ->> 'gpus' AS BIGINT) AS gpus,
-                CAST(body ->> 'per_gpu_hour' AS DECIMAL(24, 12)) AS per_gpu_hour,
-                greatest(valid_from, {since}) AS starts,
-                least(
-                    CAST(body ->> 'valid_until' AS TIMESTAMPTZ),
-                    -- A record that was corrected ends where it starts.
-                    lead(valid_from) OVER (PARTITION BY node ORDER BY valid_from, set_at, id),
-                    {until},
-                    now()
-                ) AS ends
-            FROM (
-                SELECT *, body ->> 'node' AS node, CAST(body ->> 'valid_from' AS TIMESTAMPTZ) AS valid_from
-                FROM {control}
-                WHERE type = 'node_cost'
-            )
+            SELECT *, greatest(valid_from, {since}) AS starts, least(valid_until, {until}, now()) AS ends
+            FROM {node_cost_periods}
         )
     )
 )

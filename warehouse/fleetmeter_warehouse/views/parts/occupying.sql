@@ -1,1 +1,1 @@
-locality = 'local' AND outcome NOT IN ('refused', 'queue_timeout') AND sent_at < ended_at
+locality = 'local' AND {served} AND sent_at < ended_at

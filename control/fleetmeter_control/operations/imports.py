@@ -13,10 +13,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
-from fleetmeter.cli.progress import Progress
-from fleetmeter_control.operations.store import Writer
+from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events.prices import Void
+from fleetmeter_core.events.imports import Import, Void
 from fleetmeter_producers.imports.events import event_shipments, holds_events
 from fleetmeter_producers.imports.fields import Layout
 from fleetmeter_producers.imports.prefetch import read_ahead
@@ -25,7 +24,7 @@ from fleetmeter_producers.imports.source import FAULTS_MAX, Lines, Source
 from fleetmeter_producers.imports.usage import UsageLog
 from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.rejects import known_fields
-from fleetmeter_streams.step import BATCH_BYTES_MAX, Reject, Result
+from fleetmeter_streams.step import BATCH_BYTES_MAX, Reject, Result, Sender
 from fleetmeter_warehouse.columns import Flags
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
 
@@ -41,6 +40,8 @@ class ImportSummary:
     # By line of the file.
     is_repeated: Flags = field(default_factory=lambda: np.zeros(0, bool))
     rejected: dict[int, str] = field(default_factory=dict)
+    # The rows that were taken without a label that could not be used.
+    unlabelled: dict[int, str] = field(default_factory=dict)
 
     def note_repeats(self, lines: Lines) -> None:
         if (shortfall := int(lines.max(initial=0)) + 1 - len(self.is_repeated)) > 0:
@@ -48,60 +49,65 @@ class ImportSummary:
         self.is_repeated[lines] = True
 
 
-class Import:
+class FileImport:
     def __init__(self, source: Source, layout: Layout) -> None:
         self._source, self._layout = source, layout
         self.log = None if holds_events(source) else UsageLog(source, layout)
         if self.log is None and (layout.mapped or layout.constants):
             raise source.refusal("it holds Fleetmeter's own events, which take no --map or --set.")
 
-    def run(self, writer: Writer, progress: Progress, *, dry_run: bool) -> ImportSummary:
-        snapshot = writer.step.ledger.snapshot()
+    def run(self, writer: LedgerWriter, progress: Callable[[str, float], None]) -> ImportSummary:
+        snapshot, dry_run = writer.snapshot, writer.dry_run
         summary = ImportSummary(_next_id(snapshot, f"{self._digest}-{_layout_digest(self._source, self._layout)}"))
         earlier = self._earlier_rejects(snapshot)
         if self.log is None:
             shipments = event_shipments(self._source, summary.import_id, BATCH_BYTES_MAX)
         else:
             shipments = self.log.shipments(summary.import_id, BATCH_BYTES_MAX, lambda share: progress("Reading", share))
-        with _compacting_meanwhile(writer.step.ledger) as compaction:
+        with _compacting_meanwhile(writer.ledger) as compact:
             for shipment in read_ahead(shipments):
-                self._store(writer, shipment, summary, earlier, dry_run)
+                self._store(writer, shipment, summary, earlier)
                 progress("Checking" if dry_run else "Storing", shipment.share_done)
                 if summary.stored and not dry_run:
-                    compaction()
+                    self._note_in_audit(writer, summary.import_id)
+                    compact()
         return summary
 
     @cached_property
     def _digest(self) -> str:
         return _file_digest(self._source.path)
 
-    def _store(
-        self, writer: Writer, shipment: Shipment, summary: ImportSummary, earlier: set[Reject], dry_run: bool
-    ) -> None:
+    def _store(self, writer: LedgerWriter, shipment: Shipment, summary: ImportSummary, earlier: set[Reject]) -> None:
         starts = list(accumulate((record.lines.count(b"\n") for record in shipment.records), initial=0))
         place = f"{self._source.path.name} ({self._digest}), line"
         own = [
             Reject(why, f"{place} {line}", known_fields(cells) if cells else None)
             for line, why, cells in shipment.faults
         ]
-        result = writer.store(
-            shipment.records,
+        sender = Sender(
             lambda record, line: f"{place} {shipment.lines[starts[record] + line - 1]}",
             rejects=own,
             is_known=lambda reject: _by_line(reject) in earlier,
-            dry_run=dry_run,
         )
+        result = writer.store_records(shipment.records, sender)
         summary.stored += result.stored
         summary.repriced_calls += result.repriced_calls
         summary.note_repeats(shipment.lines[result.repeated_lines])
         for reject in result.rejects:
-            summary.rejected.setdefault(int(_by_line(reject).origin), reject.reason)
+            (summary.unlabelled if reject.partial else summary.rejected).setdefault(
+                int(_by_line(reject).origin), reject.reason
+            )
         if len(summary.rejected) > FAULTS_MAX and shipment.share_done < 1:
             line = min(summary.rejected)
-            kept = f" The {summary.stored:,} rows stored so far are import {summary.import_id}." * (not dry_run)
+            kept = f" The {summary.stored:,} rows stored so far are import {summary.import_id}." * (not writer.dry_run)
             raise self._source.refusal(
                 f"stopped after {FAULTS_MAX:,} rejects. Line {line}: {summary.rejected[line]}.{kept}"
             )
+
+    def _note_in_audit(self, writer: LedgerWriter, import_id: str) -> None:
+        if all(known.id != import_id for known in writer.snapshot.controls(Import)):
+            name = self._source.path.name.encode(errors="replace").decode()
+            writer.store_changes([Import(id=import_id, import_id=import_id, file=name)])
 
     def _earlier_rejects(self, snapshot: Snapshot) -> set[Reject]:
         """Those of this file under any name, and of a shorter copy under this name."""
@@ -114,9 +120,9 @@ class Import:
         return found
 
 
-def undo(writer: Writer, target: Source, layout: Layout, *, dry_run: bool) -> tuple[str, int, Result | None]:
+def undo(writer: LedgerWriter, target: Source, layout: Layout) -> tuple[str, int, Result | None]:
     """Void the import of a file, or the one that has its name as an id. Gives the id, its calls, and what changed."""
-    standing = _calls_by_import(writer.step.ledger.snapshot())
+    standing = _calls_by_import(writer.snapshot)
     name = str(target.path)
     matches = [name] if name in standing else []
     if not matches and target.path.is_file():
@@ -131,7 +137,7 @@ def undo(writer: Writer, target: Source, layout: Layout, *, dry_run: bool) -> tu
         )
         raise FleetmeterError(f"{problem}." + f" Give --undo one of these ids: {', '.join(listed)}." * bool(listed))
     [import_id] = matches
-    return import_id, standing[import_id], None if dry_run else writer.store_events([Void(import_id=import_id)])
+    return import_id, standing[import_id], None if writer.dry_run else writer.store_changes([Void(import_id=import_id)])
 
 
 def _calls_by_import(snapshot: Snapshot) -> dict[str, int]:
@@ -174,11 +180,11 @@ def _compacting_meanwhile(ledger: Ledger) -> Iterator[Callable[[], None]]:
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(bool)
 
-        def compaction() -> None:
+        def compact() -> None:
             nonlocal running
             if running.done():
                 running.result()
                 running = pool.submit(maintenance.work)
 
-        yield compaction
+        yield compact
     running.result()

@@ -1,4 +1,8 @@
-import pytest
+"""The commands, run in the test's own process."""
+
+import json
+import shlex
+
 from click.testing import CliRunner
 
 from fleetmeter.cli import main
@@ -19,6 +23,12 @@ class CommandLine:
         assert result.exit_code == 0, result.output
         return result.stdout
 
+    def __call__(self, line):
+        return self.run(*shlex.split(line))
+
+    def rows(self, line):
+        return json.loads(self(f"{line} --format json"))
+
     def error(self, *arguments):
         result = CliRunner().invoke(main, arguments, catch_exceptions=False)
         assert result.exit_code != 0, result.output
@@ -27,11 +37,3 @@ class CommandLine:
     @property
     def books(self):
         return Books(self.folder / "fleetmeter-data")
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in ("DATA", "CONFIG", "KAFKA"):
-        monkeypatch.delenv(f"FLEETMETER_{name}", raising=False)
-    return CommandLine(tmp_path)

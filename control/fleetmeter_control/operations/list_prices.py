@@ -5,11 +5,9 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 
-from fleetmeter.cli.price_text import scope_text
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.price_book import Scope
 from fleetmeter_core.price_changes import PriceChange
-from fleetmeter_core.settings import Settings
 from fleetmeter_producers.imports.list_prices import LIST_CURRENCY, NotListed, list_prices
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.reports.prices import first_unpriced_days
@@ -22,15 +20,14 @@ class Adoption:
     def __init__(
         self,
         ledger: Ledger,
-        settings: Settings,
         provider: str | None,
         models: Sequence[str],
         listed_as: str | None,
         start: datetime | None,
     ) -> None:
-        if settings.billing.currency != LIST_CURRENCY:
+        if (currency := ledger.snapshot().billing.currency) != LIST_CURRENCY:
             raise FleetmeterError(
-                f"List prices are in {LIST_CURRENCY}, and the books are in {settings.billing.currency}. "
+                f"List prices are in {LIST_CURRENCY}, and the books are in {currency}. "
                 "Convert them at your own rate, and use `fleetmeter prices import`."
             )
         self.changes: list[PriceChange] = []
@@ -44,8 +41,8 @@ class Adoption:
                 self._adopt(scope, listed_as or scope.provider, start or unpriced.get(scope), gaps_only=not named)
             except NotListed as reason:
                 if named:
-                    raise FleetmeterError(f"{scope_text(scope)} has no list price: {reason}.") from None
-                self.notes.append(f"{scope_text(scope)} stays without a price: {reason}.")
+                    raise FleetmeterError(f"{scope.text} has no list price: {reason}.") from None
+                self.notes.append(f"{scope.text} stays without a price: {reason}.")
         if self.changes:
             self.notes.append(f"These are the list prices in genai-prices {version('genai-prices')}.")
         elif not self.notes:
@@ -62,5 +59,5 @@ class Adoption:
         ]
         if listed.left_out:
             self.notes.append(
-                f"{scope_text(scope)}: calls do not count these, so they are not charged: {', '.join(listed.left_out)}."
+                f"{scope.text}: calls do not count these, so they are not charged: {', '.join(listed.left_out)}."
             )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from fleetmeter_producers.imports.headers import spelling
+from fleetmeter_core.text import spelling
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.reader import Database, Reader

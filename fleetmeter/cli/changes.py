@@ -1,0 +1,48 @@
+"""What the commands that change the books share: --reason, and who is acting."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import platform
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from fleetmeter_control.operations.store import LedgerWriter
+    from fleetmeter_core.settings import Settings
+
+UNCHANGED = "The ledger already has this, so nothing changed."
+_META_KEY = "fleetmeter.reason"
+
+
+def _keep_reason(ctx: click.Context, option: click.Parameter, reason: str | None) -> None:
+    ctx.meta[_META_KEY] = reason
+
+
+reason_option = click.option(
+    "--reason", metavar="TEXT", expose_value=False, callback=_keep_reason, help="Why, for `fleetmeter audit`."
+)
+
+
+def open_writer(
+    settings: Settings, *, create: bool = True, dry_run: bool = False, any_billing: bool = False
+) -> LedgerWriter:
+    """Without `create`, a folder that holds no ledger is an error."""
+    from fleetmeter.ledgers import open_ledger
+    from fleetmeter_control.operations.store import LedgerWriter
+
+    if not create:
+        open_ledger(settings)
+    reason = click.get_current_context().meta.get(_META_KEY)
+    return LedgerWriter(settings, _actor(), reason, dry_run=dry_run, any_billing=any_billing)
+
+
+def _actor() -> str:
+    try:
+        login = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):
+        # A container's user may have a number and no name.
+        login = str(os.getuid())
+    return os.environ.get("FLEETMETER_ACTOR") or f"{login}@{platform.node()}"

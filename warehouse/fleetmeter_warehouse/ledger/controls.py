@@ -1,0 +1,92 @@
+"""The control events in the ledger, and the rows that store them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.control import UNORDERED, ControlEvent
+from fleetmeter_core.events.fields import type_name
+from fleetmeter_core.events.prices import Price
+from fleetmeter_core.history import Control, Subject, replaced_by
+from fleetmeter_core.price_book import PriceBook
+from fleetmeter_warehouse.kinds import control
+from fleetmeter_warehouse.ledger.files import DataFile, FileStore
+
+
+class Controls:
+    """All control events in a set of files. Snapshots with the same control files share one."""
+
+    def __init__(self, store: FileStore, files: frozenset[DataFile]) -> None:
+        self.files = files
+        self._store = store
+        self._by_type: dict[type, list[Any]] = {}
+
+    def of_type(self, control_type: type[Control]) -> list[Control]:
+        """In order. A type is decoded only when it is asked for, since closings are large and seldom needed."""
+        if control_type not in self._by_type:
+            name, decode = type_name(control_type), msgspec.json.Decoder(control_type).decode
+            events: list[Control] = []
+            for file in (file for file, heads in self._heads.items() if name in heads["type"].unique().to_pylist()):
+                bodies = self._store.read(file, ["body"])[0].filter(pc.equal(self._heads[file]["type"], name))
+                try:
+                    events += map(decode, bodies.to_pylist())
+                except msgspec.ValidationError as error:
+                    raise FleetmeterError(f"A newer Fleetmeter wrote a {name}: {error}. Upgrade this one.") from None
+            self._by_type.setdefault(control_type, sorted(events, key=lambda event: event.order))
+        return self._by_type[control_type]
+
+    @cached_property
+    def price_book(self) -> PriceBook:
+        return PriceBook(self.of_type(Price))
+
+    @cached_property
+    def last_set_at(self) -> datetime:
+        return max((pc.max(heads["set_at"]).as_py() for heads in self._heads.values()), default=UNORDERED)
+
+    @cached_property
+    def _heads(self) -> dict[DataFile, pa.Table]:
+        return {file: self._store.read(file, ["type", "set_at"]) for file in self.files}
+
+
+def control_rows(events: Sequence[ControlEvent], stored: Iterable[ControlEvent]) -> pa.Table:
+    """Rows for new events, each with the value that it replaces among these and the stored ones."""
+    by_subject: dict[tuple[type, Subject], list[ControlEvent]] = defaultdict(list)
+    for event in (*stored, *events):
+        by_subject[type(event), event.subject].append(event)
+    rows = []
+    for event in events:
+        earlier = [other for other in by_subject[type(event), event.subject] if other.order < event.order]
+        before = replaced_by(event, earlier)
+        subject = zip(event.subject_fields, event.subject, strict=True)
+        rows.append(
+            {
+                "type": type_name(type(event)),
+                "id": event.id,
+                "set_at": event.set_at,
+                "body": msgspec.json.encode(event).decode(),
+                "made_at": event.when,
+                "actor": event.actor,
+                "reason": event.reason,
+                "subject": " ".join(f"{name}={value}" for name, value in subject if value is not None) or None,
+                "before": before and _value_json(before),
+                "after": _value_json(event),
+            }
+        )
+    return pa.Table.from_pylist(rows, control.KIND.schema)
+
+
+def _value_json(event: ControlEvent) -> str:
+    """What the event sets. A field that it need not give, and leaves empty, is left out."""
+    hidden = {*event.subject_fields, *event.unaudited_fields}
+    required = {field.name for field in msgspec.structs.fields(event) if field.required}
+    decided = ((name, value) for name, value in event.decision.items() if name not in hidden)
+    return msgspec.json.encode(
+        {name: value for name, value in decided if name in required or value not in (None, ())}
+    ).decode()

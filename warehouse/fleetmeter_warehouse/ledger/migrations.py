@@ -1,0 +1,102 @@
+"""Brings a ledger up to what this Fleetmeter writes. Reading needs none of it.
+
+Each step is one commit, and tells from the ledger itself whether it is still needed. So a migration that was killed
+goes on at the next start, and several processes may run it at once.
+"""
+
+import io
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+from deltalake import DeltaTable, Schema
+from deltalake.transaction import AddAction
+
+from fleetmeter_core.events.finance import Billing
+from fleetmeter_core.events.registry import CONTROL_TYPES
+from fleetmeter_core.times import MICROSECOND
+from fleetmeter_warehouse.kinds import control
+from fleetmeter_warehouse.ledger.billing import format_1_file
+from fleetmeter_warehouse.ledger.controls import control_rows
+from fleetmeter_warehouse.ledger.snapshot import Snapshot
+from fleetmeter_warehouse.ledger.table import FORMAT_PROPERTY, Change, Conflict, Ledger, table_schema
+
+_FENCE_PATH = "kind=fence/day=__HIVE_DEFAULT_PARTITION__/format-2.parquet"
+
+# It makes its commit and returns True, or returns False if there is nothing left for it to do.
+MigrationStep = Callable[[Ledger, Snapshot], bool]
+
+
+def migrate(ledger: Ledger) -> None:
+    for step in STEPS:
+        needed = True
+        while needed:
+            with suppress(Conflict):
+                needed = step(ledger, ledger.snapshot())
+    format_1_file(ledger.data_dir).unlink(missing_ok=True)
+
+
+def _fence_off_format_1(ledger: Ledger, snapshot: Snapshot) -> bool:
+    """Stop any worker of format 1 that still runs, since it would drop the new columns from files that it compacts.
+
+    It checks the format only at its start, but cannot go on from a list of files in which one has no day.
+    """
+    if not _is_format_1(snapshot) or _FENCE_PATH in pa.table(snapshot.delta.get_add_actions())["path"].to_pylist():
+        return False
+    pq.write_table(pa.table({"id": pa.array([], pa.string())}), content := io.BytesIO())
+    size = ledger.storage.write(_FENCE_PATH, content.getvalue())
+    fence = AddAction(
+        _FENCE_PATH, size, {"kind": "fence", "day": None}, time.time_ns() // 10**6, False, '{"numRecords":0}'
+    )
+
+    def add(delta: DeltaTable, **options: Any) -> None:
+        delta.create_write_transaction([fence], "append", delta.schema(), ["kind", "day"], **options)
+
+    ledger.alter(snapshot, add)
+    return True
+
+
+def _raise_format(ledger: Ledger, snapshot: Snapshot) -> bool:
+    def set_format(delta: DeltaTable, **options: Any) -> None:
+        delta.alter.set_table_properties({FORMAT_PROPERTY: "2"}, raise_if_not_exists=False, **options)
+
+    if needed := _is_format_1(snapshot):
+        ledger.alter(snapshot, set_format)
+    return needed
+
+
+def _add_columns(ledger: Ledger, snapshot: Snapshot) -> bool:
+    """For other readers of Delta. No file is rewritten, so a new optional column needs no step of its own."""
+    known = {field.name for field in snapshot.delta.schema().fields}
+    missing = Schema.from_arrow(pa.schema([field for field in table_schema() if field.name not in known])).fields
+    if missing:
+        ledger.alter(
+            snapshot,
+            lambda delta, **options: delta.alter.add_columns(missing, **options),
+        )
+    return bool(missing)
+
+
+def _store_billing(ledger: Ledger, snapshot: Snapshot) -> bool:
+    """In the same commit, the control events of format 1 get their audit columns."""
+    if snapshot.controls(Billing):
+        return False
+    now = datetime.now(UTC)
+    set_at = max(now, snapshot.all_controls.last_set_at + MICROSECOND)
+    billing = msgspec.structs.replace(snapshot.billing, set_at=set_at, made_at=now, actor="settings")
+    events = [event for control_type in CONTROL_TYPES.values() for event in snapshot.controls(control_type)]
+    added = snapshot.store.write(control.KIND, control_rows([*events, billing], ()), compacted=True)
+    ledger.commit(snapshot, Change(added, snapshot.files("control")))
+    return True
+
+
+def _is_format_1(snapshot: Snapshot) -> bool:
+    return snapshot.delta.metadata().configuration[FORMAT_PROPERTY] == "1"
+
+
+STEPS: tuple[MigrationStep, ...] = (_fence_off_format_1, _raise_format, _add_columns, _store_billing)
