@@ -21,6 +21,8 @@ Tokens = Annotated[int, Meta(ge=0, le=TOKENS_MAX)]
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 Status = Annotated[int, Meta(ge=100, le=999)]
 Milliseconds = Annotated[float, Meta(ge=0, le=DURATION_MAX.total_seconds() * 1000)]
+GPUS_MAX = 100_000
+Gpus = Annotated[float, Meta(gt=0, le=GPUS_MAX)]
 Rate = Annotated[float, Meta(ge=0, le=1e9)]
 
 

@@ -9,6 +9,7 @@ from fleetmeter_core.events.fields import (
     WRONG_CLOCK_LEAD_MAX,
     Count,
     Event,
+    Gpus,
     Milliseconds,
     Name,
     Rate,
@@ -65,6 +66,10 @@ class Call(Event, tag="call", kw_only=True, gc=False):
     user: Annotated[Name | None, doc("The person or program behind the call, as its key or its client says")] = None
     tags: Annotated[Tags | None, doc("Labels by name, such as a project. Read one as tags['project']")] = None
     upstream: Annotated[Name | None, doc("The server that the call was sent to, by its name in the settings")] = None
+    server_gpus: Annotated[Gpus | None, doc("How many of the node's GPUs the settings give that server")] = None
+    assigned_gpus: Annotated[Gpus | None, doc("How many of the node's GPUs the settings give to servers, in all")] = (
+        None
+    )
 
 
 class Timing(Event, tag="timing", kw_only=True, gc=False):

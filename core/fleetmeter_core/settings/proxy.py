@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from fleetmeter_core.addresses import is_loopback, locality_of
-from fleetmeter_core.events.fields import Name
+from fleetmeter_core.events.fields import Gpus, Name
 from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Locality
 from fleetmeter_core.settings.section import Section
 
@@ -31,6 +31,8 @@ class Upstream(Section, kw_only=True, frozen=True):
     ca_file: str | None = None
     node: Name | None = None
     slots: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    # How many of its node's GPUs it runs on. Without it, it shares those that no other server has.
+    gpus: Gpus | None = None
     hardware: Name | None = None
     quantization: Name | None = None
     queue_timeout_s: Seconds | None = None

@@ -14,6 +14,7 @@ import msgspec
 
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.fields import GPUS_MAX
 from fleetmeter_core.events.traffic import Call, Locality
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.proxy import FormatName, Upstream
@@ -46,10 +47,16 @@ class _Setup(NamedTuple):
     slots: int | None = None
     hardware: str | None = None
     quantization: str | None = None
+    gpus: float | None = None
+    assigned_gpus: float | None = None
 
 
 class Server:
     def __init__(self, upstream: Upstream, settings: Settings, on_change: Callable[[], None]) -> None:
+        beside = (
+            other for other in settings.upstream if (other.node or settings.node) == (upstream.node or settings.node)
+        )
+        self._assigned_gpus = min(sum(other.gpus or 0 for other in beside if other.is_local), GPUS_MAX) or None
         self.upstream = upstream
         self.findings = Findings()
         self.models: dict[str, Deployment] = {}
@@ -115,7 +122,7 @@ class Server:
             # A server may answer to a name that it does not list, which must not escape the listed model's price.
             call.model = self._listed_names.get(model_in_reply.lower(), deployment.model)
         setup = self._setups.get(call.model) or self._setup(deployment)
-        call.locality, call.slots, call.hardware, call.quantization = setup
+        call.locality, call.slots, call.hardware, call.quantization, call.server_gpus, call.assigned_gpus = setup
 
     def ask(self) -> asyncio.Task[None] | None:
         """Begin to ask the server what it serves, unless it was asked a moment ago."""
@@ -186,6 +193,8 @@ class Server:
             min(filter(None, limits), default=None),
             upstream.hardware,
             upstream.quantization or self.findings.quantization(deployment.model),
+            upstream.gpus,
+            self._assigned_gpus,
         )
 
     def _list_deployments(self) -> None:
