@@ -107,7 +107,7 @@ def test_every_command_that_changes_the_books_is_in_the_audit(cli, monkeypatch):
     first, *rows = cli.rows("audit")
     assert (first["type"], first["actor"]) == ("billing", "settings")
     assert {(row["actor"], row["reason"]) for row in rows} == {("finance-lead", "r")}
-    assert {row["type"] for row in rows} == CONTROL_TYPES.keys() - {"profile"}
+    assert {row["type"] for row in rows} == CONTROL_TYPES.keys() - {"profile", "server_gpus"}
     lifted = cli.rows("audit --type budget")[-1]
     assert (lifted["subject"], lifted["before"], lifted["after"]) == (
         "tenant=acme per=total",

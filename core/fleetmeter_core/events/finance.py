@@ -1,3 +1,4 @@
+from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Literal, NamedTuple
 from zoneinfo import ZoneInfo
@@ -5,11 +6,12 @@ from zoneinfo import ZoneInfo
 from msgspec import Meta
 
 from fleetmeter_core.events.control import ControlEvent, check_amount
-from fleetmeter_core.events.fields import EARLIEST_TIME, Name, Time
+from fleetmeter_core.events.fields import EARLIEST_TIME, GPUS_MAX, Name, Time
 from fleetmeter_core.times import time_zone
 
 # Above this, a day's picoseconds times the hourly picos would not fit in 128 bits.
 NODE_PER_HOUR_MAX = 10**9
+GPU_PLACES = 6
 
 Month = Annotated[str, Meta(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])\Z")]
 Currency = Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")]
@@ -54,6 +56,39 @@ class NodeCost(ControlEvent, tag="node_cost", kw_only=True):
     @property
     def per_hour(self) -> Decimal:
         return self.per_gpu_hour * self.gpus
+
+
+class ServerGpus(ControlEvent, tag="server_gpus", kw_only=True):
+    """How many of a node's GPUs one server has to itself. It is known by its model or by its upstream's name."""
+
+    subject_fields = ("node", "model", "upstream", "head")
+
+    node: Name
+    model: Name | None = None
+    upstream: Name | None = None
+    # For a server that spans nodes: the node that its calls are recorded on, if that is another.
+    head: Name | None = None
+    gpus: Decimal
+    valid_from: Time
+    valid_until: Time | None = None
+
+    def __post_init__(self) -> None:
+        if (self.model is None) == (self.upstream is None):
+            raise ValueError("a server is named by either its model or its upstream")
+        _check_gpus(self.gpus)
+        _check_dates(self.valid_from, self.valid_until)
+
+
+def _check_gpus(gpus: Decimal) -> None:
+    if not (gpus.is_finite() and 0 < gpus <= GPUS_MAX and gpus == round(gpus, GPU_PLACES)):
+        raise ValueError(f"gpus must be above 0 and at most {GPUS_MAX:,}, with up to {GPU_PLACES} decimal places")
+
+
+def _check_dates(valid_from: datetime, valid_until: datetime | None) -> None:
+    if valid_from < EARLIEST_TIME:
+        raise ValueError(f"a node's record cannot start before {EARLIEST_TIME.year}")
+    if valid_until is not None and valid_until < valid_from:
+        raise ValueError("a node's record cannot end before it starts")
 
 
 class Figures(NamedTuple):

@@ -19,7 +19,7 @@ CONTROL_TYPES: dict[str, type[ControlEvent]] = {
     type_name(event): event
     for event in (
         *(admission.Budget, admission.DataRule, admission.Key, admission.KeyRevocation),
-        *(finance.Billing, finance.NodeCost, finance.Closing),
+        *(finance.Billing, finance.NodeCost, finance.ServerGpus, finance.Closing),
         *(imports.Import, imports.Void),
         prices.Price,
         capacity.Profile,
