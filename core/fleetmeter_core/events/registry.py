@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events import admission, capacity, finance, imports, prices, traffic
+from fleetmeter_core.events import admission, capacity, finance, imports, prices, samples, traffic
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.fields import Event, type_name
 from fleetmeter_core.events.kind import EventKind
 
 # What was measured. Each kind has its own files in the ledger, and its own view.
-EVENT_KINDS: tuple[EventKind, ...] = (traffic.CALL, traffic.THROTTLE)
+EVENT_KINDS: tuple[EventKind, ...] = (traffic.CALL, traffic.THROTTLE, samples.GPU_SAMPLE, samples.SERVER_SAMPLE)
 
 # What people decided, by `type`. These share the ledger's `control` files and the `audit` view.
 CONTROL_TYPES: dict[str, type[ControlEvent]] = {

@@ -13,6 +13,7 @@ from fleetmeter_core.settings.admission import AimdSettings, CoordinatorSettings
 from fleetmeter_core.settings.api import ApiSettings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_core.settings.proxy import ProxySettings, Upstream, check_upstreams
+from fleetmeter_core.settings.sampler import SamplerSettings
 from fleetmeter_core.settings.section import Section
 from fleetmeter_core.times import time_zone
 
@@ -42,6 +43,7 @@ class Settings(Section, kw_only=True, frozen=True):
     node: Name = msgspec.field(default_factory=platform.node)
     upstream: tuple[Upstream, ...] = ()
     proxy: ProxySettings = ProxySettings()
+    sampler: SamplerSettings = SamplerSettings()
     api: ApiSettings = ApiSettings()
     coordinator: CoordinatorSettings = msgspec.field(default=CoordinatorSettings(), name="edge")
     pool: PoolSettings = PoolSettings()
