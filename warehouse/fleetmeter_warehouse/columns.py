@@ -64,3 +64,10 @@ def group_rows(*keys: pa.ChunkedArray | Integers) -> Groups:
         combined = codes(combined)
     # Codes rise by one at each first appearance.
     return Groups(combined, np.flatnonzero(np.diff(np.maximum.accumulate(combined), prepend=-1)))
+
+
+def group_sums(groups: Integers, values: Integers, count: int) -> Integers:
+    """Unlike bincount, which adds floats, this is exact."""
+    sums = np.zeros(count, np.int64)
+    np.add.at(sums, groups, values)
+    return sums

@@ -7,7 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from fleetmeter_warehouse import histogram
-from fleetmeter_warehouse.columns import MINUTE_US, Integers, duration_microseconds, flags, group_rows, integers
+from fleetmeter_warehouse.columns import (
+    MINUTE_US,
+    Integers,
+    duration_microseconds,
+    flags,
+    group_rows,
+    group_sums,
+    integers,
+)
 from fleetmeter_warehouse.schema import MONEY, TIME, Kind, column
 
 HOUR_US = 60 * MINUTE_US
@@ -80,7 +88,7 @@ def _of_calls(calls: pa.Table, measure: str, groups: Integers, count: int) -> ob
     if measure == "unpriced_calls":
         return np.bincount(groups[flags(calls["cost"].is_null())], minlength=count)
     if measure == "microseconds":
-        return _sums(duration_microseconds(calls), groups, count)
+        return group_sums(groups, duration_microseconds(calls), count)
     if _source(measure) == measure:
         return _of_rollups(calls, measure, groups, count)
     figures = calls[_source(measure)]
@@ -99,14 +107,9 @@ def _of_rollups(rows: pa.Table, measure: str, groups: Integers, count: int) -> o
         return histogram.added(values, groups, count)
     if values.type == pa.float64():
         return np.bincount(groups, values.to_numpy(), count)
-    return np.zeros(count, np.int64) if values.null_count == len(values) else _sums(integers(values), groups, count)
-
-
-def _sums(values: Integers, groups: Integers, count: int) -> Integers:
-    # Unlike bincount, which adds floats, this is exact.
-    sums = np.zeros(count, np.int64)
-    np.add.at(sums, groups, values)
-    return sums
+    return (
+        np.zeros(count, np.int64) if values.null_count == len(values) else group_sums(groups, integers(values), count)
+    )
 
 
 def _money_sums(amounts: pa.ChunkedArray, groups: Integers, count: int) -> pa.Array:

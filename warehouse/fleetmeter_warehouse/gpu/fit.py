@@ -1,0 +1,144 @@
+"""Each server's four rates of work, fitted to the calls that it ran. No calibration is needed.
+
+While a call runs, its server is busy. So the time from its first token to its end is its own steps, plus all the prompt
+and context work that the server did meanwhile. That gives one equation for each call, and a least-squares fit with no
+negative rate solves them.
+"""
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from fleetmeter_core.work import Work, decode_seconds, prompt_seconds
+from fleetmeter_warehouse.gpu.runs import Runs
+
+Floats = np.ndarray
+
+# The first round cannot tell a wait inside the server from a slow prompt. Each one places the prompts for the next.
+_ROUNDS = 3
+# A prompt is processed in chunks, between other calls' steps, so it is spread over more time than it takes.
+_PROMPT_STRETCH = 1.5
+# The equation of a prompt counts this much if other calls were decoding, since their steps in it are only estimated.
+_SHARED_PROMPT_WEIGHT = 0.05
+# Where the calls cannot tell steps from prompt tokens, as when all are alike, a step is taken for this many tokens.
+_TOKENS_PER_STEP = 30
+_PRIOR_WEIGHT = 1e-5
+# Rates are cut to this many bits, so that the rounding in other servers' sums cannot move them.
+_RATE_BITS = 14
+# Each set of rates that may be above zero. Steps and prompt tokens come first in Work, and always are.
+_CHOICES = np.array(
+    [(True, True, *others) for others in product((False, True), repeat=2)]
+    + [
+        (True, False, False, False),
+        (False, True, False, False),
+        (True, False, True, True),
+        (True, False, False, True),
+        (False, True, True, False),
+    ]
+)
+
+
+class Fit(NamedTuple):
+    # For each server.
+    rates: Work
+    # For each call: the seconds that its prompt and its reply took the server, and when it worked on the prompt.
+    prompt_s: Floats
+    decode_s: Floats
+    prompt_from_us: Floats
+    prompt_until_us: Floats
+
+
+def fit_work(runs: Runs) -> Fit:
+    """The result depends on the order of the calls in its last digits, so give them in a fixed one."""
+    # The servers are laid end to end on one axis of seconds, so that one pass over it serves them all.
+    span_us = int(runs.finished_us.max() - runs.sent_us.min()) + 1_000_000
+    origin_us = runs.sent_us.min() - runs.server * span_us
+    sent, first, finished = ((times - origin_us) / 1e6 for times in (runs.sent_us, runs.first_us, runs.finished_us))
+    work, length = runs.work, finished - sent
+    # Until there are rates, a call with no first token is taken to spend half of its time on the prompt.
+    began, first = sent, np.where(runs.has_first, first, sent + length / 2)
+    for _ in range(_ROUNDS):
+        together = _mean_decoding(first, finished, (work.steps > 0) | runs.open_ended)
+        by_server = _solve(runs, *_equations(runs, sent, began, first, finished, together))
+        rates = Work(*by_server[runs.server].T)
+        prompt_s = prompt_seconds(work, rates)
+        # Without a first token, any wait inside the server is taken to come after the prompt.
+        first = np.where(
+            runs.has_first, first, sent + np.clip(_PROMPT_STRETCH * prompt_s, 0.001 * length, 0.999 * length)
+        )
+        began = np.maximum(sent, first - _PROMPT_STRETCH * prompt_s - rates.steps - 0.001)
+    # No part of a call takes more work than time. A cache hit that nobody reported shows here.
+    prompt_s = np.minimum(prompt_s, np.where(runs.has_first, first, finished) - sent)
+    decode_s = np.minimum(decode_seconds(work, rates, together), length - prompt_s)
+    unreported_s = np.maximum(finished - first, 0) / together * runs.open_ended
+    return Fit(Work(*by_server.T), prompt_s, decode_s + unreported_s, began * 1e6 + origin_us, first * 1e6 + origin_us)
+
+
+def _equations(
+    runs: Runs, sent: Floats, began: Floats, first: Floats, finished: Floats, together: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """For each call's reply and then for each one's prompt: the work done in it, its seconds, and its weight."""
+    work = runs.work
+    start = np.where(runs.has_first, first, sent)
+    times = np.stack([sent, start, finished])
+    steps, context = _running_totals(first, finished, [work.steps / together, work.context], times)
+    prompt, attention = _running_totals(began, first, [work.prompt, work.attention], times)
+    in_prompt, in_reply = np.diff(np.stack([steps, prompt, attention, context], axis=-1), axis=0).clip(0)
+    # A call without a first token may also have waited through other calls' steps.
+    in_reply[:, 0] = np.where(runs.has_first, work.steps, np.maximum(work.steps, in_reply[:, 0]))
+    seconds = np.concatenate([finished - start, start - sent])
+    counted = runs.weighable & ~runs.open_ended
+    weights = np.concatenate([counted, counted * np.where(in_prompt[:, 0] < 0.5, 1, _SHARED_PROMPT_WEIGHT)])
+    # A longer time has a larger error, about as its square root.
+    return np.concatenate([in_reply, in_prompt]), seconds, weights * (seconds > 0) / np.maximum(seconds, 0.01)
+
+
+def _solve(runs: Runs, amounts: Floats, seconds: Floats, weights: Floats) -> Floats:
+    """Each server's rates. It tries each set of them that may be above zero, and keeps the best with none below."""
+    server, kinds = np.tile(runs.server, 2), range(len(Work._fields))
+    weighted = amounts * weights[:, None]
+    normal = np.empty((int(server.max()) + 1, len(kinds), len(kinds)))
+    for row in kinds:
+        for column in kinds[row:]:
+            normal[:, row, column] = normal[:, column, row] = np.bincount(server, weighted[:, row] * amounts[:, column])
+    wanted = np.stack([np.bincount(server, weighted[:, kind] * seconds) for kind in kinds], axis=1)
+    prior = np.array([1, -_TOKENS_PER_STEP, 0, 0])
+    strength = _PRIOR_WEIGHT * (normal[:, 0, 0] + normal[:, 1, 1] / _TOKENS_PER_STEP**2)
+    normal += strength[:, None, None] * np.outer(prior, prior)
+    # The amounts differ by ten orders of magnitude, so each is scaled to about 1.
+    scale = np.sqrt(np.diagonal(normal, axis1=1, axis2=2)) + 1e-30
+    normal, wanted = normal / scale[:, :, None] / scale[:, None, :], wanted / scale
+    systems = normal[:, None] * (_CHOICES[:, :, None] & _CHOICES[:, None, :]) + 1e-7 * np.eye(len(kinds))
+    solutions = np.linalg.solve(systems, (wanted[:, None] * _CHOICES)[..., None])[..., 0]
+    explained = np.where((solutions >= 0).all(axis=2), (solutions * wanted[:, None]).sum(axis=2), -np.inf)
+    mantissa, exponent = np.frexp(solutions[np.arange(len(normal)), explained.argmax(axis=1)] / scale)
+    return np.asarray(np.ldexp(np.round(mantissa * 2**_RATE_BITS), exponent - _RATE_BITS))
+
+
+def _running_totals(starts: Floats, ends: Floats, amounts: list[Floats], times: Floats) -> list[Floats]:
+    """How much of each amount has been done by these times, if each call does its own evenly from start to end."""
+    ends = np.maximum(ends, starts + 1e-4)
+    edges = np.concatenate([starts, ends])
+    order = np.argsort(edges, kind="stable")
+    edges = edges[order]
+    before = np.maximum(np.searchsorted(edges, times, side="right") - 1, 0)
+    since, gaps = np.maximum(times - edges[before], 0), np.diff(edges)
+    running = np.cumsum(np.where(order < len(starts), 1, -1)) > 0
+    totals = []
+    for amount in amounts:
+        pace = amount / (ends - starts)
+        paces = np.cumsum(np.concatenate([pace, -pace])[order]) * running
+        totals.append(np.concatenate([[0], np.cumsum(paces[:-1] * gaps)])[before] + paces[before] * since)
+    return totals
+
+
+def _mean_decoding(first: Floats, finished: Floats, decodes: Floats) -> Floats:
+    """The mean number of calls that shared each call's steps, itself included."""
+    edges = np.concatenate([first, finished])
+    order = np.argsort(edges, kind="stable")
+    running = np.cumsum(np.concatenate([decodes * 1, decodes * -1])[order])[:-1]
+    earned = np.zeros(len(edges))
+    earned[order[1:]] = np.cumsum(np.diff(edges[order]) * (running > 0) / np.maximum(running, 1))
+    own = earned[len(first) :] - earned[: len(first)]
+    return np.asarray(np.maximum((finished - first) / np.maximum(own, 1e-9), 1) ** decodes)
