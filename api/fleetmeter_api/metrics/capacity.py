@@ -9,7 +9,7 @@ from time import monotonic
 from fastapi import FastAPI
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from fleetmeter_core.capacity.verdicts import VERDICTS
+from fleetmeter_core.capacity.evidence import VERDICTS
 from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 from fleetmeter_warehouse.reports.capacity.retries import retries
 from fleetmeter_warehouse.reports.ranges import TimeRange

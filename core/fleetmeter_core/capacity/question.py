@@ -27,7 +27,8 @@ class Question:
     first_token_s: float | None = _option("The target for p95 first token, queue included", 0.001, 86_400)
     latency_s: float | None = _option("The target for a whole call's p95 time", 0.001, 86_400)
     slots: int | None = _option("Use so many slots a node", 1, 1024)
+    kv_cache_tokens: int | None = _option("That one node's KV cache holds. Default: as its server says", 1, 10**12)
     nodes: int | None = _option("Predict for so many nodes, instead of finding the fewest", 1, 100_000)
     per_gpu_hour: Decimal | None = _option("Default: the node's price", 0, 10**9)  # noqa: RUF009
-    gpus: int | None = _option("In each node. Default: as the node has, else 1", 1, 10_000)
+    gpus: int | None = _option("In each node. Default: as its server or the node has, else 1", 1, 10_000)
     against: str | None = _option("A priced cloud model to break even against, as PROVIDER/MODEL")

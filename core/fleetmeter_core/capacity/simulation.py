@@ -1,18 +1,22 @@
 """Nodes behind one queue, call by call.
 
 All the calls in one phase on one node advance at the same rate. So a phase keeps one count of the work done for
-each, and a heap of the counts at which they finish, and an event costs the same however many calls run.
+each, and a heap of the counts at which they finish, and an event costs the same however many calls run. A prompt counts
+in the seconds that it would take alone, and a reply in steps.
 """
 
 import heapq
 import itertools
 import math
+import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from fleetmeter_core.events.capacity import Profile
+from fleetmeter_core.work import Work, decode_seconds, prompt_seconds, work_of
 
 # How much of its prompt an attempt has been through when its client gives up, here and in the probe.
 ABANDONED_AT_SHARE = 0.8
@@ -26,6 +30,16 @@ class SimulatedCall(NamedTuple):
     output_tokens: int
     # Whether its first attempt is abandoned, and it is sent again.
     retried: bool = False
+
+    @property
+    def work(self) -> Work:
+        # Even a full cache hit leaves one token to process.
+        prompt_tokens = max(self.prompt_tokens, 1)
+        return work_of(prompt_tokens, min(self.cached_tokens, prompt_tokens - 1), self.output_tokens)
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
 
 
 @dataclass(frozen=True)
@@ -49,11 +63,16 @@ class Prediction:
 
     queued_p95_s: float
     first_token_p95_s: float
+    latency_p50_s: float
     latency_p95_s: float
     calls_per_second: float
     output_tps: float
     # The share of the slots' time that calls hold them.
     utilization: float
+    # The share of the nodes' time in which they have any call, and so their GPUs work.
+    gpu_utilization: float
+    # Whether any call had a free slot, and waited for KV cache.
+    kv_cache_waits: bool
 
 
 @dataclass(slots=True)
@@ -65,6 +84,8 @@ class _Call:
     attempt: int = 0
     queued_s: float = 0
     first_token_s: float = 0
+    # The tokens that each of its steps reads, on average.
+    context: int = 0
 
 
 @dataclass(slots=True)
@@ -82,6 +103,9 @@ class _Node:
     prefill: _Phase = field(default_factory=_Phase)
     decode: _Phase = field(default_factory=_Phase)
     updated_s: float = 0
+    # Of all its calls, and of those that are decoding.
+    kv_cache_tokens: int = 0
+    context: int = 0
 
 
 def speeds_at(profile: Profile, concurrency: float) -> tuple[float, float]:
@@ -102,27 +126,15 @@ def speeds_at(profile: Profile, concurrency: float) -> tuple[float, float]:
     )
 
 
-def prompt_work(profile: Profile, request: SimulatedCall) -> float:
-    """In tokens at the start of a context. Even a full cache hit leaves one."""
-    tokens = max(request.prompt_tokens - request.cached_tokens, 1)
-    return tokens * (1 + profile.prompt_drag * (request.prompt_tokens - tokens / 2))
-
-
-def decode_work(profile: Profile, request: SimulatedCall) -> float:
-    """The first token comes with the prompt."""
-    tokens = max(request.output_tokens - 1, 0)
-    return tokens * (1 + profile.decode_drag * (request.prompt_tokens + tokens / 2))
-
-
-def retry_work(profile: Profile, request: SimulatedCall) -> float:
+def retry_seconds(profile: Profile, request: SimulatedCall) -> float:
     """A server whose retries were not measured is taken to redo the whole prompt."""
-    whole = prompt_work(profile, request._replace(cached_tokens=0))
+    whole: float = prompt_seconds(request._replace(cached_tokens=0).work, profile.rates)
     if profile.retry is None:
         return whole
     # The part that the first attempt never reached is left whatever the cache keeps. The rest of the cost is loss.
     unreached = 1 - ABANDONED_AT_SHARE
     lost = max(profile.retry.cost_ratio - unreached, 0) / ABANDONED_AT_SHARE
-    left = unreached * prompt_work(profile, request)
+    left: float = unreached * prompt_seconds(request.work, profile.rates)
     return left + lost * (whole - left)
 
 
@@ -159,37 +171,66 @@ class _Fleet:
         self._next_end_s = [math.inf] * nodes
         self._queue: deque[_Call] = deque()
         self._arrivals_s = list(self._first_arrivals_s())
-        self._rates: dict[tuple[int, int], tuple[float, float]] = {}
+        self._rates = profile.rates
+        self._paces = cache(self._paces_for)
         self._order = itertools.count()
-        self._now_s = self._slot_s = 0.0
+        self._now_s = self._slot_s = self._busy_s = 0.0
         self._sent = self._ended = self._output_tokens = 0
+        self._kv_cache_waits = False
         self._times_s: list[tuple[float, float, float]] = []
         # Rates are taken from the end of the warm-up to the last arrival, after which the fleet only drains.
         self._warm_up = int(WARM_UP_SHARE * len(requests))
-        self._marks: list[tuple[float, float, int, int]] = []
+        self._marks: list[tuple[float, ...]] = []
 
     def run(self) -> Prediction:
+        all_slots = self._slots * len(self._nodes)
         while self._ended < len(self._requests):
             end_s = min(self._next_end_s)
             arriving = self._sent < len(self._requests) and self._arrivals_s and self._arrivals_s[0] < end_s
             now_s = heapq.heappop(self._arrivals_s) if arriving else end_s
-            self._slot_s += sum(self._running) * (now_s - self._now_s)
+            # While a call waits for KV cache, the free slots are of no use, and count as taken.
+            self._slot_s += (all_slots if self._queue else sum(self._running)) * (now_s - self._now_s)
+            self._busy_s += (len(self._nodes) - self._running.count(0)) * (now_s - self._now_s)
             self._now_s = now_s
             if arriving:
                 self._arrive()
             else:
                 self._end_phase(self._next_end_s.index(end_s))
-            while self._queue and (fewest := min(self._running)) < self._slots:
-                self._start(self._queue.popleft(), self._running.index(fewest))
+            while self._queue and (index := self._node_for(self._queue[0].request)) is not None:
+                self._start(self._queue.popleft(), index)
         steady = tuple(last - first for first, last in zip(*self._marks, strict=True))
         # A fleet that is swamped may end no call in that time.
-        elapsed_s, slot_s, ended, output_tokens = steady if all(steady[:3]) else self._totals()
-        queued_s, first_token_s, latency_s = map(p95, zip(*self._times_s, strict=True))
-        utilization = slot_s / (elapsed_s * self._slots * len(self._nodes))
-        return Prediction(queued_s, first_token_s, latency_s, ended / elapsed_s, output_tokens / elapsed_s, utilization)
+        elapsed_s, slot_s, ended, busy_s, output_tokens = steady if all(steady[:3]) else self._totals()
+        queued_s, first_token_s, latency_s = zip(*self._times_s, strict=True)
+        return Prediction(
+            queued_p95_s=p95(queued_s),
+            first_token_p95_s=p95(first_token_s),
+            latency_p50_s=statistics.median(latency_s),
+            latency_p95_s=p95(latency_s),
+            calls_per_second=ended / elapsed_s,
+            output_tps=output_tokens / elapsed_s,
+            utilization=slot_s / (elapsed_s * all_slots),
+            gpu_utilization=busy_s / (elapsed_s * len(self._nodes)),
+            kv_cache_waits=self._kv_cache_waits,
+        )
 
-    def _totals(self) -> tuple[float, float, int, int]:
-        return self._now_s, self._slot_s, self._ended, self._output_tokens
+    def _totals(self) -> tuple[float, ...]:
+        return self._now_s, self._slot_s, self._ended, self._busy_s, self._output_tokens
+
+    def _node_for(self, request: SimulatedCall) -> int | None:
+        """The one with the fewest calls, among those with a free slot and memory. An empty one takes any call."""
+        if (fewest := min(self._running)) >= self._slots:
+            return None
+        if not fewest or not self._profile.kv_cache_tokens:
+            return self._running.index(fewest)
+        held_max = self._profile.kv_cache_tokens - request.kv_cache_tokens
+        roomy = [
+            index
+            for index, node in enumerate(self._nodes)
+            if self._running[index] < self._slots and node.kv_cache_tokens <= held_max
+        ]
+        self._kv_cache_waits |= not roomy
+        return min(roomy, key=self._running.__getitem__, default=None)
 
     def _first_arrivals_s(self) -> Iterator[float]:
         source = self._source
@@ -206,11 +247,13 @@ class _Fleet:
     def _start(self, call: _Call, index: int) -> None:
         call.queued_s += self._now_s - call.waiting_since_s
         if call.attempt:
-            work = retry_work(self._profile, call.request)
+            alone_s = retry_seconds(self._profile, call.request)
         else:
-            work = prompt_work(self._profile, call.request) * (ABANDONED_AT_SHARE if call.request.retried else 1)
-        self._running[index] += 1
-        self._enter(self._advance(index).prefill, call, work)
+            alone_s = prompt_seconds(call.request.work, self._rates) * (
+                ABANDONED_AT_SHARE if call.request.retried else 1
+            )
+        self._hold(index, call, 1)
+        self._enter(self._advance(index).prefill, call, alone_s)
         self._schedule(index)
 
     def _end_phase(self, index: int) -> None:
@@ -219,15 +262,26 @@ class _Fleet:
             call = heapq.heappop(node.prefill.calls)[2]
             if call.request.retried and not call.attempt:
                 call.attempt, call.waiting_since_s = 1, self._now_s
-                self._running[index] -= 1
+                self._hold(index, call, -1)
                 self._queue.append(call)
             else:
-                call.first_token_s = self._now_s - call.arrived_s
-                self._enter(node.decode, call, decode_work(self._profile, call.request))
+                work = call.request.work
+                call.first_token_s, call.context = (
+                    self._now_s - call.arrived_s,
+                    round(work.context / max(work.steps, 1)),
+                )
+                node.context += call.context
+                self._enter(node.decode, call, work.steps)
         else:
-            self._running[index] -= 1
-            self._finish(heapq.heappop(node.decode.calls)[2])
+            call = heapq.heappop(node.decode.calls)[2]
+            node.context -= call.context
+            self._hold(index, call, -1)
+            self._finish(call)
         self._schedule(index)
+
+    def _hold(self, index: int, call: _Call, sign: int) -> None:
+        self._running[index] += sign
+        self._nodes[index].kv_cache_tokens += sign * call.request.kv_cache_tokens
 
     def _finish(self, call: _Call) -> None:
         self._ended += 1
@@ -249,14 +303,17 @@ class _Fleet:
 
     def _schedule(self, index: int) -> None:
         node = self._nodes[index]
-        mix = len(node.prefill.calls), len(node.decode.calls)
-        if mix not in self._rates:
-            self._rates[mix] = self._rates_for(*mix)
-        node.prefill.rate, node.decode.rate = self._rates[mix]
+        node.prefill.rate, moving, rates = self._paces(len(node.prefill.calls), len(node.decode.calls))
+        # One step reads the context of every reply.
+        node.decode.rate = moving / decode_seconds(Work(1, 0, 0, node.context), rates, 1)
         self._next_end_s[index] = self._now_s + min(node.prefill.next_end_s(), node.decode.next_end_s())
 
-    def _rates_for(self, prefilling: int, decoding: int) -> tuple[float, float]:
-        moving = 1 - self._profile.prefill_stall if prefilling else 1
-        prompt_tps, _ = speeds_at(self._profile, prefilling + moving * decoding)
+    def _paces_for(self, prefilling: int, decoding: int) -> tuple[float, float, Work]:
+        """The share of their own pace that each prompt and the replies keep, and the rates among so many calls."""
+        stall = self._profile.prefill_stall if prefilling else 0
+        # The time that the replies lose goes to the prompts, so however many they are, they take only what they keep.
+        rivals = min(decoding, prefilling * (1 - stall) / stall) if stall else decoding
+        prompt_tps, _ = speeds_at(self._profile, prefilling + rivals)
         _, decode_tps = speeds_at(self._profile, prefilling + decoding)
-        return prompt_tps * self._speed, decode_tps * moving * self._speed
+        prompt_pace = prompt_tps * self._rates.prompt
+        return prompt_pace * self._speed, (1 - stall) * self._speed, self._rates._replace(steps=1 / decode_tps)

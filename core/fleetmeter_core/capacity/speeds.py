@@ -3,11 +3,14 @@
 Speeds are kept as logarithms: noise in a speed is a factor, and one absurd call then moves a mean very little.
 """
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from fleetmeter_core.work import Work, decode_seconds, prompt_seconds
 
 UNKNOWN_LEVEL = 0
 LEVEL_CALLS_MIN = 3
@@ -33,6 +36,11 @@ class Cell(NamedTuple):
     log_tps: float
     log_tps_squared: float
     log_concurrency: float
+    # Their `Work`.
+    steps: float
+    prompt: float
+    attention: float
+    context: float
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Point:
     calls: int
     log_tps: float
     log_concurrency: float
+    work: Work
 
     @property
     def log_total_tps(self) -> float:
@@ -65,10 +74,11 @@ class Curve:
             by_level[cell.level].append(cell)
         points, scatter = [], 0.0
         for level, members in sorted(by_level.items()):
-            _, _, calls, log_tps, squared, log_concurrency = map(sum, zip(*members, strict=True))
-            points.append(Point(level, calls, log_tps / calls, log_concurrency / calls))
+            _, _, calls, log_tps, squared, log_concurrency, *work = map(sum, zip(*members, strict=True))
+            points.append(Point(level, calls, log_tps / calls, log_concurrency / calls, Work(*work)))
             scatter += squared - log_tps**2 / calls
         self.calls = sum(point.calls for point in points)
+        self.work = Work(*(sum(point.work[kind] for point in points) for kind in range(len(Work._fields))))
         self.log_tps = sum(point.log_tps * point.calls for point in points) / max(self.calls, 1)
         # Of one call's speed about the mean of its level.
         self.variance = max(scatter, 0) / max(self.calls - len(points), 1)
@@ -76,6 +86,32 @@ class Curve:
 
     def error(self, calls: int) -> float:
         return math.sqrt(self.variance / calls + ERROR_MIN**2)
+
+    def with_work(self, work: Work, rates: Work) -> "Curve":
+        """The speeds that this server would have had if its calls had caused that mix of work."""
+
+        def gain(own: Work, concurrency: float) -> float:
+            if not (own.steps and work.steps):
+                return 0
+            had_s, would_s = (token_seconds(mix, rates, concurrency) for mix in (own, work))
+            return math.log(had_s / would_s) if had_s and would_s else 0
+
+        curve = copy.copy(self)
+        curve.log_tps += gain(self.work, 1)
+        curve.points = [
+            replace(point, log_tps=point.log_tps + gain(point.work, math.exp(point.log_concurrency)))
+            for point in self.points
+        ]
+        return curve
+
+
+def token_seconds(work: Work, rates: Work, concurrency: float) -> float:
+    """The time between a reply's tokens, among so many calls that cause this mix of work.
+
+    It is one step for them all, and the prompts that the other calls bring meanwhile.
+    """
+    seconds = concurrency * decode_seconds(work, rates, concurrency) + (concurrency - 1) * prompt_seconds(work, rates)
+    return float(seconds / work.steps)
 
 
 def compare(curve: Curve, other: Curve) -> Comparison:
@@ -114,6 +150,17 @@ def knee(curve: Curve) -> Point | None:
         if exponent + error < GROWTH_EXPONENT_MAX:
             return candidate
     return None
+
+
+def grows_at_like_work(curve: Curve, rates: Work) -> bool:
+    """Whether a knee is only the work of heavier calls: the rates promise growth, and the speeds bear that out."""
+    # Prompts take the same time at any number of slots, so they are no reason to have fewer.
+    replies = curve.work._replace(prompt=0, attention=0)
+    if not replies.steps:
+        return False
+    # The exponent of growth is the share of a step that does not depend on how many calls are in it.
+    promised = rates.steps > GROWTH_EXPONENT_MAX * token_seconds(replies, rates, curve.points[-1].level)
+    return promised and not (knee(curve) and knee(curve.with_work(replies, rates)))
 
 
 def _growth(curve: Curve, points: Sequence[Point]) -> tuple[float, float]:

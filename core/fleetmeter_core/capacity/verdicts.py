@@ -2,76 +2,28 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
-from fleetmeter_core.capacity.speeds import Cell, Comparison, Curve, compare, knee, last_change
+from fleetmeter_core.capacity.evidence import VERDICTS, WAITING_SHARE_MIN, Evidence, Finding, Overlap, Verdict
+from fleetmeter_core.capacity.faults import faults
+from fleetmeter_core.capacity.speeds import Cell, Comparison, Curve, compare, grows_at_like_work, knee, last_change
 from fleetmeter_core.times import from_microseconds
-
-Verdict = Literal["too_small", "oversubscribed", "busy", "prefill_bound", "regressed", "healthy", "not_enough_data"]
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+from fleetmeter_core.work import Work
 
 CALLS_MIN = 10
 TOO_SMALL_RATIO = 0.5
 REGRESSED_RATIO = 0.8
+# Lower than that, since the fastest of many identical nodes is also the luckiest.
+IDENTICAL_RATIO = 0.75
 # A wait is long if it is this share of the call's own time, and more than a network or a tokenizer explains.
 LONG_WAIT_SHARE = 0.25
 LONG_WAIT_MIN_MS = 250
 # A mean queue is high at that share too, and always from here on.
 HIGH_QUEUE_MS = 2000
-# So that a few calls with very long waits make no verdict.
-WAITING_SHARE_MIN = 0.1
-WAITING_CALLS_MIN = 2
 LONG_PROMPT_TOKENS = 256
-
-
-class Load(NamedTuple):
-    """Sums over the calls in the range. Each figure has the count of the calls that measured it."""
-
-    calls: int = 0
-    timed_calls: int = 0
-    queued_calls: int = 0
-    queued_ms: float = 0
-    long_queued_calls: int = 0
-    server_wait_calls: int = 0
-    server_wait_ms: float = 0
-    long_server_wait_calls: int = 0
-    concurrency_calls: int = 0
-    concurrency: float = 0
-    # The calls whose time is known for both the prompt and the reply.
-    split_calls: int = 0
-    prompt_ms: float = 0
-    decode_ms: float = 0
-    prefill_heavy_calls: int = 0
-
-    @property
-    def waits_in_server(self) -> bool:
-        return self.long_server_wait_calls >= max(WAITING_CALLS_MIN, WAITING_SHARE_MIN * self.server_wait_calls)
-
-
-class Overlap(NamedTuple):
-    """The most calls that a server had been sent at once, and the most that it worked on at once."""
-
-    sent: int
-    running: int
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What is known of one model on one node."""
-
-    node: str
-    model: str
-    hardware: str | None
-    quantization: str | None
-    load: Load
-    # In order of time. Those before `since_us` serve only as the node's past.
-    cells: Sequence[Cell]
-    since_us: int
-    # Needed only if calls wait in the server.
-    overlap: Overlap | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +43,7 @@ class Diagnosis:
     reason: str
     advice: str | None
     calls: int
+    failed_calls: int
     decode_tps: float | None
     queued_ms: float | None
     server_wait_ms: float | None
@@ -106,23 +59,35 @@ class Diagnosis:
     curve: list[CurvePoint]
 
 
-class _Finding(NamedTuple):
-    verdict: Verdict
-    reason: str
-    advice: str | None
-
-
 class _Crowding(NamedTuple):
     slots: int
     reason: str
 
 
-def diagnose(fleet: Sequence[Evidence]) -> list[Diagnosis]:
+class _Peer(NamedTuple):
+    case: "_Case"
+    speeds: Comparison
+
+
+# Given nodes with the cells to go by, it gives each one's rates of work if it can.
+FitRates = Callable[[Sequence[tuple[Evidence, Sequence[Cell]]]], Sequence[Work | None]]
+
+
+def diagnose(fleet: Sequence[Evidence], fit_rates: FitRates) -> list[Diagnosis]:
     """A diagnosis for each, worst first."""
-    peers: defaultdict[tuple[str, str | None], list[_Case]] = defaultdict(list)
+    alike: defaultdict[tuple[str, str | None], list[_Case]] = defaultdict(list)
     for evidence in fleet:
-        peers[evidence.model, evidence.quantization and evidence.quantization.casefold()].append(_Case(evidence))
-    diagnoses = [case.diagnosis(cases) for cases in peers.values() for case in cases]
+        alike[evidence.model, evidence.quantization and evidence.quantization.casefold()].append(_Case(evidence))
+    cases = [case for group in alike.values() for case in group]
+    for group in alike.values():
+        for case in group:
+            case.meet(group)
+    # Heavier calls slow a sound server too. Fitting reads calls one by one, so only those that look slow get it.
+    suspects = [case for case in cases if case.looks_slow]
+    for case, rates in zip(suspects, fit_rates([(case.evidence, case.cells_to_fit) for case in suspects]), strict=True):
+        if rates:
+            case.allow_for_work(rates)
+    diagnoses = (case.diagnosis() for case in cases)
     return sorted(diagnoses, key=lambda each: (VERDICTS.index(each.verdict), each.node, each.model))
 
 
@@ -132,20 +97,55 @@ class _Case:
         self.load = evidence.load
         # A node that slows down also gathers more calls, which would look like a knee if both eras made one curve.
         change = last_change(evidence.cells)
-        era = evidence.cells[change:]
-        self.curve = Curve(cell for cell in era if cell.period_us >= evidence.since_us)
+        era = [cell for cell in evidence.cells[change:] if cell.period_us >= evidence.since_us]
+        self.curve, self.past_curve = Curve(era), Curve(evidence.cells[:change])
         self.past: Comparison | None = None
         self.regressed_since: datetime | None = None
         if change and self.curve.calls >= CALLS_MIN:
-            past = compare(self.curve, Curve(evidence.cells[:change]))
+            past = compare(self.curve, self.past_curve)
             if past.surely_below(REGRESSED_RATIO):
-                self.past, self.regressed_since = past, from_microseconds(era[0].period_us)
-        self.crowding = self._waiting_in_server() or self._past_knee()
+                self.past, self.regressed_since = past, from_microseconds(evidence.cells[change].period_us)
+        # A burst of long prompts is a step in speed too, and the few calls after it say little about the server.
+        self.cells_to_fit = (
+            era if self.past else [cell for cell in evidence.cells if cell.period_us >= evidence.since_us]
+        )
+        self.knee = knee(self.curve) if self.curve.calls >= CALLS_MIN else None
+        # Fastest first: all of them, and those that are so much faster that this node is at fault.
+        self.peers: list[_Peer] = []
+        self.far_ahead: list[_Peer] = []
 
-    def diagnosis(self, cases: Sequence["_Case"]) -> Diagnosis:
+    def meet(self, cases: Sequence["_Case"]) -> None:
+        others = (case for case in cases if case is not self and min(case.curve.calls, self.curve.calls) >= CALLS_MIN)
+        self.peers = [_Peer(case, compare(self.curve, case.curve)) for case in others]
+        self.peers.sort(key=lambda peer: math.log(peer.speeds.tps / peer.speeds.other_tps) + peer.speeds.error)
+        self.far_ahead = [peer for peer in self.peers if peer.speeds.surely_below(self._ratio_to(peer))]
+
+    @property
+    def looks_slow(self) -> bool:
+        return bool(self.past or self.knee or self.far_ahead)
+
+    def allow_for_work(self, rates: Work) -> None:
+        """Drop each sign of slowness that would be gone if the calls on both sides of it caused the same work."""
+
+        def still_below(other: Curve, ratio: float) -> bool:
+            return compare(self.curve.with_work(other.work, rates), other).surely_below(ratio)
+
+        self.far_ahead = [peer for peer in self.far_ahead if still_below(peer.case.curve, self._ratio_to(peer))]
+        if self.past and not still_below(self.past_curve, REGRESSED_RATIO):
+            self.past = self.regressed_since = None
+        if self.knee and grows_at_like_work(Curve(self.cells_to_fit), rates):
+            self.knee = None
+
+    def _ratio_to(self, peer: _Peer) -> float:
+        return IDENTICAL_RATIO if self.evidence.has_hardware_of(peer.case.evidence) else TOO_SMALL_RATIO
+
+    def diagnosis(self) -> Diagnosis:
         evidence, load = self.evidence, self.load
-        peer_node, peer = self._fastest_peer(cases)
-        first, *others = list(self._findings(peer_node, peer)) or [self._no_finding()]
+        twin = next((peer for peer in self.far_ahead if evidence.has_hardware_of(peer.case.evidence)), None)
+        peer = twin or next(iter(self.far_ahead or self.peers), None)
+        crowding = self._waiting_in_server() or self._past_knee()
+        findings = [*faults(evidence, is_slow=bool(twin or self.past)), *self._findings(twin, crowding)]
+        first, *others = findings or [self._no_finding()]
         return Diagnosis(
             node=evidence.node,
             model=evidence.model,
@@ -154,14 +154,15 @@ class _Case:
             reason=" ".join(finding.reason for finding in (first, *others)),
             advice=first.advice,
             calls=load.calls,
+            failed_calls=load.failed_calls,
             decode_tps=_speed(self.curve.log_tps) if self.curve.calls else None,
             queued_ms=_mean(load.queued_ms, load.queued_calls),
             server_wait_ms=_mean(load.server_wait_ms, load.server_wait_calls),
             concurrency=_mean(load.concurrency, load.concurrency_calls),
             prefill_share=_mean(load.prompt_ms, load.prompt_ms + load.decode_ms, places=3),
-            peer_node=peer_node,
-            peer_decode_tps=round(peer.other_tps, 2) if peer else None,
-            recommended_slots=self.crowding.slots if self.crowding else None,
+            peer_node=peer.case.evidence.node if peer else None,
+            peer_decode_tps=round(peer.speeds.other_tps, 2) if peer else None,
+            recommended_slots=crowding.slots if crowding else None,
             past_decode_tps=round(self.past.other_tps, 2) if self.past else None,
             regressed_since=self.regressed_since,
             hardware=evidence.hardware,
@@ -174,50 +175,51 @@ class _Case:
             ],
         )
 
-    def _fastest_peer(self, cases: Sequence["_Case"]) -> tuple[str, Comparison] | tuple[None, None]:
-        peers = [case for case in cases if case is not self and case.curve.calls >= CALLS_MIN]
-        if not peers or self.curve.calls < CALLS_MIN:
-            return None, None
-        compared = ((peer.evidence.node, compare(self.curve, peer.curve)) for peer in peers)
-        return min(compared, key=lambda each: math.log(each[1].tps / each[1].other_tps) + each[1].error)
-
-    def _findings(self, peer_node: str | None, peer: Comparison | None) -> Iterator[_Finding]:
+    def _findings(self, twin: _Peer | None, crowding: _Crowding | None) -> Iterator[Finding]:
         load = self.load
-        too_small = peer is not None and peer.surely_below(TOO_SMALL_RATIO)
-        if peer and too_small:
-            yield _Finding(
-                "too_small",
-                f"It decodes {peer.tps:.1f} tok/s where {peer_node} does {peer.other_tps:.1f} at like concurrency.",
-                "Choose a smaller model or quantization for this node.",
-            )
-        if crowding := self.crowding:
-            yield _Finding("oversubscribed", crowding.reason, f"Set slots = {crowding.slots} for this upstream.")
-        if self._queue_is_high() and not too_small and not self.past:
-            yield _Finding(
+        # If identical hardware is fast, the model fits it. If the node itself was fast, when it fell says the most.
+        if twin and not self.past:
+            yield self._slower_than(twin)
+        elif self.far_ahead and not twin:
+            advice = "Choose a smaller model or quantization for this node."
+            yield Finding("too_small", f"{_behind(self.far_ahead[0])} at like concurrency.", advice)
+        if crowding:
+            yield Finding("oversubscribed", crowding.reason, f"Set slots = {crowding.slots} for this upstream.")
+        if self._queue_is_high() and not self.far_ahead and not self.past:
+            yield Finding(
                 "busy",
                 f"Calls queue for {load.queued_ms / load.queued_calls / 1000:.2f} s on average.",
                 "Raise its slots if memory allows, or add a machine.",
             )
         mostly_long_prompts = load.split_calls >= CALLS_MIN and load.prefill_heavy_calls > load.split_calls / 2
         if mostly_long_prompts and load.prompt_ms > load.decode_ms:
-            yield _Finding(
+            yield Finding(
                 "prefill_bound",
                 f"Prompts take {load.prompt_ms / (load.prompt_ms + load.decode_ms):.0%} of its calls' time.",
                 "Shorten the prompts, or keep their beginnings the same so that the server's cache serves them.",
             )
         if self.past:
-            yield _Finding(
+            yield Finding(
                 "regressed",
                 f"It decodes {self.past.tps:.1f} tok/s, down from {self.past.other_tps:.1f} at like concurrency, "
                 f"since {self.regressed_since:%Y-%m-%d %H:%M} UTC.",
-                "Find what changed then: the server's version or options, the driver, cooling or the prompts' length.",
+                "Find what changed then: the server's version or options, the driver or cooling.",
             )
+            if twin:
+                yield self._slower_than(twin)
 
-    def _no_finding(self) -> _Finding:
+    def _slower_than(self, twin: _Peer) -> Finding:
+        return Finding(
+            "slower_than_identical",
+            f"{_behind(twin)} on the same {self.evidence.hardware}, at like concurrency.",
+            "Check this node: its server's version and options, its driver, its cards, and what else runs on it.",
+        )
+
+    def _no_finding(self) -> Finding:
         if (timed := self.load.timed_calls) < CALLS_MIN:
             reason = f"A verdict needs {CALLS_MIN} calls with a measured speed, and it has {timed}."
-            return _Finding("not_enough_data", reason, "Send it more calls, streamed ones if it reports no timings.")
-        return _Finding("healthy", "Its speed and its queue show no fault.", None)
+            return Finding("not_enough_data", reason, "Send it more calls, streamed ones if it reports no timings.")
+        return Finding("healthy", "Its speed and its queue show no fault.", None)
 
     def _queue_is_high(self) -> bool:
         load = self.load
@@ -248,8 +250,7 @@ class _Case:
         )
 
     def _past_knee(self) -> _Crowding | None:
-        point = knee(self.curve) if self.curve.calls >= CALLS_MIN else None
-        if point is None:
+        if (point := self.knee) is None:
             return None
         last = self.curve.points[-1]
         return _Crowding(
@@ -258,6 +259,10 @@ class _Case:
             f"{math.exp(last.log_tps):.1f} tok/s, and the total goes from {math.exp(point.log_total_tps):.0f} to "
             f"{math.exp(last.log_total_tps):.0f}.",
         )
+
+
+def _behind(peer: _Peer) -> str:
+    return f"It decodes {peer.speeds.tps:.1f} tok/s where {peer.case.evidence.node} does {peer.speeds.other_tps:.1f}"
 
 
 def _speed(logarithm: float) -> float:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.option("--node", help="The node whose price `size` uses.  [default: the upstream's]")
 @click.option("--api-key-env", metavar="NAME", help="The environment variable that holds the server's key.")
 @click.option("--seconds", type=click.IntRange(1, 3600), default=60, show_default=True, help="The most that it takes.")
-@click.option("--concurrency", type=click.IntRange(1, 1024), default=32, show_default=True, help="The most at once.")
+@click.option("--concurrency", type=click.IntRange(1, 1024), default=256, show_default=True, help="The most at once.")
 @click.option("--prompt-tokens", type=click.IntRange(64, 10**7), default=32_768, show_default=True, help="The longest.")
 @format_option
 @reason_option

@@ -70,13 +70,14 @@ def _lines(sizing: "Sizing", currency: str) -> list[str]:
     figures = {
         "Nodes": f"{sizing.nodes:,}{_range(sizing.nodes_low, sizing.nodes_high, ',')}",
         "Slots per node": str(sizing.slots),
-        "GPUs": f"{sizing.gpus:,}",
+        "GPUs": f"{sizing.gpus:,}{_range(sizing.gpus_low, sizing.gpus_high, ',')}",
         "Target": "met" if sizing.meets_target else "missed",
         "p95 queue": f"{sizing.queued_p95_ms / 1000:,.2f} s",
         "p95 first token": f"{sizing.first_token_p95_ms / 1000:,.2f} s",
+        "Median call": f"{sizing.latency_p50_ms / 1000:,.2f} s",
         "p95 whole call": f"{sizing.latency_p95_ms / 1000:,.2f} s",
         "Throughput": f"{sizing.calls_per_second:,.3g} calls/s, {sizing.output_tps:,.0f} tok/s",
-        "Utilization": f"{sizing.utilization:.0%} of the slots",
+        "Utilization": f"{sizing.gpu_utilization:.0%} of the GPUs' time, {sizing.utilization:.0%} of the slots",
     }
     if sizing.target_first_token_s:
         figures["p95 first token"] += f" (target {sizing.target_first_token_s:g} s)"

@@ -1,6 +1,7 @@
 """The steps of a probe. Each is sized from the speeds found so far, so that a slow server takes no longer."""
 
 import asyncio
+import contextlib
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,13 +9,17 @@ from time import monotonic
 
 from fleetmeter_core.capacity.simulation import ABANDONED_AT_SHARE
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events.capacity import Level, Profile, RetryTrial
+from fleetmeter_core.events.capacity import Profile, RetryTrial
+from fleetmeter_core.events.fields import TOKENS_MAX
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.proxy import Upstream
+from fleetmeter_core.work import Work, work_of
 from fleetmeter_producers.probe.client import Client, Reply
 from fleetmeter_producers.probe.prompts import STORY, fresh_prompt
+from fleetmeter_producers.probe.speeds import Trial, drags, level_of, rates_of
 from fleetmeter_producers.proxy.http.client import reason
 from fleetmeter_producers.proxy.upstreams import Server
+from fleetmeter_producers.sampler.servers import read_server
 
 # Time is shared out in units: so many for each level of concurrency, for one long prompt, and for all else.
 UNITS_PER_LEVEL = 4.5
@@ -28,27 +33,13 @@ REPLY_TOKENS_MIN = 12
 REPLY_TOKENS_MAX = 512
 # For a server that does not say.
 CONTEXT_WINDOW = 4096
-# A long context must slow a token by more than this to be told from noise.
-DRAG_SLOWDOWN_MIN = 1.1
-# Attention is only part of a token's time, so that grows less than the context does.
-DRAG_SLOWDOWN_SHARE_MAX = 0.75
 
 
 @dataclass(frozen=True)
 class Limits:
     seconds: float = 60
-    concurrency: int = 32
+    concurrency: int = 256
     prompt_tokens: int = 32_768
-
-
-@dataclass(frozen=True)
-class _Speed:
-    tps: float
-    # How many tokens came before each, on average.
-    context: float
-
-    def without(self, drag: float) -> float:
-        return round(self.tps * (1 + drag * self.context), 3)
 
 
 class Probe:
@@ -60,8 +51,10 @@ class Probe:
         self.out_of_time = False
         self._server = Server(upstream, Settings(), on_change=lambda: None)
         self._model, self._limits, self._on_step = model or "", limits, on_step
-        self._levels: dict[int, tuple[_Speed, _Speed]] = {}
-        self._prompt_drag = self._decode_drag = self._stall = self._overhead_s = 0.0
+        self._levels: dict[int, Trial] = {}
+        self._long: Trial | None = None
+        self._kv_cache_tokens: int | None = None
+        self._stall = self._overhead_s = 0.0
         self._prompt_tokens_max = 0
         self._retry: RetryTrial | None = None
 
@@ -78,25 +71,22 @@ class Probe:
             self.out_of_time = True
         if not self._levels:
             raise FleetmeterError(f"{upstream.url} gave no speeds in {self._limits.seconds:g} s. Raise --seconds.")
-        levels = (
-            Level(
-                concurrency=count,
-                prompt_tps=prompt.without(self._prompt_drag),
-                decode_tps=decode.without(self._decode_drag),
-            )
-            for count, (prompt, decode) in self._levels.items()
-        )
+        alone = self._levels[1]
+        prompt_drag, decode_drag = drags(alone, self._long or alone)
+        rates = rates_of(alone, prompt_drag, decode_drag)
         return Profile(
             model=self._model,
             hardware=upstream.hardware,
             quantization=upstream.quantization or self._server.findings.quantization(self._model),
             node=upstream.node,
-            levels=tuple(levels),
+            levels=tuple(level_of(count, trial, rates) for count, trial in self._levels.items()),
             prompt_tokens_max=self._prompt_tokens_max,
-            prompt_drag=self._prompt_drag,
-            decode_drag=self._decode_drag,
+            prompt_drag=prompt_drag,
+            decode_drag=decode_drag,
             prefill_stall=self._stall,
             retry=self._retry,
+            kv_cache_tokens=self._kv_cache_tokens,
+            gpus=upstream.gpus,
         )
 
     async def _discover(self) -> None:
@@ -118,6 +108,9 @@ class Probe:
             raise FleetmeterError(f"{server.upstream.url} lists {listed}. Choose one with --model.")
         self._model = named[0] if named else self._model
         self._client = Client(server, self._model)
+        with contextlib.suppress(OSError):
+            for reading in await asyncio.to_thread(read_server, server.upstream):
+                self._kv_cache_tokens = min(round(reading.gauges.get("kv_cache_tokens", 0)), TOKENS_MAX) or None
 
     async def _measure(self) -> None:
         most = min(self._server.findings.slots or self._limits.concurrency, self._limits.concurrency)
@@ -145,7 +138,7 @@ class Probe:
         # The first call may load the model. The second then costs only what every call does.
         await self._client.call(STORY, 1)
         [warm] = await self._timed_replies([STORY], REPLY_TOKENS_MIN)
-        self._overhead_s, self._decode_guess_tps = warm.first_token_s, _decode_speed([warm]).tps
+        self._overhead_s, self._decode_guess_tps = warm.first_token_s, _decode_tps([warm])
         window = self._server.findings.context_window(self._model) or CONTEXT_WINDOW
         self._reply_tokens_max = max(
             min(REPLY_TOKENS_MAX, window // 8, self._limits.prompt_tokens // 4), REPLY_TOKENS_MIN
@@ -174,23 +167,17 @@ class Probe:
         first_end = min(reply.meter.last_output_at for reply in replies)
         running = [reply for reply in replies if reply.meter.first_output_at < first_end] or replies[:1]
         if len(running) > max(self._levels, default=0):
-            prompt, decode = (
-                _Speed(tokens / seconds / len(running), running[0].prompt_tokens / 2),
-                _decode_speed(running),
-            )
-            self._levels[len(running)] = prompt, decode
-            self._decode_guess_tps = decode.tps * len(running)
+            trial = Trial(_cold_work(running[0]), tokens / seconds / len(running), _decode_tps(running))
+            self._levels[len(running)] = trial
+            self._decode_guess_tps = trial.decode_tps * len(running)
             self._prompt_tokens_max = max(self._prompt_tokens_max, running[0].prompt_tokens)
         return len(running) == count
 
     async def _long_prompt(self, words: int) -> Reply:
         reply = await self._client.call(fresh_prompt(words), self._reply_tokens(self._unit_s))
-        prompt, decode = self._levels[1]
         self._prompt_tokens_max = max(self._prompt_tokens_max, reply.prompt_tokens)
-        long_prompt = _Speed(reply.uncached_tokens / self._net_s(reply.first_token_s), reply.prompt_tokens / 2)
-        self._prompt_drag = _drag(prompt, long_prompt)
-        if reply.decode_tps:
-            self._decode_drag = _drag(decode, _decode_speed([reply]))
+        prompt_tps = reply.uncached_tokens / self._net_s(reply.first_token_s)
+        self._long = Trial(_cold_work(reply), prompt_tps, reply.decode_tps or self._levels[1].decode_tps)
         return reply
 
     async def _retry_after_cancel(self, words: int, cold: Reply) -> None:
@@ -220,7 +207,7 @@ class Probe:
                     for end in ends:
                         end.cancel()
                 tps = (neighbour.meter.reading.outputs - outputs_before) / (monotonic() - sent_at)
-        self._stall = round(max(1 - tps / self._levels[2][1].tps, 0), 3)
+        self._stall = round(max(1 - tps / self._levels[2].decode_tps, 0), 3)
 
     async def _timed_replies(self, prompts: list[str], tokens: int) -> list[Reply]:
         """A model that may stop when it likes sometimes stops at once, and is then asked again."""
@@ -238,16 +225,13 @@ class Probe:
         return max(seconds - self._overhead_s, seconds / 2)
 
 
-def _decode_speed(replies: list[Reply]) -> _Speed:
+def _decode_tps(replies: list[Reply]) -> float:
     speeds = [speed for reply in replies if (speed := reply.decode_tps)]
     if not speeds:
         raise FleetmeterError("The server's replies are too short to time, or come without their token counts.")
-    return _Speed(statistics.median(speeds), replies[0].prompt_tokens + replies[0].meter.reading.outputs / 2)
+    return statistics.median(speeds)
 
 
-def _drag(short: _Speed, long: _Speed) -> float:
-    """Solve slowdown = (1 + drag * long context) / (1 + drag * short context)."""
-    slowdown = min(short.tps / long.tps, DRAG_SLOWDOWN_SHARE_MAX * long.context / short.context)
-    if slowdown < DRAG_SLOWDOWN_MIN:
-        return 0
-    return min((slowdown - 1) / (long.context - slowdown * short.context), 1)
+def _cold_work(reply: Reply) -> Work:
+    """What that call causes if the cache has none of it."""
+    return work_of(max(reply.prompt_tokens, 1), 0, max(reply.meter.reading.outputs, 2))

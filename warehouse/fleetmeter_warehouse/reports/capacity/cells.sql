@@ -11,6 +11,7 @@ WITH calls AS (
         END AS level,
         CASE WHEN decode_tps > 0 THEN ln(decode_tps) END AS log_tps,
         prefill_ms + reply_ms AS work_ms,
+        outcome = 'error' AND coalesce(status, 500) NOT BETWEEN 400 AND 499 AS failed,
         server_wait_ms >= greatest($long_wait_min_ms, $long_wait_share * work_ms) AND server_wait_ms IS NOT NULL AS waited
     FROM {measured}
     WHERE locality = 'local' AND {in_range} AND ($model IS NULL OR model = $model)
@@ -21,7 +22,10 @@ SELECT
     sum(log_tps) AS log_tps,
     sum(log_tps * log_tps) AS log_tps_squared,
     sum(CASE WHEN log_tps IS NOT NULL THEN ln(greatest(concurrency, 1)) END) AS log_concurrency,
+    {work_sums},
     count(*) AS calls,
+    count_if({served})::BIGINT AS served_calls,
+    count_if(failed)::BIGINT AS failed_calls,
     count(coalesce(log_tps, prefill_ms)) AS timed_calls,
     count(queued_ms) AS queued_calls,
     sum(queued_ms) AS queued_ms,
@@ -36,7 +40,11 @@ SELECT
     sum(work_ms - prefill_ms) AS decode_ms,
     count_if(prefill_ms > reply_ms AND coalesce(input_tokens >= $long_prompt_tokens, true))::BIGINT
         AS prefill_heavy_calls,
+    max(upstream) AS upstream,
+    max(server_gpus) AS server_gpus,
     max(ended_at) AS last_at,
+    max(CASE WHEN outcome = 'ok' THEN ended_at END) AS last_ok_at,
+    max(CASE WHEN failed THEN ended_at END, $failed_in_a_row) AS last_failures,
     max(CASE WHEN waited THEN ended_at END) AS last_wait_at
 FROM calls
 GROUP BY node, model, quantization, hardware, period_us, level

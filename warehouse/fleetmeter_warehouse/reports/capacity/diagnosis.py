@@ -6,17 +6,23 @@ from typing import Any
 
 import pyarrow as pa
 
-from fleetmeter_core.capacity import verdicts
+from fleetmeter_core.capacity import faults, verdicts
+from fleetmeter_core.capacity.evidence import Evidence, Failures, Load, Overlap
 from fleetmeter_core.capacity.speeds import Cell
-from fleetmeter_core.capacity.verdicts import Diagnosis, Evidence, Load, Overlap
-from fleetmeter_core.times import to_microseconds
+from fleetmeter_core.capacity.verdicts import Diagnosis
+from fleetmeter_core.times import from_microseconds, to_microseconds
+from fleetmeter_core.work import Work
+from fleetmeter_warehouse.reports.capacity.hardware import Hardware
 from fleetmeter_warehouse.reports.capacity.queries import (
     DEFAULT_SPAN,
+    CallWindow,
     fetch,
     fetch_file_groups,
+    fetch_windows,
     recorded_range,
     table_of,
 )
+from fleetmeter_warehouse.reports.capacity.rates import fitted_servers, start_of_last_calls
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
 
@@ -30,32 +36,62 @@ _RULES = {
     "long_wait_min_ms": verdicts.LONG_WAIT_MIN_MS,
     "long_wait_share": verdicts.LONG_WAIT_SHARE,
     "long_prompt_tokens": verdicts.LONG_PROMPT_TOKENS,
+    "failed_in_a_row": faults.FAILED_CALLS_MIN,
 }
-_CELL_COLUMNS = ("period_us", "level", "speed_calls", "log_tps", "log_tps_squared", "log_concurrency")
+_CELL_COLUMNS = ("period_us", "level", "speed_calls", "log_tps", "log_tps_squared", "log_concurrency", *Work._fields)
+
+# One model on one node: a row of evidence.sql.
+Stack = dict[str, Any]
 
 
 def diagnosis(reader: Reader, period: TimeRange, node: str | None = None, model: str | None = None) -> pa.Table:
     """Worst first. A node is compared with the others even if only it is asked for."""
     since, until = recorded_range(reader.snapshot, period)
     stacks = _stacks(reader, since, until, model)
-    loads = {(stack["node"], stack["model"]): Load(*(stack[name] for name in Load._fields)) for stack in stacks}
-    overlaps = _overlaps(reader, [stack for stack in stacks if loads[stack["node"], stack["model"]].waits_in_server])
-    fleet = [
-        Evidence(
-            *key,
-            hardware=stack["hardware"],
-            quantization=stack["quantization"],
-            load=load,
-            cells=sorted(map(Cell._make, zip(*(stack[name] or () for name in _CELL_COLUMNS), strict=True))),
-            since_us=to_microseconds(since),
-            overlap=overlaps.get(key),
-        )
-        for stack, (key, load) in zip(stacks, loads.items(), strict=True)
-    ]
-    return table_of(Diagnosis, [each for each in verdicts.diagnose(fleet) if node in (None, each.node)])
+    overlaps = _overlaps(reader, [stack for stack in stacks.values() if _load(stack).waits_in_server])
+    hardware = Hardware(reader, since, until)
+    fleet = [_evidence(stack, hardware, since, overlaps.get(key)) for key, stack in stacks.items()]
+
+    def fit_rates(suspects: Sequence[tuple[Evidence, Sequence[Cell]]]) -> list[Work | None]:
+        windows = [
+            CallWindow(
+                each.node,
+                each.model,
+                from_microseconds(start_of_last_calls((cell.period_us, cell.calls) for cell in era)),
+                stacks[each.node, each.model]["last_at"],
+            )
+            for each, era in suspects
+        ]
+        return [server.rates if server else None for server in fitted_servers(reader, windows)]
+
+    return table_of(Diagnosis, [each for each in verdicts.diagnose(fleet, fit_rates) if node in (None, each.node)])
 
 
-def _stacks(reader: Reader, since: datetime, until: datetime, model: str | None) -> list[dict[str, Any]]:
+def _load(stack: Stack) -> Load:
+    return Load(*(stack[name] for name in Load._fields))
+
+
+def _evidence(stack: Stack, hardware: Hardware, since: datetime, overlap: Overlap | None) -> Evidence:
+    node, model = stack["node"], stack["model"]
+    cards = hardware.card_names(node)
+    gpus = hardware.own_gpus(node, model, stack["upstream"], stack["last_at"]) or stack["server_gpus"] or len(cards)
+    return Evidence(
+        node,
+        model,
+        hardware=stack["hardware"] or (cards[0] if len(set(cards)) == 1 else None),
+        quantization=stack["quantization"],
+        load=_load(stack),
+        cells=sorted(map(Cell._make, zip(*(stack[name] or () for name in _CELL_COLUMNS), strict=True))),
+        since_us=to_microseconds(since),
+        overlap=overlap,
+        gpus=float(gpus) or None,
+        failures=Failures(**stack["failures"]),
+        throttling=hardware.throttling(node),
+        kv_caches=hardware.kv_caches(node, model),
+    )
+
+
+def _stacks(reader: Reader, since: datetime, until: datetime, model: str | None) -> dict[tuple[str, str], Stack]:
     past = min(since, until - DEFAULT_SPAN)
     files = reader.snapshot.files("call", past, until)
     first_us = max(min((file.first_us for file in files), default=0), to_microseconds(past))
@@ -64,9 +100,10 @@ def _stacks(reader: Reader, since: datetime, until: datetime, model: str | None)
         period_us = _period_us(to_microseconds(end) - max(first_us, to_microseconds(start)))
         return fetch_file_groups(reader, "cells", TimeRange(start, end), period_us=period_us, model=model, **_RULES)
 
-    evidence = fetch(reader, "evidence", [], {"since": since}, past=cells(past, since), present=cells(since, until))
-    stacks: list[dict[str, Any]] = evidence.to_pylist()
-    return stacks
+    parameters = {"since": since, "latest_calls": faults.LATEST_CALLS}
+    parts = {"cell_columns": str(list(_CELL_COLUMNS))}
+    evidence = fetch(reader, "evidence", [], parameters, parts, past=cells(past, since), present=cells(since, until))
+    return {(stack["node"], stack["model"]): stack for stack in evidence.to_pylist()}
 
 
 def _period_us(span_us: int) -> int:
@@ -75,18 +112,12 @@ def _period_us(span_us: int) -> int:
     )
 
 
-def _overlaps(reader: Reader, stacks: Sequence[dict[str, Any]]) -> dict[tuple[str, str], Overlap]:
-    if not stacks:
-        return {}
+def _overlaps(reader: Reader, stacks: Sequence[Stack]) -> dict[tuple[str, str], Overlap]:
     windows = [
-        {
-            "node": stack["node"],
-            "model": stack["model"],
-            "since": stack["last_wait_at"] - OVERLAP_REACH,
-            "until": stack["last_wait_at"] + OVERLAP_REACH,
-        }
-        for stack in stacks
+        CallWindow(
+            each["node"], each["model"], each["last_wait_at"] - OVERLAP_REACH, each["last_wait_at"] + OVERLAP_REACH
+        )
+        for each in stacks
     ]
-    files = {file for window in windows for file in reader.snapshot.files("call", window["since"], window["until"])}
-    rows = fetch(reader, "overlaps", list(files), {}, windows=pa.Table.from_pylist(windows)).to_pylist()
+    rows = fetch_windows(reader, "overlaps", windows).to_pylist()
     return {(row["node"], row["model"]): Overlap(row["sent"], row["running"]) for row in rows}

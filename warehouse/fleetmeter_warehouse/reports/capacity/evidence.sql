@@ -1,4 +1,5 @@
--- For each local model on each node, from the cells of its `past` and `present`: a `Load` over the range, and `Cell`s.
+-- For each local model on each node, from the cells of its `past` and `present`: its `Cell`s, and over the range its
+-- `Load` and its `Failures`.
 WITH cells AS (
     SELECT *, false AS in_range FROM past
     UNION ALL
@@ -14,8 +15,10 @@ speeds AS (
         node, model,
         max(quantization) AS quantization,
         arg_max(hardware, last_at) AS hardware,
-        list(COLUMNS(['period_us', 'level', 'speed_calls', 'log_tps', 'log_tps_squared', 'log_concurrency']))
-            FILTER (speed_calls > 0)
+        arg_max(upstream, last_at) AS upstream,
+        arg_max(server_gpus, last_at) AS server_gpus,
+        max(last_at) AS last_at,
+        list(COLUMNS({cell_columns})) FILTER (speed_calls > 0)
     FROM current_cells
     GROUP BY node, model
 ),
@@ -27,5 +30,27 @@ loads AS (
         coalesce(sum(COLUMNS('_ms$|^concurrency$')), 0)
     FROM (SELECT * EXCLUDE (speed_calls) FROM current_cells WHERE in_range)
     GROUP BY node, model
+),
+periods AS (
+    SELECT
+        node, model,
+        sum(served_calls) AS served,
+        sum(failed_calls) AS failed,
+        flatten(list(last_failures)) AS last_failures,
+        max(max(last_ok_at)) OVER (PARTITION BY node, model) AS answered_at,
+        sum(served) OVER (PARTITION BY node, model ORDER BY period_us DESC) - served AS served_later
+    FROM current_cells
+    WHERE in_range
+    GROUP BY node, model, period_us
+),
+failures AS (
+    SELECT node, model, {
+        'calls': sum(served)::BIGINT,
+        'failed': sum(failed)::BIGINT,
+        'in_a_row': sum(len([time FOR time IN last_failures IF coalesce(time > answered_at, true)]))::BIGINT
+    } AS failures
+    FROM periods
+    WHERE served_later < $latest_calls
+    GROUP BY node, model
 )
-FROM speeds JOIN loads USING (node, model)
+FROM speeds JOIN loads USING (node, model) JOIN failures USING (node, model)

@@ -3,6 +3,8 @@ SELECT
     model, node, hardware, quantization,
     epoch_us(ended_at) // 3600000000 AS hour,
     count(*) AS calls,
+    max(upstream) AS upstream,
+    max(server_gpus) AS server_gpus,
     count_if(decode_tps > 0)::BIGINT AS speed_calls,
     coalesce(sum(uncached_tokens), 0)::DOUBLE AS prompt_tokens,
     coalesce(sum(output_tokens), 0)::DOUBLE AS output_tokens,

@@ -2,7 +2,7 @@
 SELECT
     *,
     (epoch_us(ended_at) - epoch_us(sent_at)) / 1000 AS duration_ms,
-    input_tokens - coalesce(nullif(cached_tokens, 0), inferred_cached_tokens, 0) AS uncached_tokens,
+    input_tokens - least(coalesce(nullif(cached_tokens, 0), inferred_cached_tokens, 0), input_tokens) AS uncached_tokens,
     coalesce(prompt_ms, first_token_ms, uncached_tokens * 1000 / nullif(prompt_tps, 0)) AS prefill_ms,
     coalesce(decode_ms, output_tokens * 1000 / nullif(decode_tps, 0)) AS reply_ms,
     -- llama.cpp reports no wait for a slot. It is the time that its own timings do not account for.

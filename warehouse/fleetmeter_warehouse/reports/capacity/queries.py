@@ -5,13 +5,15 @@ import typing
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partialmethod
 from types import UnionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from fleetmeter_core.events.fields import CLOCK_LEAD_MAX
-from fleetmeter_core.times import from_microseconds
+from fleetmeter_core.times import MICROSECOND, from_microseconds
+from fleetmeter_core.work import Work, work_of
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.file_groups import file_groups
 from fleetmeter_warehouse.reports.ranges import TimeRange
@@ -22,6 +24,15 @@ from fleetmeter_warehouse.sql import render, scan
 DEFAULT_SPAN = timedelta(days=7)
 
 _ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), Decimal: MONEY, datetime: TIME}
+
+
+class CallWindow(NamedTuple):
+    """One model's calls on one node that ended from `since` to `until`, both included."""
+
+    node: str
+    model: str
+    since: datetime
+    until: datetime
 
 
 def recorded_range(snapshot: Snapshot, period: TimeRange) -> tuple[datetime, datetime]:
@@ -58,9 +69,48 @@ def fetch_file_groups(reader: Reader, name: str, period: TimeRange, **parameters
     )
 
 
+def fetch_windows(
+    reader: Reader,
+    name: str,
+    windows: Sequence[CallWindow],
+    parts: Mapping[str, str] | None = None,
+    **parameters: object,
+) -> pa.Table:
+    """Run it over only the files that those windows touch. It has them as `windows`, numbered by `server`."""
+    if not windows:
+        return pa.table({})
+    snapshot = reader.snapshot
+    files = {file for window in windows for file in snapshot.files("call", window.since, window.until + MICROSECOND)}
+    rows = [{"server": index, **window._asdict()} for index, window in enumerate(windows)]
+    return fetch(reader, name, list(files), parameters, parts, windows=pa.Table.from_pylist(rows))
+
+
 def _sql(snapshot: Snapshot, name: str, calls: str, **parts: str) -> str:
     measured = f"({render(template('capacity/measured'), snapshot, call=calls)})"
-    return render(template(f"capacity/{name}"), snapshot, measured=measured, **parts)
+    return render(template(f"capacity/{name}"), snapshot, measured=measured, work_sums=_work_sums(), **parts)
+
+
+def _work_sums() -> str:
+    """SQL for the sum of each kind of `Work`. It is `work_of` itself, run on the columns' names."""
+    tokens = ("input_tokens", "input_tokens - uncached_tokens", "output_tokens")
+    work = work_of(*(_Term(f"coalesce({column}, 0)::DOUBLE") for column in tokens))
+    return ", ".join(f"sum({term.sql}) AS {kind}" for kind, term in zip(Work._fields, work, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Term:
+    """Arithmetic that writes itself down as SQL."""
+
+    sql: str
+
+    def _with(self, form: str, other: "_Term | int") -> "_Term":
+        return _Term(form.format(self.sql, other.sql if isinstance(other, _Term) else other))
+
+    __add__ = partialmethod(_with, "({} + {})")
+    __sub__ = partialmethod(_with, "({} - {})")
+    __mul__ = partialmethod(_with, "({} * {})")
+    __truediv__ = partialmethod(_with, "({} / {})")
+    __gt__ = partialmethod(_with, "({} > {})::INTEGER")
 
 
 def table_of(row_type: type, rows: Sequence[Any]) -> pa.Table:

@@ -1,5 +1,6 @@
 """What `size` takes from recorded calls: a node's speeds, and the traffic at its busiest."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,12 +8,14 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from fleetmeter_core.capacity.simulation import SimulatedCall
-from fleetmeter_core.capacity.speeds import LEVEL_CALLS_MIN
+from fleetmeter_core.capacity.speeds import LEVEL_CALLS_MIN, token_seconds
 from fleetmeter_core.events.capacity import CONCURRENCY_MAX, Level, Profile
 from fleetmeter_core.times import from_microseconds
-from fleetmeter_warehouse.reports.capacity.queries import fetch_file_groups, recorded_range
+from fleetmeter_warehouse.reports.capacity.queries import CallWindow, fetch_file_groups, recorded_range
+from fleetmeter_warehouse.reports.capacity.rates import FittedServer, fitted_servers, start_of_last_calls
 from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
@@ -23,6 +26,8 @@ Key = TypeVar("Key")
 PEAK_CALLS_MAX = 3000
 # A level with less of a node's calls is a rare moment, and no count of slots to plan on.
 LEVEL_SHARE_MIN = 0.01
+# Fitted rates that miss the measured speeds by more than this, on average, do not describe the server.
+FIT_ERROR_MAX = 0.2
 
 _LEVEL_SUMS = ("calls", "prompt_tokens", "prompt_s", "decode_tokens", "decode_s")
 
@@ -72,7 +77,7 @@ class Recorded:
         rows = added_up([parts.drop_columns("prompt_tokens_max")], _LEVEL_SUMS).sort_by("concurrency").to_pylist()
         prompt_s = sum(row["prompt_s"] or 0 for row in rows)
         calls_min = max(LEVEL_CALLS_MIN, LEVEL_SHARE_MIN * sum(row["calls"] for row in rows))
-        rows_with_speed = [row for row in rows if row["decode_s"]]
+        rows_with_speed = [row for row in rows if row["decode_s"] and row["decode_tokens"]]
         if not prompt_s or not rows_with_speed:
             return None
         overall_prompt_tps = sum(row["prompt_tokens"] or 0 for row in rows) / prompt_s
@@ -84,7 +89,18 @@ class Recorded:
             )
             for row in [row for row in rows_with_speed if row["calls"] >= calls_min] or rows_with_speed
         )
-        return Profile(**stack, levels=tuple(levels), prompt_tokens_max=max(parts["prompt_tokens_max"].to_pylist()))
+        hours = [hour for hour in self._hours if all(hour[name] == value for name, value in stack.items())]
+        newest = max(hours, key=lambda hour: hour["last_us"])
+        longest = max(parts["prompt_tokens_max"].to_pylist())
+        measured = Profile(**stack, levels=tuple(levels), prompt_tokens_max=longest, gpus=newest["server_gpus"])
+        start_us = start_of_last_calls((hour["first_us"], hour["calls"]) for hour in hours)
+        window = CallWindow(node, self.model, from_microseconds(start_us), from_microseconds(newest["last_us"]))
+        [server] = fitted_servers(self._reader, [window])
+        return _by_work(measured, server) if server and _describes(server, rows_with_speed) else measured
+
+    def upstream(self, node: str | None) -> str | None:
+        """The one that ran most of the calls on that node."""
+        return _heaviest((hour["upstream"], hour["calls"]) for hour in self._hours if hour["node"] == node)
 
     def peak(self, speeds: Level) -> Peak | None:
         """None if no call has token counts."""
@@ -109,6 +125,35 @@ class Recorded:
         gaps_s.insert(0, max(rest_s, sum(gaps_s) / max(count - 1, 1)))
         requests = [SimulatedCall(**row) for row in calls.slice(first, count).drop_columns("arrived_s").to_pylist()]
         return Peak(from_microseconds(int(arrived_s[first] * 1e6)), requests, gaps_s)
+
+
+def _describes(server: FittedServer, levels: list[dict[str, Any]]) -> bool:
+    """It does not where calls share no steps, or where the ledger has only some of them."""
+    if not (server.rates.steps and server.rates.prompt):
+        return False
+    errors = [
+        math.log(
+            token_seconds(server.work, server.rates, level["concurrency"]) * level["decode_tokens"] / level["decode_s"]
+        )
+        for level in levels
+    ]
+    return bool(np.average(np.abs(errors), weights=[level["calls"] for level in levels]) <= FIT_ERROR_MAX)
+
+
+def _by_work(measured: Profile, server: FittedServer) -> Profile:
+    """Measured speeds hold the stalls and the contexts of the recorded calls. These hold for calls of any size."""
+    rates = server.rates
+    counts = sorted({1, *(level.concurrency for level in measured.levels)})
+    return replace(
+        measured,
+        levels=tuple(
+            Level(concurrency=count, prompt_tps=1 / rates.prompt / count, decode_tps=1 / rates.steps)
+            for count in counts
+        ),
+        prompt_drag=rates.attention / rates.prompt,
+        decode_drag=rates.context / rates.steps,
+        prefill_stall=1,
+    )
 
 
 def _heaviest(weights: Iterable[tuple[Key, float]]) -> Key | None:

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Literal
 
+from msgspec.structs import replace
+
 from fleetmeter_core.capacity.question import Question
 from fleetmeter_core.capacity.simulation import ABANDONED_AT_SHARE, Agents, Arrivals, SimulatedCall, p95
 from fleetmeter_core.capacity.sizer import POOL_NODES_MAX, SPEED_DOUBT, Plan, Sizer, Target, Workload, varied
@@ -13,7 +15,8 @@ from fleetmeter_core.events.capacity import Profile
 from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.history import node_cost_at
 from fleetmeter_core.price_book import Quantities, Scope, cost_picos, from_picos, rates_for
-from fleetmeter_core.text import counted
+from fleetmeter_warehouse.reports.capacity.hardware import Hardware
+from fleetmeter_warehouse.reports.capacity.queries import DEFAULT_SPAN, recorded_range
 from fleetmeter_warehouse.reports.capacity.recorded import Recorded
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 from fleetmeter_warehouse.reports.reader import Reader
@@ -38,14 +41,19 @@ class Sizing:
     nodes_high: int | None
     slots: int
     gpus: int
+    gpus_low: int
+    gpus_high: int | None
+    kv_cache_tokens: int | None
     meets_target: bool
     target_first_token_s: float | None
     queued_p95_ms: float
     first_token_p95_ms: float
+    latency_p50_ms: float
     latency_p95_ms: float
     calls_per_second: float
     output_tps: float
     utilization: float
+    gpu_utilization: float
     per_gpu_hour: Decimal | None
     monthly_cost: Decimal | None
     monthly_cost_low: Decimal | None
@@ -89,12 +97,17 @@ class _Study:
         self._beyond: list[str] = []
         self._now = datetime.now(UTC)
         self._recorded = Recorded(reader, period, question.model)
-        self._profile, self._speeds_from = self._speeds()
+        # A server that was only probed has samples and no calls.
+        since = recorded_range(reader.snapshot, period)[0] if self._recorded.calls else self._now - DEFAULT_SPAN
+        self._hardware = Hardware(reader, since, period.until or self._now)
+        profile, self._speeds_from = self._speeds()
+        self._profile = replace(profile, kv_cache_tokens=self._kv_cache_tokens(profile))
         self._workload = self._find_workload()
 
     def sizing(self) -> Sizing:
         profile, workload = self._profile, self._workload
         cloud_per_call = self._cloud_cost_per_call()
+        self._check_calls_fit()
         sizer = Sizer(profile, workload, self._reader.check_not_stopped)
         target = self._target(sizer)
         plan = self._plan(sizer, target)
@@ -102,7 +115,7 @@ class _Study:
         self._note_limits(plan)
         gpus, per_gpu_hour = self._price()
         cost, cost_low, cost_high = (
-            None if per_gpu_hour is None or nodes is None else per_gpu_hour * gpus * nodes * HOURS_PER_MONTH
+            None if per_gpu_hour is None or nodes is None else round(per_gpu_hour * gpus * nodes * HOURS_PER_MONTH, 12)
             for nodes in (plan.nodes, low, high)
         )
         calls_per_month = self._calls_per_month(plan)
@@ -116,15 +129,20 @@ class _Study:
             nodes_low=low,
             nodes_high=high,
             slots=plan.slots,
-            gpus=gpus * plan.nodes,
+            gpus=math.ceil(gpus * plan.nodes),
+            gpus_low=math.ceil(gpus * low),
+            gpus_high=high and math.ceil(gpus * high),
+            kv_cache_tokens=profile.kv_cache_tokens,
             meets_target=plan.meets_target,
             target_first_token_s=target.first_token_s if math.isfinite(target.first_token_s) else None,
             queued_p95_ms=round(found.queued_p95_s * 1000, 1),
             first_token_p95_ms=round(found.first_token_p95_s * 1000, 1),
+            latency_p50_ms=round(found.latency_p50_s * 1000, 1),
             latency_p95_ms=round(found.latency_p95_s * 1000, 1),
             calls_per_second=round(found.calls_per_second, 4),
             output_tps=round(found.output_tps, 2),
             utilization=round(found.utilization, 3),
+            gpu_utilization=round(found.gpu_utilization, 3),
             per_gpu_hour=per_gpu_hour,
             monthly_cost=cost,
             monthly_cost_low=cost_low,
@@ -160,6 +178,16 @@ class _Study:
             f"no {question.speeds_from or 'profile or recorded calls'} with prompt and decode speeds for "
             f"{', '.join(named) or 'any model'}. `fleetmeter probe URL` measures a server.",
         )
+
+    def _kv_cache_tokens(self, profile: Profile) -> int | None:
+        sampled = [cache.tokens for cache in self._hardware.kv_caches(profile.node, profile.model) if cache.tokens]
+        tokens = self._question.kv_cache_tokens or profile.kv_cache_tokens or min(sampled, default=None)
+        self._assumptions.append(
+            f"A node's KV cache holds {tokens:,} tokens, and a running call takes all of its own, shared or not."
+            if tokens
+            else "The size of the KV cache is not known, so a node is taken to hold a call in every slot."
+        )
+        return tokens
 
     def _find_workload(self) -> Workload:
         question, recorded = self._question, self._recorded
@@ -207,6 +235,12 @@ class _Study:
             )
         return rate
 
+    def _check_calls_fit(self) -> None:
+        held, needed = self._profile.kv_cache_tokens, p95([each.kv_cache_tokens for each in self._workload.requests])
+        if held and needed > held:
+            problem = f"calls reach {needed:,} tokens, and a node's KV cache holds {held:,}. No number of nodes helps."
+            raise BadParameter("kv_cache_tokens", problem)
+
     def _target(self, sizer: Sizer) -> Target:
         question, alone = self._question, sizer.unloaded()
         target = Target(question.first_token_s or math.inf, question.latency_s or math.inf)
@@ -248,27 +282,32 @@ class _Study:
         prompt_tokens = p95([request.prompt_tokens for request in self._workload.requests])
         if prompt_tokens > profile.prompt_tokens_max:
             self._beyond.append(
-                f"Prompts reach {prompt_tokens:,} tokens, and the longest measured had {profile.prompt_tokens_max:,}. "
-                f"Check that memory holds {plan.slots} of them."
+                f"Prompts reach {prompt_tokens:,} tokens, and the longest measured had {profile.prompt_tokens_max:,}."
+                + ("" if profile.kv_cache_tokens else f" Check that memory holds {plan.slots} of them.")
             )
+        if plan.prediction.kv_cache_waits:
+            self._assumptions.append("Some calls wait for KV cache, so more memory would let a node run more of them.")
         if (self._question.growth or 1) > 1:
             self._beyond.append(
                 "More traffic than was recorded is taken to have the same sizes, bursts and cache hits."
             )
 
-    def _price(self) -> tuple[int, Decimal | None]:
+    def _price(self) -> tuple[Decimal, Decimal | None]:
         question, profile = self._question, self._profile
         node = profile.node
         costs = self._reader.snapshot.controls(NodeCost)
         if not any(cost.node == node for cost in costs) and profile.hardware:
             node, *_ = self._recorded.busiest_node(hardware=profile.hardware) or [node]
         known = node_cost_at(costs, node, self._now) if node else None
-        gpus = question.gpus or (known.gpus if known else 1)
+        own = self._hardware.own_gpus(node, profile.model, self._recorded.upstream(node), self._now) or profile.gpus
+        whole_node = known.gpus if known else len(self._hardware.card_names(node)) or 1
+        gpus = Decimal(str(question.gpus or own or whole_node))
         per_gpu_hour = known.per_gpu_hour if known and question.per_gpu_hour is None else question.per_gpu_hour
         if per_gpu_hour is None:
             self._assumptions.append("No GPU price was given and the node has none, so the cost is unknown.")
             return gpus, None
-        self._assumptions.append(f"A node has {counted(gpus, 'GPU')}, paid for {HOURS_PER_MONTH} hours a month.")
+        cards = "1 GPU" if gpus == 1 else f"{gpus.normalize():,f} GPUs"
+        self._assumptions.append(f"A node has {cards}, paid for {HOURS_PER_MONTH} hours a month.")
         return gpus, round(per_gpu_hour, 12)
 
     def _calls_per_month(self, plan: Plan) -> int:
