@@ -3,7 +3,8 @@
 python -m benchmarks.prediction [--url URL] [--probe-s 24] [--run-s 30] [--slots 4] [--spread 0.3] [WORKLOAD ...]
 
 A workload is AGENTS,PROMPT_TOKENS,REPLY_TOKENS,THINK_S and, if each agent's prompts begin alike, CACHED_TOKENS.
-Without --url it starts a real llama.cpp. A server that is named must take each word for a token, and add none.
+Pauses range half either way. Without --url it starts a real llama.cpp.
+A server that is named must take each word for a token, and add none.
 """
 
 import argparse
@@ -59,7 +60,7 @@ async def run(url, workload, options):
                     fresh = round(workload.prompt_tokens * size) - len(words) - TEMPLATE_TOKENS * (not options.url)
                     words += luck.choices(WORDS, k=max(fresh, 1))
                     calls.append(await timed_call(session, url, words, round(workload.output_tokens * reply)))
-                    await asyncio.sleep(workload.think_s)
+                    await asyncio.sleep(workload.think_s * luck.uniform(0.5, 1.5))
         return calls
 
     longest = round(workload.cached_tokens * (1 + options.spread))

@@ -69,6 +69,34 @@ groups:
 
   - name: fleetmeter-capacity
     rules:
+      - alert: FleetmeterNodeFailing
+        expr: fleetmeter_node_verdict{verdict="failing"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The server of {{ $labels.model }} on {{ $labels.node }} fails its calls. Read its log."
+
+      - alert: FleetmeterNodeThrottled
+        expr: fleetmeter_node_verdict{verdict="throttled"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Heat or power holds down a card of {{ $labels.node }}. `fleetmeter diagnose` names it."
+
+      - alert: FleetmeterNodeShortOfKvCache
+        expr: fleetmeter_node_verdict{verdict="short_of_kv_cache"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.node }} is short of KV cache, so calls wait or are preempted."
+
+      - alert: FleetmeterNodeSlowerThanIdentical
+        expr: fleetmeter_node_verdict{verdict="slower_than_identical"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} runs {{ $labels.model }} slower than identical hardware does. Check that node."
+
       - alert: FleetmeterNodeTooSmall
         expr: fleetmeter_node_verdict{verdict="too_small"} == 1
         for: 30m

@@ -2,9 +2,12 @@ from datetime import timedelta
 
 import pytest
 
+from tests.capacity import batching
+from tests.capacity.batching import Clients
 from tests.capacity.fleets import HELD_OUT_SEEDS, judged
 from tests.capacity.reports import diagnosed
 from tests.support.books import Books, call, timing, utc
+from tests.support.samples import gpu_sample, server_sample
 
 START = utc("2026-12-01T00:00:00")
 
@@ -151,6 +154,132 @@ def test_more_load_or_another_quantization_is_no_regression(diagnose):
 def test_few_calls_or_none_with_a_speed_are_not_enough_data(diagnose):
     rows = diagnose(*calls("few", 9, decode_tps=1), *calls("untimed", queued_ms=1), *calls("fast", decode_tps=50))
     assert verdicts(rows) == {"few": ["not_enough_data"], "untimed": ["not_enough_data"], "fast": ["healthy"]}
+
+
+def test_a_server_that_fails_now_is_failing_and_its_callers_mistakes_are_not(diagnose):
+    later = START + timedelta(hours=1)
+
+    def errors(node, count, status, outcome="error", **when):
+        return calls(node, count, about={"outcome": outcome, "status": status}, **{"start": later, "every_s": 1} | when)
+
+    rows = diagnose(
+        *(event for node in ("down", "misused", "refusing") for event in calls(node, 12, decode_tps=40)),
+        *errors("down", 100, 500),
+        *errors("misused", 100, 400),
+        *errors("refusing", 100, 503, "refused"),
+        *calls("flaky", 60, decode_tps=40),
+        *errors("flaky", 15, 502, start=START, every_s=200),
+        *calls("just now", 500, start=later, every_s=0.001, decode_tps=40),
+        *errors("just now", 6, 500, start=later + timedelta(seconds=1)),
+        *errors("recovered", 100, 500, start=START),
+        *calls("recovered", 100, start=later, decode_tps=40),
+    )
+    assert {node: row["verdict"] for node, row in rows.items()} == {
+        **dict.fromkeys(("down", "flaky", "just now"), "failing"),
+        **dict.fromkeys(("misused", "refusing", "recovered"), "healthy"),
+    }
+    assert (rows["down"]["failed_calls"], rows["down"]["calls"]) == (100, 112)
+
+
+def test_a_node_that_is_slower_than_identical_hardware_is_to_be_checked(diagnose):
+    speeds = {
+        "fast": ("H200", 45),
+        "sick": ("h200", 10),
+        "ailing": ("H200", 30),
+        "fine": ("H200", 39),
+        "l4": ("L4", 10),
+    }
+    rows = diagnose(
+        *(e for node, (card, tps) in speeds.items() for e in calls(node, decode_tps=tps, about={"hardware": card}))
+    )
+    assert verdicts(rows) == {
+        **{node: ["slower_than_identical"] for node in ("sick", "ailing")},
+        "l4": ["too_small"],
+        "fast": ["healthy"],
+        "fine": ["healthy"],
+    }
+    assert (rows["sick"]["peer_node"], rows["sick"]["advice"][:15]) == ("fast", "Check this node")
+
+
+def test_the_samples_say_which_hardware_is_identical_and_fewer_cards_are_not(diagnose):
+    cards = {"a": (45, "12"), "b": (30, "12"), "half": (30, "1")}
+    rows = diagnose(
+        *(event for node, (tps, _) in cards.items() for event in calls(node, decode_tps=tps)),
+        *(gpu_sample(START, node=node, gpu=gpu, hardware="H200") for node, (_, gpus) in cards.items() for gpu in gpus),
+    )
+    assert verdicts(rows) == {"b": ["slower_than_identical"], "a": ["healthy"], "half": ["healthy"]}
+
+
+AT_DEFAULT_LIMIT = {"throttle_reasons": "power_cap", "power_limit_watts": 700, "default_power_limit_watts": 700}
+
+
+@pytest.mark.parametrize(
+    ("figures", "decode_tps", "cause"),
+    [
+        pytest.param({"throttle_reasons": "thermal"}, 40, "Heat", id="hot"),
+        pytest.param({"throttle_reasons": "thermal", "heat_throttled_share": 0.03}, 40, None, id="hot for a moment"),
+        pytest.param({"throttle_reasons": "thermal", "utilization": 0}, 40, None, id="hot with nothing to do"),
+        pytest.param({"throttle_reasons": "power_brake"}, 40, "The power brake", id="braked"),
+        pytest.param(AT_DEFAULT_LIMIT, 40, None, id="at full power"),
+        pytest.param(AT_DEFAULT_LIMIT, 20, "Its power limit", id="at full power, and slow"),
+        pytest.param(AT_DEFAULT_LIMIT | {"power_limit_watts": 300}, 40, "Its power limit", id="at a lowered limit"),
+    ],
+)
+def test_a_card_that_heat_or_power_holds_down_is_throttled(diagnose, figures, decode_tps, cause):
+    row = diagnose(
+        *calls("gpu-1", decode_tps=decode_tps, about={"hardware": "H200"}),
+        *calls("gpu-2", decode_tps=40, about={"hardware": "H200"}),
+        gpu_sample(START, 600, utilization=0.9),
+        gpu_sample(START, 600, gpu="GPU-1", **{"utilization": 0.9} | figures),
+    )["gpu-1"]
+    assert row["verdict"] == ("throttled" if cause else "healthy")
+    assert cause is None or row["reason"].startswith(f"{cause} held the clocks of GPU-1 down for 100%")
+
+
+@pytest.mark.parametrize(
+    ("figures", "verdict"),
+    [
+        ({"preemptions": 12}, "short_of_kv_cache"),
+        ({"kv_cache_usage": 0.97, "waiting_calls": 6}, "short_of_kv_cache"),
+        ({"kv_cache_usage": 0.97, "waiting_calls": 0, "preemptions": 1}, "healthy"),
+        ({"kv_cache_usage": 0.3, "waiting_calls": 6}, "healthy"),
+        ({"preemptions": 12, "model": "another"}, "healthy"),
+    ],
+)
+def test_preemptions_or_waits_behind_a_full_cache_are_short_of_kv_cache(diagnose, figures, verdict):
+    rows = diagnose(*calls("gpu-1", decode_tps=40), server_sample(START, 600, running_calls=20, **figures))
+    assert verdicts(rows) == {"gpu-1": [verdict]}
+
+
+def test_long_prompts_that_slow_replies_and_raise_the_concurrency_ask_for_no_cut_in_slots(diagnose):
+    rows = diagnose(*(e for seed in range(6) for e in batching.recorded(batching.mixed(seed), node=f"gpu-{seed}")))
+    assert {(row["verdict"], row["recommended_slots"]) for row in rows.values()} == {("healthy", None)}
+    # The speeds alone do seem to fall.
+    assert any(row["curve"][-1]["total_tps"] < max(each["total_tps"] for each in row["curve"]) for row in rows.values())
+
+
+def test_heavier_calls_make_a_node_neither_slower_than_another_nor_regressed(diagnose):
+    light, heavy = Clients(24, 1, 300, 0, 250, until_s=40), Clients(20, 1, 9000, 8000, 250, until_s=80)
+    later = START + timedelta(minutes=10)
+
+    def ran(node, clients, start=START, **server):
+        return batching.recorded(batching.serve(clients, **server), start, node=node, hardware="H100")
+
+    rows = diagnose(
+        *ran("light", light),
+        *ran("heavy", heavy),
+        *ran("heavy and sick", heavy, slower_by=2),
+        *ran("grew heavy", light),
+        *ran("grew heavy", heavy, later),
+        *ran("fell sick", light),
+        *ran("fell sick", light, later, slower_by=2),
+    )
+    assert rows["heavy"]["decode_tps"] < 0.5 * rows["light"]["decode_tps"]
+    assert verdicts(rows) == {
+        **{node: ["healthy"] for node in ("light", "heavy", "grew heavy")},
+        "heavy and sick": ["slower_than_identical"],
+        "fell sick": ["regressed", "slower_than_identical"],
+    }
 
 
 def test_an_empty_ledger_or_range_has_no_rows(tmp_path, diagnose):

@@ -5,8 +5,11 @@ import pytest
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.capacity import Profile
 from fleetmeter_core.settings.proxy import Upstream
+from fleetmeter_core.work import work_of
 from fleetmeter_producers.probe import Limits, Probe
+from fleetmeter_producers.probe.speeds import Trial, drags, level_of, rates_of
 from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
+from tests.capacity import batching
 from tests.support.books import Books
 from tests.support.processes import fleetmeter, free_port
 from tests.support.proxies import in_background
@@ -28,6 +31,21 @@ async def test_it_finds_the_speeds_at_rising_concurrency_and_sends_no_more_than_
     assert profile.levels[0].decode_tps == pytest.approx(5000, rel=0.01)
     assert 5000 / 2.25 * 0.99 <= profile.levels[-1].decode_tps < 5000
     assert 1000 < profile.prompt_tokens_max <= 1500
+
+
+def test_trials_of_a_server_that_batches_give_back_its_own_rates():
+    def trial(prompt_tokens, together=1):
+        step_s = batching.STEP_S + together * (batching.STEP_S_PER_CALL + batching.CONTEXT_S * (prompt_tokens + 50))
+        token_s = batching.TOKEN_S + batching.ATTENTION_S * prompt_tokens / 2
+        return Trial(work_of(prompt_tokens, 0, 100), 1 / token_s / together, 1 / step_s)
+
+    rates = rates_of(trial(6000), *drags(trial(6000), trial(30_000)))
+    true = (batching.STEP_S + batching.STEP_S_PER_CALL, batching.TOKEN_S, batching.ATTENTION_S, batching.CONTEXT_S)
+    assert rates == pytest.approx(true)
+    level = level_of(32, trial(2000, together=32), rates)
+    assert (1 / level.prompt_tps, 1 / level.decode_tps) == pytest.approx(
+        (32 * batching.TOKEN_S, batching.STEP_S + 32 * batching.STEP_S_PER_CALL), rel=1e-4
+    )
 
 
 async def test_a_server_without_a_cache_does_its_whole_prompt_again():

@@ -1,6 +1,7 @@
 import math
 import random
-from datetime import timedelta
+import statistics
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import msgspec
@@ -10,8 +11,11 @@ from fleetmeter_core.capacity.simulation import Agents, Arrivals, SimulatedCall,
 from fleetmeter_core.capacity.sizer import Sizer, Target, Workload
 from fleetmeter_core.events.capacity import Level, Profile, RetryTrial
 from fleetmeter_warehouse.reports.ranges import BadParameter
+from tests.capacity import batching
+from tests.capacity.batching import Clients
 from tests.capacity.reports import sized
 from tests.support.books import Books, call, price, timing, utc
+from tests.support.samples import gpu_sample, server_sample
 
 START = utc("2026-12-01T10:00:00")
 # On the profile below: one second of prompt, and four of reply.
@@ -19,8 +23,8 @@ STEP = SimulatedCall(prompt_tokens=1000, cached_tokens=0, output_tokens=201)
 STEPS = {"prompt_tokens": 1000, "output_tokens": 201, "retry_rate": 0}
 
 
-def profile(*, slots=4, batching=True, **fields):
-    shares = {count: 1 if batching else 1 / count for count in (1, slots)}
+def profile(*, slots=4, batches=True, **fields):
+    shares = {count: 1 if batches else 1 / count for count in (1, slots)}
     levels = (
         Level(concurrency=count, prompt_tps=1000 * share, decode_tps=50 * share) for count, share in shares.items()
     )
@@ -44,7 +48,7 @@ def test_the_queue_matches_erlangs_formula():
         pytest.param(profile(), Agents(4, 0), 0.8, 1, 5, id="perfect batching"),
         pytest.param(profile(), Agents(4, 5), 0.4, 1, 5, id="agents that think"),
         pytest.param(profile(), Agents(8, 0), 0.8, 6, 10, id="twice as many as slots"),
-        pytest.param(profile(batching=False), Agents(4, 0), 0.2, 4, 20, id="no gain from batching"),
+        pytest.param(profile(batches=False), Agents(4, 0), 0.2, 4, 20, id="no gain from batching"),
         pytest.param(profile(prompt_drag=0.002), Agents(1, 0), 1 / 6, 2, 6, id="context slows the prompt"),
         pytest.param(profile(decode_drag=1 / 1100), Agents(1, 0), 1 / 9, 1, 9, id="context slows the reply"),
     ],
@@ -78,7 +82,7 @@ def books(tmp_path_factory):
     """A profile of smol, and an hour of calls to coder, one every two seconds, on a node that runs three at once."""
     books = Books(tmp_path_factory.mktemp("sizing"))
     events = [
-        msgspec.to_builtins(profile(hardware="A10", batching=False)),
+        msgspec.to_builtins(profile(hardware="A10", batches=False)),
         msgspec.to_builtins(profile(hardware="H200", node="gpu-9")),
         {"type": "node_cost", "node": "gpu-1", "per_gpu_hour": "2", "gpus": 2, "valid_from": "2020-01-01T00:00:00Z"},
         price(
@@ -154,3 +158,82 @@ def test_a_given_fleet_is_predicted_and_what_was_not_measured_is_said(books):
 def test_a_question_with_no_answer_says_why(books, question, message):
     with pytest.raises(BadParameter, match=message):
         sized(books, **question)
+
+
+# What a probe finds of the server in batching.py, with only the fields that format 1 stored.
+BATCHING_PROFILE = {
+    "type": "profile",
+    "model": "smol",
+    "node": "gpu-1",
+    "levels": [
+        {
+            "concurrency": count,
+            "prompt_tps": 1 / batching.TOKEN_S / count,
+            "decode_tps": 1 / (batching.STEP_S + count * batching.STEP_S_PER_CALL),
+        }
+        for count in (1, 2, 8, 32, 256)
+    ],
+    "prompt_tokens_max": 32_768,
+    "prompt_drag": batching.ATTENTION_S / batching.TOKEN_S,
+    "decode_drag": batching.CONTEXT_S / batching.STEP_S,
+    "prefill_stall": 0.88,
+}
+CODING_AGENTS = Clients(30, 3, 8000, 7168, 300, until_s=300)
+
+
+@pytest.fixture(scope="module")
+def batching_books(tmp_path_factory):
+    books = Books(tmp_path_factory.mktemp("batching"))
+    # A mix that is none of those to be predicted.
+    served = batching.serve(Clients(20, 2, 300, 0, 250), Clients(3, 4, 5000, 0, 40), Clients(6, 8, 12_000, 11_000, 400))
+    assert not books.store(BATCHING_PROFILE, *batching.recorded(served)).rejects
+    return books
+
+
+def sized_for(books, clients, **question):
+    sizes = {name: getattr(clients, name) for name in ("prompt_tokens", "cached_tokens", "output_tokens", "spread")}
+    return sized(books, agents=clients.count, think_s=clients.think_s, retry_rate=0, **sizes, **question)
+
+
+@pytest.mark.parametrize("speeds_from", ["profile", "calls"])
+@pytest.mark.parametrize(
+    ("clients", "kv_cache_tokens"),
+    [
+        pytest.param(CODING_AGENTS, 10**9, id="long cached contexts"),
+        pytest.param(CODING_AGENTS, 80_000, id="and room for only nine of them"),
+        pytest.param(Clients(50, 2, 600, 0, 200), 10**9, id="chat"),
+        pytest.param(Clients(12, 1, 6000, 0, 60, until_s=300), 10**9, id="long prompts"),
+    ],
+)
+def test_a_server_that_batches_runs_as_predicted(batching_books, clients, kv_cache_tokens, speeds_from):
+    steady = [
+        each for each in batching.serve(clients, kv_cache_tokens=kv_cache_tokens) if 30 < each.ended_s < clients.until_s
+    ]
+    quantiles = statistics.quantiles([1000 * (each.ended_s - each.sent_s) for each in steady], n=20)
+    question = {"nodes": 1, "slots": 256, "kv_cache_tokens": kv_cache_tokens, "speeds_from": speeds_from}
+    found = sized_for(batching_books, clients, **question)
+    assert found.calls_per_second == pytest.approx(len(steady) / (clients.until_s - 30), rel=0.1)
+    assert (found.latency_p50_ms, found.latency_p95_ms) == pytest.approx((quantiles[9], quantiles[18]), rel=0.2)
+    assert found.gpu_utilization > 0.9
+
+
+def test_thirty_coding_agents_keep_a_gpu_busy_and_take_over_five_seconds_a_call(batching_books):
+    found = sized_for(batching_books, CODING_AGENTS._replace(spread=0), nodes=1, slots=256)
+    assert (found.latency_p50_ms, found.gpu_utilization) == pytest.approx((5300, 1), rel=0.05)
+
+
+def test_the_sampled_kv_cache_and_cards_decide_how_many_to_buy(tmp_path):
+    books, now = Books(tmp_path), datetime.now(UTC) - timedelta(minutes=5)
+    books.store(msgspec.to_builtins(profile(node="gpu-1")))
+    question = {"agents": 4, "first_token_s": 1.5, "per_gpu_hour": Decimal(1), **STEPS}
+    assert (sized(books, **question).nodes, sized(books, **question).gpus) == (1, 1)
+
+    books.store(server_sample(now, kv_cache_tokens=2500), *(gpu_sample(now, gpu=gpu) for gpu in "abcd"))
+    found = sized(books, **question)
+    assert (found.kv_cache_tokens, found.nodes, found.gpus) == (2500, 2, 8)
+    with pytest.raises(BadParameter, match="calls reach 1,201 tokens, and a node's KV cache holds 1,000"):
+        sized(books, kv_cache_tokens=1000, **question)
+
+    books.store({"type": "server_gpus", "node": "gpu-1", "model": "smol", "gpus": "0.75", "valid_from": now})
+    found = sized(books, **question)
+    assert (found.nodes, found.gpus, found.monthly_cost) == (2, 2, Decimal("1.5") * 730)

@@ -8,6 +8,7 @@ in the seconds that it would take alone, and a reply in steps.
 import heapq
 import itertools
 import math
+import random
 import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,8 @@ from fleetmeter_core.work import Work, decode_seconds, prompt_seconds, work_of
 ABANDONED_AT_SHARE = 0.8
 # The first calls meet an empty fleet, so they are left out of the figures.
 WARM_UP_SHARE = 0.25
+# Pauses range this share either way. With equal ones, agents would fall into step, which real ones do not.
+PAUSE_SPREAD = 0.5
 
 
 class SimulatedCall(NamedTuple):
@@ -44,7 +47,7 @@ class SimulatedCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Agents:
-    """Each sends its next request `think_s` after its last reply."""
+    """Each sends its next request about `think_s` after its last reply."""
 
     count: int
     think_s: float
@@ -173,6 +176,7 @@ class _Fleet:
         self._arrivals_s = list(self._first_arrivals_s())
         self._rates = profile.rates
         self._paces = cache(self._paces_for)
+        self._luck = random.Random(0)
         self._order = itertools.count()
         self._now_s = self._slot_s = self._busy_s = 0.0
         self._sent = self._ended = self._output_tokens = 0
@@ -289,7 +293,8 @@ class _Fleet:
         if call.counted:
             self._times_s.append((call.queued_s, call.first_token_s, self._now_s - call.arrived_s))
         if isinstance(self._source, Agents):
-            heapq.heappush(self._arrivals_s, self._now_s + self._source.think_s)
+            pause_s = self._source.think_s * self._luck.uniform(1 - PAUSE_SPREAD, 1 + PAUSE_SPREAD)
+            heapq.heappush(self._arrivals_s, self._now_s + pause_s)
 
     def _enter(self, phase: _Phase, call: _Call, work: float) -> None:
         heapq.heappush(phase.calls, (phase.done + work, next(self._order), call))

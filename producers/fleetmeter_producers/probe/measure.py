@@ -29,6 +29,8 @@ TRIES_MAX = 3
 WORDS_MIN = 16
 # Servers take a slower path for a shorter prompt: llama.cpp on a CPU runs at half its speed under 64 tokens.
 LEVEL_WORDS_MIN = 80
+# More prompts at once would each be so short that they measured only what a call costs whatever its size.
+TIMED_PROMPTS_MAX = 16
 REPLY_TOKENS_MIN = 12
 REPLY_TOKENS_MAX = 512
 # For a server that does not say.
@@ -54,7 +56,7 @@ class Probe:
         self._levels: dict[int, Trial] = {}
         self._long: Trial | None = None
         self._kv_cache_tokens: int | None = None
-        self._stall = self._overhead_s = 0.0
+        self._stall = self._prompt_total_tps = self._overhead_s = 0.0
         self._prompt_tokens_max = 0
         self._retry: RetryTrial | None = None
 
@@ -167,7 +169,12 @@ class Probe:
         first_end = min(reply.meter.last_output_at for reply in replies)
         running = [reply for reply in replies if reply.meter.first_output_at < first_end] or replies[:1]
         if len(running) > max(self._levels, default=0):
-            trial = Trial(_cold_work(running[0]), tokens / seconds / len(running), _decode_tps(running))
+            if count <= TIMED_PROMPTS_MAX:
+                self._prompt_total_tps = tokens / seconds
+            # The replies that began first stood still while the server took in the other calls.
+            latest = sorted(running, key=lambda reply: (bool(reply.decode_tps), reply.meter.first_output_at))
+            decode_tps = _decode_tps(latest[-max(len(latest) // 8, 2) :])
+            trial = Trial(_cold_work(running[0]), self._prompt_total_tps / len(running), decode_tps)
             self._levels[len(running)] = trial
             self._decode_guess_tps = trial.decode_tps * len(running)
             self._prompt_tokens_max = max(self._prompt_tokens_max, running[0].prompt_tokens)

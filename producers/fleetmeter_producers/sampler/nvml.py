@@ -7,11 +7,11 @@ from typing import Any
 import pynvml
 
 from fleetmeter_producers.sampler.gpus import gpu_reading
-from fleetmeter_producers.sampler.windows import Reading
+from fleetmeter_producers.sampler.windows import Read, Reading
 
 
 @contextlib.contextmanager
-def nvml() -> Iterator[Callable[[], list[Reading]]]:
+def nvml() -> Iterator[Read]:
     """A function that reads every card. It gives nothing for as long as there is no driver."""
     started = False
 

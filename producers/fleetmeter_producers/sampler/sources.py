@@ -18,8 +18,9 @@ from fleetmeter_producers.sampler.dcgm import read_dcgm
 from fleetmeter_producers.sampler.gpus import gpu_figures
 from fleetmeter_producers.sampler.nvml import nvml
 from fleetmeter_producers.sampler.servers import read_server, server_figures
-from fleetmeter_producers.sampler.windows import Reading, Window
+from fleetmeter_producers.sampler.windows import Read, Window
 
+NVML = "nvml"
 # NVML's utilization is that of the last second at most, so a longer pause would miss work.
 NVML_PERIOD_S = 1
 SCRAPE_PERIOD_S = 5
@@ -40,7 +41,7 @@ class Source:
     target: object
     period_s: float
     interval_s: float
-    open: Callable[[], AbstractContextManager[Callable[[], list[Reading]]]] = field(compare=False)
+    open: Callable[[], AbstractContextManager[Read]] = field(compare=False)
     # How the log names it if it gives nothing. Only one that the user asked for is worth a line.
     named_as: str | None = None
 
@@ -61,7 +62,7 @@ def sources(settings: Settings) -> list[Source]:
     scraped = partial(Source, period_s=min(SCRAPE_PERIOD_S, interval_s), interval_s=interval_s)
     local = [upstream for upstream in settings.upstream if upstream.is_local]
     found = [
-        scraped(each.node or settings.node, ServerSample, each, open=partial(nullcontext, partial(read_server, each)))
+        scraped(each.node or settings.node, ServerSample, each, open=_stateless(partial(read_server, each)))
         for each in local
     ]
     own_node = node_of_own_cards(settings, is_this_machine)
@@ -69,12 +70,14 @@ def sources(settings: Settings) -> list[Source]:
         url, host = exporter.url, urlsplit(exporter.url).hostname or ""
         beside = own_node if is_loopback(host) else next((each.node for each in local if each.host == host), None)
         node, read = exporter.node or beside or settings.node, partial(read_dcgm, url)
-        found.append(
-            scraped(node, GpuSample, url, open=partial(nullcontext, read), named_as=f"The DCGM exporter {url}")
-        )
+        found.append(scraped(node, GpuSample, url, open=_stateless(read), named_as=f"The DCGM exporter {url}"))
     if own_node and not any(source.event is GpuSample and source.node == own_node for source in found):
-        found.append(Source(own_node, GpuSample, "nvml", min(NVML_PERIOD_S, interval_s), interval_s, nvml))
+        found.append(Source(own_node, GpuSample, NVML, min(NVML_PERIOD_S, interval_s), interval_s, nvml))
     return found
+
+
+def _stateless(read: Read) -> Callable[[], AbstractContextManager[Read]]:
+    return lambda: nullcontext(read)
 
 
 def node_of_own_cards(settings: Settings, is_here: Callable[[str], bool]) -> str | None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.fields import encode_lines
 from fleetmeter_core.settings import Settings
-from fleetmeter_producers.sampler.sources import Source, sources
-from fleetmeter_producers.sampler.windows import Reading, Series, Window
+from fleetmeter_producers.sampler.sources import NVML, Source, sources
+from fleetmeter_producers.sampler.windows import Read, Reading, Series, Window
 from fleetmeter_transport.spool import SpoolWriter
 
 SETTINGS_PERIOD_S = 1
@@ -96,9 +96,12 @@ class _Poller:
             self._poll(read)
             while not self.stop.wait(self._backoff_s + period_s - time.time() % period_s):
                 self._poll(read)
+            if self._source.target == NVML:
+                # The driver answers at once, so the last second's energy need not be lost.
+                self._poll(read)
         self._write(window for series in self._series.values() for window in series.close())
 
-    def _poll(self, read: Callable[[], list[Reading]]) -> None:
+    def _poll(self, read: Read) -> None:
         source = self._source
         try:
             readings = read()

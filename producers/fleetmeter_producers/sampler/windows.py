@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 # Each sample costs the worker a commit, so while nothing works a window lasts this long.
@@ -20,6 +20,10 @@ class Reading:
     working: bool
     gauges: Mapping[str, float]
     counters: Mapping[str, float] = field(default_factory=dict)
+
+
+# Reads all the GPUs or models of one source. Raises OSError if it is down.
+Read = Callable[[], list[Reading]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,12 @@ class Series:
         # Each counter's last value, which outlasts a reading that lacks it.
         self._counters = dict(first.counters)
         self._begin()
+
+    def _begin(self) -> None:
+        self._start_s, self._working = self._last_s, False
+        self._sums = defaultdict[str, float](float)
+        self._seconds = defaultdict[str, float](float)
+        self._increases = defaultdict[str, float](float)
 
     def add(self, reading: Reading, now_s: float, interval_s: float) -> Iterator[Window]:
         """Yield the windows that are now complete."""
@@ -75,9 +85,3 @@ class Series:
             means = {name: total / self._seconds[name] for name, total in self._sums.items()}
             yield Window(self._last.names, self._start_s, self._last_s, means, dict(self._increases))
         self._begin()
-
-    def _begin(self) -> None:
-        self._start_s, self._working = self._last_s, False
-        self._sums = defaultdict[str, float](float)
-        self._seconds = defaultdict[str, float](float)
-        self._increases = defaultdict[str, float](float)

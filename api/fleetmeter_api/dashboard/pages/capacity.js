@@ -8,6 +8,10 @@ import { colorsOf, lineSeries } from "../series.js";
 import { CALLS_ELSEWHERE } from "./shared.js";
 
 const TONES = {
+  failing: "bad",
+  throttled: "bad",
+  short_of_kv_cache: "bad",
+  slower_than_identical: "bad",
   too_small: "bad",
   oversubscribed: "bad",
   regressed: "bad",
@@ -27,7 +31,7 @@ const SIZING = {
   per_gpu_hour: ["Price per GPU-hour", "the node's"],
 };
 
-const verdict = (name) => badge(format.words(name), TONES[name]);
+const verdict = (name) => badge(format.words(name).replace("kv", "KV"), TONES[name]);
 
 async function verdicts(view) {
   const rows = await view.rows("diagnosis");
@@ -155,6 +159,13 @@ async function sizing(view) {
     ),
     tiles(
       ["Nodes", format.count(plan.nodes), between(plan.nodes_low, plan.nodes_high, format.count)],
+      [
+        "Cards",
+        format.count(plan.gpus),
+        [between(plan.gpus_low, plan.gpus_high, format.count), `working ${format.percent(plan.gpu_utilization)}`]
+          .filter(Boolean)
+          .join("; "),
+      ],
       ["Slots per node", format.count(plan.slots), `${format.percent(plan.utilization)} in use`],
       [
         "First token, p95",

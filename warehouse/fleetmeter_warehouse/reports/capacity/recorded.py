@@ -128,7 +128,7 @@ class Recorded:
 
 
 def _describes(server: FittedServer, levels: list[dict[str, Any]]) -> bool:
-    """It does not where calls share no steps, or where the ledger has only some of them."""
+    """It does not where the ledger has only some of the calls, or where many of them wait inside the server."""
     if not (server.rates.steps and server.rates.prompt):
         return False
     errors = [
@@ -137,7 +137,7 @@ def _describes(server: FittedServer, levels: list[dict[str, Any]]) -> bool:
         )
         for level in levels
     ]
-    return bool(np.average(np.abs(errors), weights=[level["calls"] for level in levels]) <= FIT_ERROR_MAX)
+    return bool(abs(np.average(errors, weights=[level["calls"] for level in levels])) <= FIT_ERROR_MAX)
 
 
 def _by_work(measured: Profile, server: FittedServer) -> Profile:

@@ -196,7 +196,7 @@ class _Study:
         if question.agents:
             source = Agents(question.agents, question.think_s or 0)
             self._assumptions.append(
-                f"{source.count:,} agents work around the clock, and pause {source.think_s:g} s between calls."
+                f"{source.count:,} agents work around the clock, and pause about {source.think_s:g} s between calls."
             )
         elif peak:
             growth = question.growth or 1
