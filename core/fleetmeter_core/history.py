@@ -1,4 +1,4 @@
-"""Which of the control events about one subject holds: now, or for prices and node costs at a given time."""
+"""Which of the control events about one subject holds: now, or for prices and nodes' records at a given time."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -8,11 +8,11 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from fleetmeter_core.events.control import ControlEvent
-from fleetmeter_core.events.finance import NodeCost
+from fleetmeter_core.events.finance import NodeCost, ServerGpus
 from fleetmeter_core.events.prices import Price
 
 Control = TypeVar("Control", bound=ControlEvent)
-Dated = TypeVar("Dated", Price, NodeCost)
+Dated = TypeVar("Dated", Price, NodeCost, ServerGpus)
 Subject = tuple[Any, ...]
 
 
@@ -44,14 +44,14 @@ def record_at(timeline: Sequence[Dated], at: datetime) -> Dated | None:
     return record if until is None or at < until else None
 
 
-def began_when_made(record: Price | NodeCost) -> bool:
+def began_when_made(record: Price | NodeCost | ServerGpus) -> bool:
     """Whether it was to hold at once. If it still lies ahead, its maker's clock was fast, and nobody scheduled it."""
     return record.valid_from <= record.when
 
 
 def replaced_by(event: ControlEvent, earlier: Sequence[Any]) -> ControlEvent | None:
     """What held before the event, among the earlier ones of its type and subject."""
-    if isinstance(event, Price | NodeCost):
+    if isinstance(event, Price | NodeCost | ServerGpus):
         return record_at(timelines(earlier).get(event.subject, []), event.valid_from)
     return latest(earlier).get(event.subject)
 

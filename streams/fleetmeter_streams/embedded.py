@@ -25,14 +25,15 @@ def run_embedded(step: Step, logs: Logs, stop: threading.Event) -> None:
             stop.wait(started + ROUND_S - time.monotonic())
     # One batch, so that stopping is quick: a longer backlog is safe in the spool until the next start.
     _read_batch(step, logs())
-    step.publish()
+    step.finish()
 
 
 def drain(step: Step, logs: Logs) -> None:
     """Store all that the logs hold now."""
     while _read_batch(step, logs()):
         step.tend()
-    step.publish()
+    while step.finish():
+        pass
 
 
 def _read_batch(step: Step, logs: Sequence[Log]) -> bool:

@@ -81,7 +81,7 @@ def _next_compactions(snapshot: Snapshot, *, now_ms: int) -> list[list[DataFile]
     compactions: list[list[DataFile]] = []
     rows = 0
     for kind in all_kinds().values():
-        if not kind.is_summary:
+        if not (kind.is_summary or kind.is_derived):
             days = by_day(snapshot.files(kind.name)).values()
             for compaction in (compaction for files in days for compaction in compactions_due(files, now_ms=now_ms)):
                 compactions.append(compaction)

@@ -14,6 +14,7 @@ import pyarrow as pa
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
 from fleetmeter_streams.commit import StalePosition
+from fleetmeter_streams.gpu_split import refresh_split
 from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.notices import Notices
 from fleetmeter_streams.pipeline import Pipeline, Result, Sender
@@ -33,6 +34,7 @@ _BACKLOG_BYTES = BATCH_BYTES_MAX // 8
 _BACKLOG_MEMORY_S = 3
 _FREED_PAGES_KEPT_MS = 10_000
 _CATALOG_INTERVAL_IN_BACKLOG_S = 10
+_SPLIT_CHECK_INTERVAL_S = 5
 
 
 class Step:
@@ -52,7 +54,7 @@ class Step:
         self._catalog = Catalog(self.ledger)
         self._maintenance = Maintenance(self.ledger)
         self._notices = Notices()
-        self._backlog_until = 0.0
+        self._backlog_until = self._split_due_at = 0.0
         self._published_at = time.monotonic()
 
     def apply(self, chunks: Sequence[Chunk]) -> Result:
@@ -83,7 +85,11 @@ class Step:
 
     def tend(self) -> bool:
         """Do a piece of the maintenance that is due, and say whether there was any."""
-        worked = self._maintenance.work(urgent_only=time.monotonic() < self._backlog_until)
+        in_backlog = time.monotonic() < self._backlog_until
+        worked = self._maintenance.work(urgent_only=in_backlog)
+        if not (worked or in_backlog) and time.monotonic() >= self._split_due_at:
+            worked = refresh_split(self.ledger)
+            self._split_due_at = time.monotonic() + _SPLIT_CHECK_INTERVAL_S * (not worked)
         self._publish_if_due()
         return worked
 
@@ -92,11 +98,18 @@ class Step:
         self._catalog.publish()
         self._published_at = time.monotonic()
 
-    def settle(self) -> None:
-        """Do all that a backlog put off."""
-        self._backlog_until = 0
-        while self.tend():
+    def finish(self) -> bool:
+        """Before a stop: bring the split of a few days and fleetmeter.duckdb up to date. Say if more may be left."""
+        worked = refresh_split(self.ledger, at_once=True)
+        self.publish()
+        return worked
+
+    def settle(self, *, split: bool = True) -> None:
+        """Do all that a backlog put off. Without `split`, the split of GPU time stays as far behind as it is."""
+        while self._maintenance.work() or (split and refresh_split(self.ledger, at_once=True)):
             pass
+        self._backlog_until = 0
+        self.publish()
 
     def _publish_if_due(self) -> None:
         now = time.monotonic()

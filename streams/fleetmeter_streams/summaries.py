@@ -8,7 +8,7 @@ import pyarrow as pa
 from fleetmeter_streams.speed import fold_speed
 from fleetmeter_warehouse.kinds import call, node_speed, summary_kinds
 from fleetmeter_warehouse.ledger import DataFile
-from fleetmeter_warehouse.ledger.files import FileStore, new_name, split_by_day
+from fleetmeter_warehouse.ledger.files import FileStore, longest_call_s, new_name, split_by_day
 from fleetmeter_warehouse.schema import Kind
 
 
@@ -21,7 +21,7 @@ def summarizers(*, compacted: bool) -> dict[Kind, Callable[[pa.Table], pa.Table]
 def write_day(
     store: FileStore, day: date, calls: pa.Table, summaries: Mapping[Kind, pa.Table], *, compacted: bool = False
 ) -> list[DataFile]:
-    name = new_name(compacted=compacted)
+    name = new_name(compacted=compacted, note=str(longest_call_s(calls)))
     return [store.write_file(kind, day, name, rows) for kind, rows in {call.KIND: calls, **summaries}.items()]
 
 

@@ -12,13 +12,15 @@ import pyarrow.compute as pc
 
 from fleetmeter_core.events.registry import EVENT_KINDS
 from fleetmeter_core.records import Log
+from fleetmeter_core.times import to_microseconds
 from fleetmeter_streams.deduplicate import is_voided
 from fleetmeter_streams.price import costs
 from fleetmeter_streams.restate import FILES_AT_ONCE, Rules
 from fleetmeter_streams.step import GAP_REASON
 from fleetmeter_streams.summaries import summarizers
 from fleetmeter_warehouse.columns import differ, integers
-from fleetmeter_warehouse.kinds import summary_kinds
+from fleetmeter_warehouse.gpu.stored import costed_days
+from fleetmeter_warehouse.kinds import gpu_split, summary_kinds
 from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.schema import Kind
 from fleetmeter_warehouse.sql import identifier, open_duckdb, scan
@@ -40,6 +42,7 @@ def differences(snapshot: Snapshot, since: datetime | None = None) -> Iterator[s
         yield f"{file.path} sums up calls that the ledger does not hold. {_REBUILD}"
     if all_readable:
         yield from _repeats(snapshot, since)
+        yield from _wrong_split(snapshot, since)
     yield from _recorded_gaps(snapshot, since)
 
 
@@ -85,22 +88,38 @@ def _wrong_summary(snapshot: Snapshot, file: DataFile, kind: Kind, due: pa.Table
     summary = snapshot.summary(file, kind.name)
     if summary is None:
         yield f"{file.day}: {file.rows:,} calls are missing from {kind.name}. {_REBUILD}"
-        return
+    else:
+        yield from _wrong_rows(snapshot, summary, kind, due)
+
+
+def _wrong_split(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:
+    """A file that is known to be stale is no fault: no report uses it, and a worker replaces it."""
+    stored = by_day(snapshot.files("gpu_split"))
+    for day in costed_days(snapshot, to_microseconds(since) if since else 0):
+        for stretch in (day, *day.hours()):
+            if file := stretch.file_among(stored.get(day.day, [])):
+                yield from _wrong_rows(snapshot, file, gpu_split.KIND, stretch.table())
+
+
+def _wrong_rows(snapshot: Snapshot, file: DataFile, kind: Kind, due: pa.Table) -> Iterator[str]:
     try:
-        stored = snapshot.store.read(summary).cast(kind.schema)
+        stored = snapshot.store.read(file).cast(kind.schema)
     except (OSError, pa.ArrowException) as error:
-        yield f"{summary.path} cannot be read: {error}. {_REBUILD}"
+        yield f"{file.path} cannot be read: {error}. {_REBUILD}"
         return
     due = due.select(kind.schema.names).cast(kind.schema)
     if len(stored) != len(due):
         yield f"{file.day}: {kind.name} has {len(stored):,} rows where the calls give {len(due):,}. {_REBUILD}"
-    elif name := next((name for name in due.column_names if not _same(stored[name], due[name])), None):
+    elif name := next((name for name in due.column_names if not _same(name, stored[name], due[name])), None):
         numeric = any(test(due[name].type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
         sums = f": {pc.sum(stored[name])} against {pc.sum(due[name])}" if numeric else ""
         yield f"{file.day}: {kind.name}.{name} differs from the calls{sums}. {_REBUILD}"
 
 
-def _same(stored: pa.ChunkedArray, due: pa.ChunkedArray) -> bool:
+def _same(name: str, stored: pa.ChunkedArray, due: pa.ChunkedArray) -> bool:
+    # Another machine's arithmetic may give a share other last digits. Those are no fault.
+    if name.endswith("picoseconds"):
+        return bool(np.allclose(stored.to_numpy(), due.to_numpy(), rtol=1e-6, atol=1000, equal_nan=True))
     if pa.types.is_floating(due.type):
         return bool(np.allclose(stored.to_numpy(), due.to_numpy(), rtol=1e-9, atol=0, equal_nan=True))
     return bool(stored.equals(due))

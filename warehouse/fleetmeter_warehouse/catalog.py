@@ -23,9 +23,13 @@ from pathlib import Path
 import duckdb
 
 from fleetmeter_core.events.registry import EVENT_KINDS
+from fleetmeter_warehouse.columns import DAY_US
+from fleetmeter_warehouse.gpu.layout import cost_periods, overlaps
+from fleetmeter_warehouse.gpu.stored import Split
 from fleetmeter_warehouse.kinds import all_kinds, schema_id
-from fleetmeter_warehouse.ledger import Ledger, Snapshot
-from fleetmeter_warehouse.sql import literal, open_duckdb, render
+from fleetmeter_warehouse.ledger import Ledger, Snapshot, by_day
+from fleetmeter_warehouse.ledger.files import day_bounds_us
+from fleetmeter_warehouse.sql import UNSTORED_SPLIT, label_parts, literal, open_duckdb, render, split_sql, view_parts
 
 CATALOG_NAME = "fleetmeter.duckdb"
 _PUBLISH_ATTEMPTS = 5
@@ -55,7 +59,9 @@ def views() -> dict[str, View]:
     return {name: _parse_view(name, source) for name, source in sorted(sources.items())}
 
 
-def view_sql(name: str, snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None) -> str:
+def view_sql(
+    name: str, snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None, **parts: str
+) -> str:
     """A view as a subquery, over only the files that may hold rows of the range."""
     query = render(
         views()[name].template,
@@ -68,6 +74,8 @@ def view_sql(name: str, snapshot: Snapshot, since: datetime | None = None, until
         version=str(snapshot.version),
         committed_at=literal(snapshot.committed_at.isoformat()),
         stamp=literal(_stamp(snapshot)),
+        **label_parts(()),
+        **parts,
     )
     return f"({query}\n)"
 
@@ -75,7 +83,10 @@ def view_sql(name: str, snapshot: Snapshot, since: datetime | None = None, until
 def connect(snapshot: Snapshot) -> duckdb.DuckDBPyConnection:
     """An in-memory database with the views. It sees this snapshot for as long as it is open."""
     connection = open_duckdb(snapshot.store.storage)
-    _create_views(connection, snapshot)
+    split = Split(snapshot)
+    if not split.is_stored:
+        connection.from_arrow(split).create_view(UNSTORED_SPLIT)
+    _create_views(connection, snapshot, gpu_split=split_sql(snapshot, split), unsplit_days="[]")
     return connection
 
 
@@ -114,7 +125,7 @@ class Catalog:
             try:
                 # The old storage version lets DuckDB 1.x open the file. A draft needs no log to recover from.
                 with self._attached(path, "STORAGE_VERSION 'v1.0.0', RECOVERY_MODE 'no_wal_writes'") as connection:
-                    _create_views(connection, snapshot)
+                    _create_views(connection, snapshot, unsplit_days=str(_unsplit_days(snapshot)))
                     connection.execute("CHECKPOINT")
             except (duckdb.IOException, duckdb.FatalException) as error:
                 raise OSError(f"Cannot write {self.path}: {error}") from error
@@ -151,10 +162,18 @@ def remove_abandoned_drafts(data_dir: Path) -> None:
                 draft.unlink()
 
 
-def _create_views(connection: duckdb.DuckDBPyConnection, snapshot: Snapshot) -> None:
+def _unsplit_days(snapshot: Snapshot) -> list[int]:
+    """Counted from 1970. Plain DuckDB cannot split them itself, and would show them as idle."""
+    days = by_day(snapshot.files("call")).keys() - by_day(snapshot.files("gpu_split")).keys()
+    starts_us = (day_bounds_us(day)[0] for day in sorted(days))
+    costed = cost_periods(snapshot)
+    return [at_us // DAY_US for at_us in starts_us if overlaps(costed, at_us, at_us + DAY_US)]
+
+
+def _create_views(connection: duckdb.DuckDBPyConnection, snapshot: Snapshot, **parts: str) -> None:
     connection.begin()
     for view in views().values():
-        connection.execute(f"CREATE VIEW {view.name} AS {view_sql(view.name, snapshot)}")
+        connection.execute(f"CREATE VIEW {view.name} AS {view_sql(view.name, snapshot, None, None, **parts)}")
         if view.name not in _comment_statements:
             _comment_statements[view.name] = _comments(view, connection.table(view.name).columns)
         connection.execute(_comment_statements[view.name])
@@ -171,12 +190,17 @@ def _comments(view: View, columns: list[str]) -> str:
 
 def _parse_view(name: str, source: str) -> View:
     comments: dict[str, str] = {}
-    for kind in reversed([kind for kind in re.findall(r"\{(\w+)\}", source) if kind in all_kinds()]):
+    for kind in reversed([kind for kind in _placeholders(source) if kind in all_kinds()]):
         comments |= {
             field.name: field.metadata[b"comment"].decode() for field in all_kinds()[kind].schema if field.metadata
         }
     comments |= dict(re.findall(r"^-- (\w+): (.+)$", source, re.MULTILINE))
     return View(name, source, source.partition("\n")[0].removeprefix("-- "), comments)
+
+
+def _placeholders(source: str) -> Iterator[str]:
+    for name in re.findall(r"\{(\w+)\}", source):
+        yield from _placeholders(view_parts()[name]) if name in view_parts() else [name]
 
 
 def _stamp(snapshot: Snapshot) -> str:
@@ -188,7 +212,7 @@ def _stamp(snapshot: Snapshot) -> str:
 @cache
 def _definitions_id() -> str:
     """It changes when an upgrade changes a view or a column."""
-    return f"{zlib.crc32(repr((schema_id(), views())).encode()):08x}"
+    return f"{zlib.crc32(repr((schema_id(), views(), view_parts())).encode()):08x}"
 
 
 def _identity(path: Path) -> Identity | None:

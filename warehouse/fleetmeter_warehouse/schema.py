@@ -36,6 +36,8 @@ class Kind:
     # Each file of calls may have a file of this kind with the same name, which sums it up. The two are added and
     # removed in one commit, so they can never disagree.
     is_summary: bool = False
+    # It is made anew from other rows when those change, and is never compacted.
+    is_derived: bool = False
     # Makes the summary of a compacted file, with its rows in a fixed order.
     summarize: Callable[[pa.Table], pa.Table] | None = None
     rows_per_group: int = 65_536

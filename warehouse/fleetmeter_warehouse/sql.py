@@ -10,15 +10,20 @@ from importlib.resources import files as package_files
 import duckdb
 import msgspec
 
-from fleetmeter_core.dimensions import tag_name
+from fleetmeter_core.dimensions import DIMENSIONS, tag_name
 from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import UNSERVED_OUTCOMES
 from fleetmeter_core.history import periods, timelines
-from fleetmeter_core.price_book import to_picos
+from fleetmeter_core.price_book import MILLION
+from fleetmeter_warehouse.gpu.stored import Split
 from fleetmeter_warehouse.kinds import all_kinds, schema_id
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.ledger.storage import S3Storage, Storage
+from fleetmeter_warehouse.rollups import HOUR_US
+
+# The name under which DuckDB knows a `Split`.
+UNSTORED_SPLIT = "unstored_gpu_split"
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -72,13 +77,28 @@ def scan(snapshot: Snapshot, kind: str, files: Sequence[DataFile]) -> str:
     return f"({' UNION ALL '.join(selects)})"
 
 
+def split_sql(snapshot: Snapshot, split: Split) -> str:
+    """Like `scan`, for the split of GPU time. DuckDB must know `split` as UNSTORED_SPLIT."""
+    rows = scan(snapshot, "gpu_split", split.files)
+    if split.skipped_hours_us:
+        hours = ", ".join(str(hour_us // HOUR_US) for hour_us in split.skipped_hours_us)
+        rows = f"(FROM {rows} WHERE (epoch_us(ran_until) - 1) // {HOUR_US} NOT IN ({hours}))"
+    return rows if split.is_stored else f"(FROM {rows} UNION ALL FROM {UNSTORED_SPLIT})"
+
+
+def label_parts(dimensions: Sequence[str]) -> dict[str, str]:
+    """SQL that selects these dimensions as `label_0` and so on, since it would take `tag.Env` for `tag.env`."""
+    names = [f"label_{number}" for number in range(len(dimensions))]
+    selected = (f"{dimension_sql(dimension)} AS {name}, " for dimension, name in zip(dimensions, names, strict=True))
+    return {"labels": "".join(selected), "label_names": "".join(f"{name}, " for name in names)}
+
+
 def render(
     template: str, snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None, /, **parts: str
 ) -> str:
     """Replace each `{name}` with the SQL in `parts` or `_RULES`, the rows of that kind, or `views/parts/name.sql`.
 
-    `{loose_call}` is the calls that are not compacted yet. The range only leaves out whole files, so the template must
-    still filter by time.
+    The range only leaves out whole files, so the template must still filter by time.
     """
 
     def replacement(match: re.Match[str]) -> str:
@@ -87,10 +107,8 @@ def render(
             return parts[name]
         if name in _RULES:
             return _RULES[name](snapshot)
-        if name == "loose_call":
-            return scan(snapshot, "call", [file for file in snapshot.files("call", since, until) if not file.compacted])
         if name not in all_kinds():
-            return render(view_part(name), snapshot, since, until, **parts)
+            return render(view_parts()[name], snapshot, since, until, **parts)
         dated = all_kinds()[name].time_column is not None
         return scan(snapshot, name, snapshot.files(name, since, until) if dated else snapshot.files(name))
 
@@ -98,8 +116,9 @@ def render(
 
 
 @cache
-def view_part(name: str) -> str:
-    return (package_files(__package__) / "views" / "parts" / f"{name}.sql").read_text("utf-8")
+def view_parts() -> dict[str, str]:
+    paths = sorted((package_files(__package__) / "views" / "parts").iterdir(), key=str)
+    return {path.name.removesuffix(".sql"): path.read_text("utf-8") for path in paths}
 
 
 def _columns_sql(kind: str, stored: Sequence[str]) -> str:
@@ -126,15 +145,16 @@ def _node_cost_periods(snapshot: Snapshot) -> str:
     rows = [
         {
             "node": cost.node,
-            "gpus": cost.gpus,
-            "picos_per_hour": str(cost.gpus * to_picos(cost.per_gpu_hour)),
+            "micro_gpus": round(cost.gpus * MILLION),
+            "picos_per_hour": str(cost.picos_per_hour),
+            "micros_per_month": None if cost.per_month is None else int(cost.per_month * MILLION),
             "valid_from": cost.valid_from,
             "valid_until": until,
         }
         for timeline in timelines(snapshot.controls(NodeCost)).values()
         for cost, until in periods(timeline)
     ]
-    types = {"node": "VARCHAR", "gpus": "BIGINT", "picos_per_hour": "HUGEINT"}
+    types = {"node": "VARCHAR", "micro_gpus": "BIGINT", "picos_per_hour": "HUGEINT", "micros_per_month": "BIGINT"}
     return _rows_sql(rows, **types, valid_from="TIMESTAMPTZ", valid_until="TIMESTAMPTZ")
 
 
@@ -147,6 +167,7 @@ def _rows_sql(rows: Sequence[object], **types: str) -> str:
 # Placeholders whose SQL comes from a rule in `fleetmeter_core`, so that the rule is written once.
 _RULES: dict[str, Callable[[Snapshot], str]] = {
     "served": lambda _: f"outcome NOT IN ({', '.join(map(literal, UNSERVED_OUTCOMES))})",
+    "dimensions": lambda _: ", ".join(map(identifier, DIMENSIONS)),
     "price_ends": _price_ends,
     "node_cost_periods": _node_cost_periods,
 }

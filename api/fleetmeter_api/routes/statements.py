@@ -22,9 +22,9 @@ from fleetmeter_api.rows import Dimensions
 from fleetmeter_core.dimensions import DIMENSION_LIST
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.selection import Selection, parse_by
-from fleetmeter_warehouse.reports.statements import gpu_cost
 from fleetmeter_warehouse.reports.statements.breakdown import break_down
 from fleetmeter_warehouse.reports.statements.exports import Format, export, file_name
+from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_report
 from fleetmeter_warehouse.reports.statements.rows import Idle
 from fleetmeter_warehouse.reports.statements.statement import statement
 
@@ -50,6 +50,22 @@ class GpuCostRow(Dimensions):  # type: ignore[misc]
     cost: Money = Field(description="Busy and idle together")
     tokens: int = Field(description="Input and output")
     cost_per_million_tokens: Money | None = Field(description="With idle time included")
+
+
+class GpuWorkRow(Dimensions):  # type: ignore[misc]
+    """It has the columns of `by`."""
+
+    day: date | None = None
+    calls: int
+    gpu_seconds: float = Field(description="The sum of the next three")
+    prompt_gpu_seconds: float
+    decode_gpu_seconds: float
+    equal_gpu_seconds: float = Field(description="Of calls with no token counts, or in a month closed under that rule")
+    equal_share_calls: int
+    ms_per_prompt_token: float | None = Field(description="For each one that the cache did not hold")
+    ns_per_prompt_token_pair: float | None = Field(description="For each such token and each token before it")
+    ms_per_step: float | None = Field(description="Shared among the replies that the step makes a token for")
+    us_per_context_token: float | None = Field(description="For each step and each token of a reply's context")
 
 
 class StatementRow(Dimensions):  # type: ignore[misc]
@@ -85,11 +101,21 @@ async def get_gpu_cost(
     period: Range,
     respond: Respond,
     filters: AnyFilters,
-    by: Annotated[str, Query(description=f"Any of day, {DIMENSION_LIST}")] = gpu_cost.DEFAULT_BY,
+    by: Annotated[str | None, Query(description=f"Any of day, {DIMENSION_LIST}. The default is node")] = None,
 ) -> Response:
     """Only time for which a node has a cost counts. Days are those of the billing zone."""
-    keys = parse_by(by, gpu_cost.GROUPS)
-    return await respond(lambda reader: gpu_cost.gpu_cost(reader, Selection(period, filters), keys), period)
+    return await respond(lambda reader: gpu_report(reader, Selection(period, filters), by), period)
+
+
+@router.get("/gpu-work", summary="The work behind each share of GPU cost", responses=documented(Rows[GpuWorkRow]))
+async def get_gpu_work(
+    period: Range,
+    respond: Respond,
+    filters: AnyFilters,
+    by: Annotated[str | None, Query(description="As for `/v1/gpu-cost`. The default is node,model,tenant")] = None,
+) -> Response:
+    """A rate is the mean of those that were fitted each hour, weighted by GPU-seconds."""
+    return await respond(lambda reader: gpu_report(reader, Selection(period, filters), by, explain=True), period)
 
 
 @router.get(

@@ -13,6 +13,7 @@ from fleetmeter_control.operations.publish_policy import put_in_force
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.fields import encode_lines
+from fleetmeter_core.events.finance import NodeCost, ServerGpus
 from fleetmeter_core.history import Control, replaced_by
 from fleetmeter_core.records import CONTROL_KEY, Record
 from fleetmeter_core.settings import Settings
@@ -50,6 +51,7 @@ class LedgerWriter:
         self.dry_run = dry_run
         self._step = Step(settings, dry_run=dry_run, any_billing=any_billing)
         self.ledger = self._step.ledger
+        self._sources_at_first = _split_sources(self.snapshot)
         self._settings, self._actor, self._reason = settings, actor, reason
 
     def __enter__(self) -> Self:
@@ -59,7 +61,7 @@ class LedgerWriter:
         if self.dry_run:
             return
         if failure is None:
-            self._step.settle()
+            self._step.settle(split=_split_sources(self.snapshot) != self._sources_at_first)
         # Also when nothing was stored, since an earlier run may have been killed between its commit and this.
         put_in_force(self._settings, self.snapshot)
 
@@ -112,6 +114,11 @@ def checked(event_type: type[Control], **fields: Any) -> Control:
         if found := _FIELD_IN_ERROR.fullmatch(str(error)):
             raise BadParameter(found[2], f"{found[1]}.") from None
         raise FleetmeterError(f"This cannot be recorded: {error}.") from None
+
+
+def _split_sources(snapshot: Snapshot) -> object:
+    """A change that leaves these alone, such as a new key, does not wait for GPU time to be split."""
+    return snapshot.files("call"), snapshot.controls(NodeCost), snapshot.controls(ServerGpus)
 
 
 def _publish(settings: KafkaSettings, records: Iterable[Record]) -> None:

@@ -57,11 +57,11 @@ class ControlEvent(Event, kw_only=True, omit_defaults=False, forbid_unknown_fiel
 _COMMON_FIELDS = frozenset(ControlEvent.__struct_fields__)
 
 
-def check_amount(name: str, amount: Decimal | None) -> None:
+def check_amount(name: str, amount: Decimal | None, places: int = MONEY_PLACES) -> None:
     """Raise ValueError unless the ledger can hold `amount` of money exactly."""
     if amount is None:
         return
     if not amount.is_finite() or not 0 <= amount < AMOUNT_MAX:
         raise ValueError(f"{name} must be 0 or more and below {AMOUNT_MAX:,}, not {amount}")
-    if amount != round(amount, MONEY_PLACES):
-        raise ValueError(f"{name} may have at most {MONEY_PLACES} decimal places, and {amount} has more")
+    if amount != round(amount, places):
+        raise ValueError(f"{name} may have at most {places} decimal places, and {amount} has more")

@@ -5,13 +5,16 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Meta
 
-from fleetmeter_core.events.control import ControlEvent, check_amount
+from fleetmeter_core.events.control import MONEY_PLACES, ControlEvent, check_amount
 from fleetmeter_core.events.fields import EARLIEST_TIME, GPUS_MAX, Name, Time
 from fleetmeter_core.times import time_zone
 
 # Above this, a day's picoseconds times the hourly picos would not fit in 128 bits.
 NODE_PER_HOUR_MAX = 10**9
 GPU_PLACES = 6
+HOURS_PER_MONTH = 730
+# With more, a month's picoseconds times its cost would not fit either.
+_MONTHLY_PLACES = 6
 
 Month = Annotated[str, Meta(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])\Z")]
 Currency = Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")]
@@ -39,23 +42,33 @@ class NodeCost(ControlEvent, tag="node_cost", kw_only=True):
     subject_fields = ("node",)
 
     node: Name
-    per_gpu_hour: Decimal
-    gpus: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    # One of the two. The second is for the whole node, and the same in each month however long that is.
+    per_gpu_hour: Decimal | None = None
+    per_month: Decimal | None = None
+    gpus: int | float = 1
     valid_from: Time
     valid_until: Time | None = None
 
     def __post_init__(self) -> None:
+        if (self.per_gpu_hour is None) == (self.per_month is None):
+            raise ValueError("a node's cost is either per_gpu_hour or per_month")
         check_amount("per_gpu_hour", self.per_gpu_hour)
+        check_amount("per_month", self.per_month, _MONTHLY_PLACES)
+        _check_gpus(self.gpus)
         if self.per_hour >= NODE_PER_HOUR_MAX:
             raise ValueError(f"a node must cost less than {NODE_PER_HOUR_MAX:,} an hour")
-        if self.valid_from < EARLIEST_TIME:
-            raise ValueError(f"a node's cost cannot start before {EARLIEST_TIME.year}")
-        if self.valid_until is not None and self.valid_until < self.valid_from:
-            raise ValueError("a node's cost cannot end before it starts")
+        _check_dates(self.valid_from, self.valid_until)
 
     @property
     def per_hour(self) -> Decimal:
-        return self.per_gpu_hour * self.gpus
+        """For a monthly cost, in a month of the mean length."""
+        if self.per_gpu_hour is None:
+            return round((self.per_month or Decimal(0)) / HOURS_PER_MONTH, MONEY_PLACES)
+        return self.per_gpu_hour * Decimal(str(self.gpus))
+
+    @property
+    def picos_per_hour(self) -> int:
+        return round(self.per_hour.scaleb(MONEY_PLACES))
 
 
 class ServerGpus(ControlEvent, tag="server_gpus", kw_only=True):
@@ -68,19 +81,21 @@ class ServerGpus(ControlEvent, tag="server_gpus", kw_only=True):
     upstream: Name | None = None
     # For a server that spans nodes: the node that its calls are recorded on, if that is another.
     head: Name | None = None
-    gpus: Decimal
+    gpus: int | float
     valid_from: Time
     valid_until: Time | None = None
 
     def __post_init__(self) -> None:
         if (self.model is None) == (self.upstream is None):
             raise ValueError("a server is named by either its model or its upstream")
+        if self.head == self.node:
+            raise ValueError("head is for another node than the record's own")
         _check_gpus(self.gpus)
         _check_dates(self.valid_from, self.valid_until)
 
 
-def _check_gpus(gpus: Decimal) -> None:
-    if not (gpus.is_finite() and 0 < gpus <= GPUS_MAX and gpus == round(gpus, GPU_PLACES)):
+def _check_gpus(gpus: float) -> None:
+    if not (0 < gpus <= GPUS_MAX and gpus == round(gpus, GPU_PLACES)):
         raise ValueError(f"gpus must be above 0 and at most {GPUS_MAX:,}, with up to {GPU_PLACES} decimal places")
 
 
@@ -154,6 +169,8 @@ class Closing(ControlEvent, tag="closing", kw_only=True):
     lines: tuple[Line, ...]
     # For each month that this brought up to date, a digest of what its figures were made from.
     digests: dict[Month, str]
+    # How busy GPU time is split in this month, also for its corrections. Format 1 knew only equal shares.
+    gpu_rule: Literal["equal", "work"] = "equal"
 
     def __post_init__(self) -> None:
         time_zone(self.timezone)

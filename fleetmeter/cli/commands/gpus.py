@@ -1,3 +1,4 @@
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import click
@@ -22,16 +23,25 @@ _TABLE_PLACES = {
     "idle_cost": 2,
     "cost": 2,
     "cost_per_million_tokens": 4,
+    **dict.fromkeys(("prompt_gpu_seconds", "decode_gpu_seconds", "equal_gpu_seconds"), 1),
+    **dict.fromkeys(("ms_per_prompt_token", "ns_per_prompt_token_pair", "ms_per_step", "us_per_context_token"), 3),
 }
+_EXPLANATION = """
+Busy time goes to the calls by the work that each caused, at rates that are fitted to each server's own calls each hour.
+A step makes one token for every running reply, and they share its time. Calls get an equal share instead where they
+have no token counts, or their month was closed under that rule."""
 
 
 @click.command("gpus")
-@click.option("--by", default="node", show_default=True, help=f"Any of day, {DIMENSION_LIST}.")
+@click.option("--by", help=f"Any of day, {DIMENSION_LIST}.  [default: node]")
+@click.option("--explain", is_flag=True, help="Show the work behind each tenant's share, and the fitted rates.")
 @format_option
 @with_settings
 @ranged_report
 @filter_options
-def command(reader: "Reader", period: "TimeRange", filters: "Filters", by: str, output_format: str) -> None:
+def command(
+    reader: "Reader", period: "TimeRange", filters: "Filters", by: str | None, explain: bool, output_format: str
+) -> None:
     """Show how busy the GPUs were, and what a million tokens really cost.
 
     Each node's idle time is shared among those who used it. It needs the nodes' costs, from `fleetmeter node`.
@@ -39,17 +49,24 @@ def command(reader: "Reader", period: "TimeRange", filters: "Filters", by: str, 
     \b
     fleetmeter gpus --since 168h
     fleetmeter gpus --since 2026-12-01 --by node,model --format csv
+    fleetmeter gpus --since 2026-12-01 --explain --tenant acme
     """
-    from fleetmeter_warehouse.reports.selection import Selection, parse_by
-    from fleetmeter_warehouse.reports.statements.gpu_cost import GROUPS, gpu_cost
+    from fleetmeter_warehouse.reports.selection import Selection
+    from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_report
 
-    rows = gpu_cost(reader, Selection(period, filters), parse_by(by, GROUPS))
+    rows = gpu_report(reader, Selection(period, filters), by, explain=explain)
     if output_format != "table":
         print_rows(rows, output_format, period.zone)
     elif len(rows):
         print_rows(_rounded(rows), output_format, period.zone)
+        if explain:
+            click.echo(_EXPLANATION)
+    elif period.since and period.since >= datetime.now(UTC):
+        click.echo("This range is in the future. GPU cost counts up to now.")
     elif filters.values:
         click.echo("No GPU cost in this range passes the filters.")
+    elif explain:
+        click.echo("No call ran on a node with a cost in this range.")
     else:
         click.echo("No node has a cost in this range. Set one with `fleetmeter node NAME --per-gpu-hour 4.40`.")
 
@@ -57,6 +74,7 @@ def command(reader: "Reader", period: "TimeRange", filters: "Filters", by: str, 
 def _rounded(rows: "pa.Table") -> "pa.Table":
     import pyarrow.compute as pc
 
-    for name, places in _TABLE_PLACES.items():
-        rows = rows.set_column(rows.column_names.index(name), name, pc.round(rows[name], places, "half_up"))
+    for place, name in enumerate(rows.column_names):
+        if name in _TABLE_PLACES:
+            rows = rows.set_column(place, name, pc.round(rows[name], _TABLE_PLACES[name], "half_up"))
     return rows

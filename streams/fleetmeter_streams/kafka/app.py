@@ -34,6 +34,8 @@ def run_on_kafka(
 
     try:
         asyncio.run(_read_topic(step, settings, stop, drain=drain, accept_loss=accept_loss))
+        while drain and step.finish():
+            pass
     except KafkaError as error:
         raise KafkaUnavailable(f"Cannot read topic {settings.topic} from Kafka: {error}") from error
 

@@ -95,7 +95,7 @@ class Intake:
     async def finish(self) -> None:
         async with self._turn:
             await self._commit()
-            await self._in_step_thread(self._step.publish)
+            await self._in_step_thread(self._step.finish)
 
     def close(self) -> None:
         self._step_thread.shutdown()

@@ -90,7 +90,7 @@ def _divide(totals: Integers, group: Integers, least: Integers, work: np.ndarray
     given = np.minimum(wanted, spare[group] * share_of_group(wanted))
     # What a member could not take, since it did not run for that long, goes to those that did.
     given += np.maximum(spare[group] - np.bincount(group, given)[group], 0) * share_of_group(room - given)
-    parts = least + given.astype(np.int64)
+    parts: Integers = least + given.astype(np.int64)
     # Rounding leaves a few picoseconds over or short, which go to the largest part.
     largest = np.zeros(len(totals), np.int64)
     np.maximum.at(largest, group, parts)

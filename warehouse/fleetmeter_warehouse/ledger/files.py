@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from fleetmeter_core.dimensions import tag_name
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.times import from_microseconds
-from fleetmeter_warehouse.columns import DAY_US, integers
+from fleetmeter_warehouse.columns import DAY_US, duration_microseconds, integers
 from fleetmeter_warehouse.kinds import all_kinds, schema_id
 from fleetmeter_warehouse.ledger.storage import Storage
 from fleetmeter_warehouse.schema import Kind
@@ -44,6 +44,11 @@ class DataFile:
     def compacted(self) -> bool:
         """Maintenance wrote it, sorted by time and with every summary, where a batch writes what it has as it comes."""
         return self.name.startswith(_COMPACTED_PREFIX)
+
+    @property
+    def note(self) -> str:
+        """What its writer put in its name, to be known without opening it. Files of format 1 have none."""
+        return "".join(self.name.partition(".")[0].split("-")[2:])
 
     @property
     def schema_id(self) -> str:
@@ -150,8 +155,14 @@ class FileStore:
             return int(output.tell())
 
 
-def new_name(*, compacted: bool) -> str:
-    return f"{_COMPACTED_PREFIX if compacted else 'batch'}-{uuid.uuid4().hex}.{schema_id()}.parquet"
+def new_name(*, compacted: bool, note: str = "") -> str:
+    words = _COMPACTED_PREFIX if compacted else "batch", uuid.uuid4().hex, note
+    return f"{'-'.join(filter(None, words))}.{schema_id()}.parquet"
+
+
+def longest_call_s(calls: pa.Table) -> int:
+    """The note of a file of calls. It tells how long before their ends they may have been running."""
+    return -(-int(duration_microseconds(calls).max(initial=0)) // 1_000_000)
 
 
 def _path(kind: str, day: date, name: str) -> str:

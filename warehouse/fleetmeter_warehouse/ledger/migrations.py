@@ -95,8 +95,21 @@ def _store_billing(ledger: Ledger, snapshot: Snapshot) -> bool:
     return True
 
 
+def _drop_equal_shares(ledger: Ledger, snapshot: Snapshot) -> bool:
+    """Format 1 kept these summaries of its files of calls, for a split of GPU time that it alone made."""
+    if summaries := snapshot.files("gpu_share"):
+        ledger.commit(snapshot, Change(removed=summaries))
+    return bool(summaries)
+
+
 def _is_format_1(snapshot: Snapshot) -> bool:
     return snapshot.delta.metadata().configuration[FORMAT_PROPERTY] == "1"
 
 
-STEPS: tuple[MigrationStep, ...] = (_fence_off_format_1, _raise_format, _add_columns, _store_billing)
+STEPS: tuple[MigrationStep, ...] = (
+    _fence_off_format_1,
+    _raise_format,
+    _add_columns,
+    _store_billing,
+    _drop_equal_shares,
+)

@@ -10,7 +10,7 @@ from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.history import Control
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_core.times import to_microseconds
-from fleetmeter_warehouse.kinds import all_kinds, summary_kinds
+from fleetmeter_warehouse.kinds import summary_kinds
 from fleetmeter_warehouse.ledger.controls import Controls
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore, day_bounds_us
 from fleetmeter_warehouse.ledger.log import log_entry
@@ -121,7 +121,8 @@ class Snapshot:
         for kind, day, path, rows, size, written_at_ms, first_us, last_us in zip(
             *(values.to_pylist() for values in columns), strict=True
         ):
-            if kind not in all_kinds():
+            # The file that fences off format 1 has no day.
+            if day is None:
                 continue
             bounds = day_bounds_us(day) if first_us is None else (first_us, last_us + _STATISTICS_SLACK_US)
             by_kind[kind].append(DataFile(kind, day, path.rpartition("/")[2], rows, size, written_at_ms, *bounds))

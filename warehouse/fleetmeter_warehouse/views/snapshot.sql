@@ -2,4 +2,6 @@
 -- version: The commit's number
 -- committed_at: When it was made
 -- stamp: The ledger's place and id, the version, the billing zone and the views' definitions, which tell whether the views are current
-SELECT {version} AS version, CAST({committed_at} AS TIMESTAMPTZ) AS committed_at, {stamp} AS stamp
+-- gpu_days_pending: UTC days that gpu_cost leaves out in fleetmeter.duckdb, since no worker has split their calls yet
+SELECT {version} AS version, CAST({committed_at} AS TIMESTAMPTZ) AS committed_at, {stamp} AS stamp,
+    len({unsplit_days}) AS gpu_days_pending

@@ -5,7 +5,8 @@ WITH paced AS MATERIALIZED (
         row_number() OVER () AS number,
         input_tokens * cold_ms_per_token AS cold_ms,
         -- An attempt that ended before its first token spent its time on the prompt, unless its reply was not streamed.
-        coalesce(prefill_ms, CASE WHEN NOT streamed THEN least(duration_ms, cold_ms) ELSE duration_ms END) AS spent_ms
+        coalesce(prefill_ms, CASE WHEN NOT streamed THEN least(duration_ms, cold_ms) ELSE duration_ms END) AS spent_ms,
+        coalesce(prompt_part, least(spent_ms / nullif(duration_ms, 0), 1)) AS for_prompt
     FROM troubled LEFT JOIN paces USING (node, model)
 ),
 chains AS (
@@ -48,13 +49,14 @@ SELECT
         WHEN repeats_work AND input_tokens >= $long_prompt_tokens AND coalesce(earlier.node = node, true)
             THEN reprocessed_tokens < input_tokens * $reused_below
     END AS reused,
-    -- Wasted are the earlier attempt's reply, and as much of its time on the prompt as the retry spent again.
+    -- Wasted are the earlier attempt's reply, and as much of its work on the prompt as the retry did again.
+    earlier.is_local AND earlier.served AS earlier_ran,
+    least(coalesce(prefill_ms / nullif(earlier.spent_ms, 0), reprocessed_tokens / nullif(input_tokens, 0)), 1) AS redone,
     CASE
-        WHEN earlier.is_local AND earlier.served THEN (
-            least(earlier.spent_ms, coalesce(prefill_ms, earlier.spent_ms * reprocessed_tokens / nullif(input_tokens, 0)))
-            + greatest(earlier.duration_ms - earlier.spent_ms, 0)
-        ) / earlier.sharers
-        WHEN is_local AND repeats_work THEN prefill_ms / sharers
-    END / 1000 AS wasted_node_seconds,
+        WHEN earlier_ran THEN 1 - earlier.for_prompt * (1 - redone)
+        WHEN is_local AND repeats_work AND prefill_ms IS NOT NULL THEN for_prompt
+    END AS wasted_part,
+    wasted_part * CASE WHEN earlier_ran THEN earlier.gpu_s ELSE gpu_s END AS wasted_gpu_seconds,
+    wasted_part * CASE WHEN earlier_ran THEN earlier.gpu_cost ELSE gpu_cost END AS wasted_gpu_cost,
     earlier.cost AS wasted_cost
 FROM retries

@@ -12,16 +12,13 @@ import pyarrow.compute as pc
 
 from fleetmeter_core.capacity.reuse import REUSED_BELOW_SHARE, CacheState, cache_state
 from fleetmeter_core.capacity.verdicts import LONG_PROMPT_TOKENS
-from fleetmeter_core.events.control import MONEY_PLACES
-from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.events.traffic import RETRY_GAP_MAX
-from fleetmeter_core.history import periods, timelines
 from fleetmeter_warehouse.reports.capacity.queries import fetch, recorded_range, table_of
 from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Answer, Reader, template
 from fleetmeter_warehouse.reports.selection import Filters, Selection, parse_by
-from fleetmeter_warehouse.schema import MONEY
+from fleetmeter_warehouse.reports.statements.node_days import fetch_split
 from fleetmeter_warehouse.sql import dimension_sql, render
 
 GROUPS = ("model", "node", "tenant")
@@ -49,15 +46,6 @@ class Retries:
     retry_cost_ratio: float | None
     cache: CacheState | None
     cache_stopped_since: datetime | None
-
-
-@dataclass(frozen=True)
-class _Rate:
-    node: str
-    since: datetime
-    until: datetime
-    gpus: int
-    per_gpu_hour: Decimal
 
 
 @dataclass(frozen=True)
@@ -92,14 +80,9 @@ def retries(reader: Reader, selection: Selection, by: Sequence[str] = GROUPS) ->
         {"worst_first": list(get_args(CacheState))},
         totals=_aliased(summed.result(), others),
         retries=_aliased(attempts, others),
-        rates=table_of(_Rate, list(_rates(reader.snapshot.controls(NodeCost), until))),
         caches=caches,
     )
     rows = rows.rename_columns([*by, *rows.column_names[len(by) :]])
-    # DuckDB would divide a decimal as a float.
-    hourly = rows["wasted_gpu_cost"].to_pylist()
-    costs = pa.array([cost if cost is None else round(cost / 3600, MONEY_PLACES) for cost in hourly], MONEY)
-    rows = rows.set_column(rows.column_names.index("wasted_gpu_cost"), "wasted_gpu_cost", costs)
     return Answer(rows, {"caches": caches.to_pylist()})
 
 
@@ -110,6 +93,9 @@ def _attempts(reader: Reader, since: datetime, until: datetime, filters: Filters
     selected = _listed(f"{dimension_sql(name)} AS {alias}" for name, alias in zip(others, aliases, strict=True))
     parameters = {"since": since - LOOK_BACK, "until": until, **tenants}
     troubled = fetch(reader, "troubled", files, parameters, {"others": selected, "of_tenants": of_tenants})
+    # It starts on an hour, so that the stored shares serve.
+    began = (since - 2 * LOOK_BACK).replace(minute=0, second=0, microsecond=0)
+    troubled = fetch_split(reader, template("capacity/shares"), TimeRange(began, until), {}, troubled=troubled)
     stride = 1 + sum(file.rows for file in files) // PACE_CALLS
     paces = fetch(reader, "paces", files[::-stride], {})
     rules = {"gap": RETRY_GAP_MAX, "long_prompt_tokens": LONG_PROMPT_TOKENS, "reused_below": REUSED_BELOW_SHARE}
@@ -130,12 +116,6 @@ def _aliased(rows: pa.Table, others: Sequence[str]) -> pa.Table:
 
 def _listed(columns: Iterable[str]) -> str:
     return "".join(f"{column}, " for column in columns)
-
-
-def _rates(costs: Sequence[NodeCost], until: datetime) -> Iterator[_Rate]:
-    for timeline in timelines(costs).values():
-        for cost, end in periods(timeline):
-            yield _Rate(cost.node, cost.valid_from, end or until, cost.gpus, cost.per_gpu_hour)
 
 
 def _caches(attempts: pa.Table) -> Iterator[Cache]:

@@ -1,7 +1,7 @@
 -- The `totals` of each node, model, tenant and other dimension, beside the sums over its `retries`.
 WITH sums AS (
     SELECT
-        retries.node, model, tenant, {others}
+        node, model, tenant, {others}
         count(*) AS retries,
         sum(prompt_tokens) AS prompt_tokens,
         sum(reprocessed_tokens) AS reprocessed_tokens,
@@ -9,11 +9,10 @@ WITH sums AS (
         sum(duration_ms) * 1000 AS retry_microseconds,
         count(remote_cost) AS charged_retries,
         sum(remote_cost) AS remote_retry_cost,
-        sum(wasted_node_seconds * coalesce(gpus, 1)) AS wasted_gpu_seconds,
-        sum((wasted_node_seconds * gpus)::DECIMAL(20, 6) * per_gpu_hour) AS wasted_gpu_cost_times_3600,
+        sum(wasted_gpu_seconds) AS wasted_gpu_seconds,
+        sum(wasted_gpu_cost::DECIMAL(38, 12)) AS wasted_gpu_cost,
         sum(wasted_cost) AS wasted_cost
     FROM retries
-    LEFT JOIN rates ON retries.node = rates.node AND ended_at >= rates.since AND ended_at < rates.until
     GROUP BY ALL
 ),
 joined AS (
@@ -29,7 +28,7 @@ SELECT
     round(sum(reprocessed_tokens) / nullif(sum(prompt_tokens), 0), 6) AS reprocessed_share,
     coalesce(sum(estimated_retries) > 0, false) AS estimated,
     round(coalesce(sum(wasted_gpu_seconds), 0), 3) AS wasted_gpu_seconds,
-    sum(wasted_gpu_cost_times_3600) AS wasted_gpu_cost,
+    sum(wasted_gpu_cost) AS wasted_gpu_cost,
     sum(wasted_cost) AS wasted_cost,
     -- Remote calls cost their charges, and local ones their time.
     round(coalesce(

@@ -5,7 +5,7 @@ WITH calls AS NOT MATERIALIZED (
     WHERE ended_at >= $since AND ended_at < $until AND {of_tenants}
 )
 SELECT
-    node, model, tenant, {others}declared, streamed, ended_at, cost, input_tokens, duration_ms, prefill_ms,
+    id, node, model, tenant, {others}declared, streamed, ended_at, cost, input_tokens, duration_ms, prefill_ms,
     CASE WHEN fingerprint IS NOT NULL THEN hash(tenant, fingerprint) END AS request,
     locality = 'local' AS is_local,
     outcome <> 'ok' AS failed,

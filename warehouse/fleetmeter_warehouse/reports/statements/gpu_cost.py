@@ -7,7 +7,6 @@ from datetime import date
 from itertools import groupby
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
 from fleetmeter_core.dimensions import DIMENSIONS
@@ -15,14 +14,14 @@ from fleetmeter_core.events.finance import Payer
 from fleetmeter_core.price_book import MILLION, from_picos
 from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.ranges import TimeRange
-from fleetmeter_warehouse.reports.reader import Reader
-from fleetmeter_warehouse.reports.selection import Selection
+from fleetmeter_warehouse.reports.reader import Reader, template
+from fleetmeter_warehouse.reports.selection import Selection, parse_by
 from fleetmeter_warehouse.reports.statements.cents import in_proportion, scaled
-from fleetmeter_warehouse.reports.statements.node_days import rows_by_day
+from fleetmeter_warehouse.reports.statements.node_days import fetch_split, node_costs
 from fleetmeter_warehouse.schema import MONEY
+from fleetmeter_warehouse.sql import label_parts
 
 GROUPS = ("day", *DIMENSIONS)
-DEFAULT_BY = "node"
 IDLE = Payer()
 SECONDS = pa.decimal128(38, 6)
 
@@ -51,6 +50,7 @@ class NodeShare:
     labels: Labels
     microseconds: int
     picos: int
+    tokens: int
     idle_microseconds: int
     idle_picos: int
 
@@ -60,12 +60,18 @@ def node_shares(
 ) -> Iterator[NodeShare]:
     """Each node's idle time goes to those who used that node in the range, or that day, by their GPU-seconds."""
     idle = IDLE, (None,) * len(labels)
-    for (day, node), rows in groupby(_rows(reader, "node_shares", period, daily, labels), key=lambda row: row[:2]):
+    for (day, node), rows in groupby(_rows(reader, period, daily, labels), key=lambda row: row[:2]):
         used = {(payer, values): sums for _, _, payer, values, *sums in rows}
-        weights = {user: time for user, (time, _) in used.items() if time and user != idle} or {idle: 1}
-        times, costs = (in_proportion(total, weights) for total in used[idle])
-        for user, (time, picos) in used.items():
-            yield NodeShare(day, node, *user, time, picos, times.get(user, 0), costs.get(user, 0))
+        weights = {user: time for user, (time, *_) in used.items() if time and user != idle} or {idle: 1}
+        times, costs = (in_proportion(total, weights) for total in used[idle][:2])
+        for user, (time, picos, tokens) in used.items():
+            yield NodeShare(day, node, *user, time, picos, tokens, times.get(user, 0), costs.get(user, 0))
+
+
+def gpu_report(reader: Reader, selection: Selection, by: str | None, *, explain: bool = False) -> pa.Table:
+    """`by` is as a user gives it."""
+    report, usual = (gpu_work, "node,model,tenant") if explain else (gpu_cost, "node")
+    return report(reader, selection, parse_by(usual if by is None else by, GROUPS))
 
 
 def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Table:
@@ -73,10 +79,9 @@ def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Tabl
 
     Filters choose among the shares, so a user's cost is the same whether or not others are shown.
     """
-    keys = list(dict.fromkeys(name for key in by for name in (("provider", "model") if key == "model" else (key,))))
+    keys = _keys(by)
     period, daily, filters = selection.period, "day" in by, selection.filters
     labels = sorted({*keys, *filters.columns}.difference(_KEYS))
-    tokens = {row[:4]: row[4] for row in _rows(reader, "node_tokens", period, daily, labels)}
     groups: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
     for share in node_shares(reader, period, daily=daily, labels=labels):
         named = dict(zip((*_KEYS, *labels), (share.day, share.node, *share.payer, *share.labels), strict=True))
@@ -84,31 +89,38 @@ def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Tabl
             sums = groups[tuple(named[key] for key in keys)]
             sums.update(idle_us=share.idle_microseconds, idle_picos=share.idle_picos)
             if share.payer != IDLE:
-                used = tokens.get((share.day, share.node, share.payer, share.labels), 0)
-                sums.update(busy_us=share.microseconds, busy_picos=share.picos, tokens=used)
+                sums.update(busy_us=share.microseconds, busy_picos=share.picos, tokens=share.tokens)
     schema = pa.schema([*((key, pa.date32() if key == "day" else pa.string()) for key in keys), *_MEASURES])
     rows = [dict(zip(schema.names, (*key, *_measures(sums)), strict=True)) for key, sums in groups.items()]
     table = pa.Table.from_pylist(rows, schema)
     return table.sort_by([(key, "ascending") for key in keys]) if keys else table
 
 
-def _rows(reader: Reader, query: str, period: TimeRange, daily: bool, labels: Sequence[str]) -> list[tuple[Any, ...]]:
-    """In order: the day if `daily`, the node, the payer, its labels, and then the query's sums."""
-    if not (parts := list(rows_by_day(reader, query, period, tuple(labels)))):
+def gpu_work(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Table:
+    """Why each group's GPU-seconds are what they are: its kinds of work, and the rates that were fitted."""
+    keys, (filters, parameters) = _keys(by), selection.filters.sql()
+    parts = {"labels": label_parts(keys)["labels"], "filters": filters}
+    rows = fetch_split(reader, template("statements/gpu_work"), selection.period, parts, parameters)
+    reader.check_size(len(rows))
+    return rows.rename_columns([*keys, *rows.column_names[len(keys) :]])
+
+
+def _keys(by: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(name for key in by for name in (("provider", "model") if key == "model" else (key,))))
+
+
+def _rows(reader: Reader, period: TimeRange, daily: bool, labels: Sequence[str]) -> list[tuple[Any, ...]]:
+    """In order: the day if `daily`, the node, the payer, its labels, and then its microseconds, picos and tokens."""
+    if not (parts := list(node_costs(reader, period, tuple(labels)))):
         return []
-    summed = parts[0].column_names[len(_KEYS) :]
-    keys = _KEYS if daily else _KEYS[1:]
-    rows = added_up([part.select([*keys, *summed]) for part in parts], summed).sort_by(
-        [(key, "ascending") for key in keys]
-    )
-    columns = [rows[key].to_pylist() if key in keys else [None] * len(rows) for key in _KEYS]
-    found = []
-    for day, node, tenant, provider, model, *sums in zip(
-        *columns, *(rows[name].to_pylist() for name in summed), strict=True
-    ):
-        model, *values = msgspec.json.decode(model) if labels and model else (model, *[None] * len(labels))
-        found.append((day, node, Payer(tenant, provider, model), tuple(values), *map(int, sums)))
-    return found
+    names = parts[0].column_names[0 if daily else 1 :]
+    keys, summed = names[:-3], names[-3:]
+    rows = added_up([part.select(names) for part in parts], summed).sort_by([(key, "ascending") for key in keys])
+    columns = [[None] * len(rows)] * (not daily) + [rows[name].to_pylist() for name in names]
+    return [
+        (day, node, Payer(tenant, provider, model), tuple(rest[:-3]), *map(int, rest[-3:]))
+        for day, node, tenant, provider, model, *rest in zip(*columns, strict=True)
+    ]
 
 
 def _measures(sums: Counter[str]) -> tuple[Any, ...]:

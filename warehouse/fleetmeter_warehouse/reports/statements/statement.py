@@ -88,6 +88,7 @@ def _draft(reader: Reader, month: str) -> Closing:
         until=period.until,
         lines=tuple(lines),
         digests=digests,
+        gpu_rule="work",
         made_at=datetime.now(UTC),
         **snapshot.billing.decision,
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from fleetmeter_core.events.finance import Meter, NodeCost, Payer, Rate
+from fleetmeter_core.events.finance import Meter, NodeCost, Payer, Rate, ServerGpus
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.price_book import Scope, rates_for, to_picos
 from fleetmeter_core.times import from_microseconds, to_microseconds
@@ -17,7 +17,7 @@ from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.reports.statements.gpu_cost import Labels, node_shares
 from fleetmeter_warehouse.reports.statements.node_days import files_running_in
 from fleetmeter_warehouse.rollups import TOKENS
-from fleetmeter_warehouse.sql import dimension_sql, render
+from fleetmeter_warehouse.sql import label_parts, render
 
 _SUMMED = ("calls", "unpriced_calls", *TOKENS, "microseconds")
 # In the order of the meters and of the rates.
@@ -53,9 +53,13 @@ def tally_by(reader: Reader, period: TimeRange, labels: Sequence[str]) -> Totals
 
 def digest(snapshot: Snapshot, period: TimeRange) -> str:
     """While this stays the same, so does the tally. It spares each statement from adding up all earlier months."""
-    assert period.until
-    dated: list[Price | NodeCost] = [*snapshot.controls(Price), *snapshot.controls(NodeCost)]
-    sources = sorted(file.name for file in files_running_in(snapshot, period))
+    assert period.since and period.until
+    dated: list[Price | NodeCost | ServerGpus] = [
+        *snapshot.controls(Price),
+        *snapshot.controls(NodeCost),
+        *snapshot.controls(ServerGpus),
+    ]
+    sources = sorted(file.name for file in files_running_in(snapshot, period.since, period.until))
     sources += [event.id for event in dated if event.valid_from < period.until]
     return hashlib.sha256(repr(sources).encode()).hexdigest()[:32]
 
@@ -69,7 +73,7 @@ def _add_charges(reader: Reader, period: TimeRange, labels: Sequence[str], lines
     keys = {
         "node": "node" if any(price.node for price in prices) else "NULL",
         "epoch": _floor_among("epoch_us(ended_at)", sorted(map(to_microseconds, starts))),
-        "labels": "".join(f"{dimension_sql(name)} AS label_{number}, " for number, name in enumerate(labels)),
+        "labels": label_parts(labels)["labels"],
         "tier": _floor_among("input_tokens", lengths),
     }
     for row in _charges(reader, period, keys):

@@ -1,0 +1,61 @@
+"""Keeps the stored split of GPU time up with the calls. Plain DuckDB needs it, and it makes reports quick."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import date
+from typing import NamedTuple
+
+from fleetmeter_warehouse.gpu.stored import DAY_ROWS_MAX, Stretch, costed_days
+from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
+
+# A replaced file stays on disk for a day, so a split that keeps going stale is not written more often than this.
+REFRESH_INTERVAL_MS = 60_000
+_STRETCHES_AT_ONCE = 2
+
+
+class _Refresh(NamedTuple):
+    day: date
+    kept: list[DataFile]
+    missing: list[Stretch]
+
+
+def refresh_split(ledger: Ledger, *, at_once: bool = False) -> bool:
+    """Commit the split of a few days, and say whether any was due. Each day changes whole, or not at all."""
+    due: list[_Refresh] = []
+    rows = 0
+    for refresh in _due(ledger.snapshot(), at_once):
+        due.append(refresh)
+        rows += sum(file.rows for file in {file for stretch in refresh.missing for file in stretch.files})
+        if rows >= 2 * DAY_ROWS_MAX:
+            break
+    if not due:
+        return False
+    with ThreadPoolExecutor(_STRETCHES_AT_ONCE) as threads:
+        added = list(threads.map(Stretch.write, (stretch for refresh in due for stretch in refresh.missing)))
+    days, kept = {refresh.day for refresh in due}, {file.name: file for refresh in due for file in refresh.kept}
+    # If another worker has replaced a file that these days need, its work stands.
+    while all(map((newest := ledger.snapshot()).holds, kept.values())):
+        removed = [file for file in newest.files("gpu_split") if file.day in days and file.name not in kept]
+        with suppress(Conflict):
+            ledger.commit(newest, Change(added, removed))
+            break
+    return True
+
+
+def _due(snapshot: Snapshot, at_once: bool) -> Iterator[_Refresh]:
+    now_ms, stored = time.time_ns() // 10**6, by_day(snapshot.files("gpu_split"))
+    for day in costed_days(snapshot):
+        files = stored.pop(day.day, [])
+        if at_once or not any(0 <= now_ms - file.written_at_ms < REFRESH_INTERVAL_MS for file in files):
+            refresh = _refresh_of(day, files, is_over=day.to_us <= now_ms * 1000)
+            if refresh.missing or len(refresh.kept) < len(files):
+                yield refresh
+    yield from (_Refresh(day, [], []) for day in stored)
+
+
+def _refresh_of(day: Stretch, files: Sequence[DataFile], *, is_over: bool) -> _Refresh:
+    """While calls still come, only the newest hour's file is written again."""
+    found = {part: part.file_among(files) for part in ([day] if is_over and day.is_small else day.hours())}
+    return _Refresh(day.day, list(filter(None, found.values())), [part for part, file in found.items() if not file])

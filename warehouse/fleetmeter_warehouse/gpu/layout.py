@@ -1,0 +1,88 @@
+"""What the control events say that bears on the split of a stretch of time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple, Self, TypeVar
+
+from fleetmeter_core.events.finance import Closing, NodeCost, ServerGpus
+from fleetmeter_core.history import periods, timelines
+from fleetmeter_core.times import to_microseconds
+from fleetmeter_warehouse.gpu.split import QUARTER_US
+from fleetmeter_warehouse.ledger import Snapshot
+
+_NEVER_US = 2**62
+
+Record = TypeVar("Record", NodeCost, ServerGpus)
+
+
+class Claim(NamedTuple):
+    """The time in which a `ServerGpus` record holds."""
+
+    node: str
+    model: str | None
+    upstream: str | None
+    head: str | None
+    gpus: float
+    from_us: int
+    to_us: int
+
+
+class Cut(NamedTuple):
+    """Where a slot ends although no quarter hour does. Without a node, it is so on all of them."""
+
+    at_us: int
+    node: str | None = None
+
+
+class Layout(NamedTuple):
+    """It holds no rate and no node's size, so a change of those seldom needs a new split."""
+
+    claims: tuple[Claim, ...]
+    cuts: tuple[Cut, ...]
+    # The months that were closed under the rule of equal shares.
+    equal: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Self:
+        costs, servers = list(_held(snapshot.controls(NodeCost))), list(_held(snapshot.controls(ServerGpus)))
+        ends = {(at_us, cost.node) for cost, *times in costs for at_us in times}
+        ends |= {(at_us, server.node) for server, *times in servers for at_us in times}
+        closings = snapshot.controls(Closing)
+        return cls(
+            tuple(Claim(it.node, it.model, it.upstream, it.head, it.gpus, *times) for it, *times in servers),
+            tuple(Cut(*end) for end in sorted(ends) if end[0] % QUARTER_US and end[0] != _NEVER_US),
+            tuple(_times(closing.since, closing.until) for closing in closings if closing.gpu_rule == "equal"),
+        )
+
+    def within(self, from_us: int, to_us: int) -> "Layout":
+        """Only what bears on that stretch, and in a form that changes only if that does."""
+
+        def clipped(start_us: int, end_us: int) -> tuple[int, int]:
+            return max(start_us, from_us), min(end_us, to_us)
+
+        claims = (Claim(*claim[:-2], *clipped(*claim[-2:])) for claim in self.claims)
+        return Layout(
+            tuple(sorted((claim for claim in claims if claim.from_us < claim.to_us), key=repr)),
+            tuple(cut for cut in self.cuts if from_us < cut.at_us < to_us),
+            tuple(sorted(clipped(*month) for month in self.equal if overlaps([month], from_us, to_us))),
+        )
+
+
+def cost_periods(snapshot: Snapshot) -> set[tuple[int, int]]:
+    """The stretches in which some node has a cost. Others need no split."""
+    return {(from_us, to_us) for _, from_us, to_us in _held(snapshot.controls(NodeCost))}
+
+
+def overlaps(stretches: Iterable[tuple[int, int]], from_us: int, to_us: int) -> bool:
+    return any(start_us < to_us and end_us > from_us for start_us, end_us in stretches)
+
+
+def _held(records: Sequence[Record]) -> Iterator[tuple[Record, int, int]]:
+    for timeline in timelines(records).values():
+        for record, until in periods(timeline):
+            if until != record.valid_from:
+                yield record, *_times(record.valid_from, until)
+
+
+def _times(since: datetime, until: datetime | None) -> tuple[int, int]:
+    return to_microseconds(since), to_microseconds(until) if until else _NEVER_US

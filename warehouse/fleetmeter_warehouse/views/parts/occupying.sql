@@ -1,1 +1,0 @@
-locality = 'local' AND {served} AND sent_at < ended_at
