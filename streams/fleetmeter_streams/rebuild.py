@@ -39,6 +39,8 @@ def _rebuild_the_rest(ledger: Ledger, aimd: AimdSettings) -> None:
     while True:
         # A fold that waited for a pause in the traffic might never commit, so what came meanwhile gives way to it.
         snapshot = ledger.snapshot()
+        # The split of GPU time is made again from the new files of calls.
+        removed = [*snapshot.files("cap"), *snapshot.files("gpu_split"), *stray_summaries(snapshot)]
         with suppress(Conflict):
-            ledger.commit(snapshot, Change(added, [*snapshot.files("cap"), *stray_summaries(snapshot)]))
+            ledger.commit(snapshot, Change(added, removed))
             return

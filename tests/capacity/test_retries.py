@@ -97,21 +97,35 @@ def test_nothing_is_done_again_after_a_refusal(report):
     assert (row["retries"], row["reprocessed_tokens"], row["wasted_gpu_seconds"]) == (1, 0, 0)
 
 
-def test_waste_is_the_share_of_the_node_at_its_price_of_the_time(report):
+def test_waste_is_the_attempts_own_share_of_gpu_cost_less_the_prompt_that_was_reused(tmp_path):
     def node_cost(per_gpu_hour, valid_from):
         return {"type": "node_cost", "node": "gpu-1", "per_gpu_hour": per_gpu_hour, "gpus": 8, "valid_from": valid_from}
 
-    [row] = report(
+    books = Books(tmp_path)
+    books.store(
         node_cost("4.40", "2026-01-01T00:00:00Z"),
         node_cost("9", "2026-12-01T10:01:30Z"),
         price(per_second="0.01"),
-        # It had 10 s of prompt and 20 s of reply, on a node that ran four calls.
-        *attempt(0, 30, {"first_token_ms": 10_000, "concurrency": 4}, outcome="cancelled"),
+        # It had the node to itself, for 10 s of prompt and 20 s of reply.
+        *attempt(0, 30, {"first_token_ms": 10_000}, outcome="cancelled"),
         *attempt(31, 40, {"first_token_ms": 7000}, cached_tokens=14_000),
         *attempt(200, 1, fingerprint="later"),
     )
-    assert row["wasted_gpu_seconds"] == (7 + 20) / 4 * 8
-    assert (row["wasted_gpu_cost"], row["wasted_cost"]) == (Decimal("0.066"), Decimal("0.3"))
+    [row] = retried(books)
+    cancelled = "FROM call_gpu_cost WHERE outcome = 'cancelled'"
+    [(prompt_s, decode_s)] = books.rows(f"SELECT prompt_gpu_seconds::DOUBLE, decode_gpu_seconds::DOUBLE {cancelled}")
+    assert prompt_s + decode_s == pytest.approx(30 * 8)
+    assert row["wasted_gpu_seconds"] == pytest.approx(0.7 * prompt_s + decode_s, abs=1e-3)
+    assert float(row["wasted_gpu_cost"]) == pytest.approx(row["wasted_gpu_seconds"] * 4.40 / 3600, abs=1e-6)
+    assert row["wasted_cost"] == Decimal("0.3")
+
+
+def test_on_a_node_with_no_cost_waste_is_an_equal_part_of_its_time(report):
+    [row] = report(
+        *attempt(0, 30, {"first_token_ms": 10_000, "concurrency": 4}, outcome="cancelled"),
+        *attempt(31, 40, {"first_token_ms": 7000}, cached_tokens=14_000),
+    )
+    assert (row["wasted_gpu_seconds"], row["wasted_gpu_cost"]) == ((7 + 20) / 4, None)
 
 
 @pytest.mark.parametrize(("first_token_ms", "again"), [(470, 470), (47_000, 47_000), (60_000, 47_000)])

@@ -101,13 +101,14 @@ def test_every_command_that_changes_the_books_is_in_the_audit(cli, monkeypatch):
         "import u.csv",
         "import u.csv --undo",
         "billing set --issuer Platform",
+        "node n --model smol --gpus 0.5",
         "close 2026-11",
     ):
         cli(f"{command} --reason r")
     first, *rows = cli.rows("audit")
     assert (first["type"], first["actor"]) == ("billing", "settings")
     assert {(row["actor"], row["reason"]) for row in rows} == {("finance-lead", "r")}
-    assert {row["type"] for row in rows} == CONTROL_TYPES.keys() - {"profile", "server_gpus"}
+    assert {row["type"] for row in rows} == CONTROL_TYPES.keys() - {"profile"}
     lifted = cli.rows("audit --type budget")[-1]
     assert (lifted["subject"], lifted["before"], lifted["after"]) == (
         "tenant=acme per=total",

@@ -47,7 +47,7 @@ def rows(books):
 
 
 def test_every_row_is_whole_and_its_cost_is_its_price_times_its_quantity(rows):
-    assert len(rows) == 16
+    assert len(rows) == 14
     for row in rows:
         assert all(row[name] for name in NEVER_NULL)
         assert row["ChargeCategory"] == "Usage"

@@ -8,7 +8,6 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from fleetmeter_warehouse.kinds import gpu_share
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_cost
@@ -81,16 +80,6 @@ def test_a_corrected_cost_replaces_the_first(books):
     assert dict(books.rows(COSTS)) == {None: 2}
 
 
-def test_calls_too_long_to_summarize_are_swept_instead(books, monkeypatch):
-    monkeypatch.setattr(gpu_share, "_PIECES_MAX", 1)
-    books.store(*two_tenants())
-    loose = books.rows(EVERYTHING)
-    compact_each(books)
-    [summary] = books.snapshot().files("gpu_share")
-    assert summary.rows == 3
-    assert books.rows(EVERYTHING) == loose
-
-
 def test_the_report_counts_only_the_tokens_that_the_cost_paid_for(books):
     uncosted = ran("a", "2026-10-01T08:00", "2026-10-01T09:00", output_tokens=5_000_000)
     books.store(*two_tenants(), uncosted, node_cost("2026-10-01T10:00", "2026-10-01T11:00", node="spare"))
@@ -98,7 +87,7 @@ def test_the_report_counts_only_the_tokens_that_the_cost_paid_for(books):
         nodes, models = (gpu_cost(reader, Selection(), [by]).to_pylist() for by in ("node", "model"))
         [early] = gpu_cost(reader, Selection(TimeRange(until=utc("2026-10-01T10:20"))), []).to_pylist()
     assert [(row["utilization"], row["cost"], row["cost_per_million_tokens"]) for row in nodes] == [
-        (0.375, Decimal("8.80"), Decimal("4.40")),
+        (0.375, Decimal("8.80"), Decimal("8.80")),
         (0, Decimal("4.40"), None),
     ]
     assert [(row["model"], row["busy_cost"], row["idle_cost"]) for row in models] == [

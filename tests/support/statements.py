@@ -28,11 +28,11 @@ def ran(tenant, since, until, **fields):
 
 
 def two_tenants(day="2026-10-01"):
-    """Two hours of one GPU, with two calls that overlap for a quarter of an hour."""
+    """Two hours of one GPU, with two calls that overlap for a quarter of an hour, and give too little to be weighed by."""
     return (
         node_cost(f"{day}T10:00", f"{day}T12:00"),
-        ran("a", f"{day}T10:00", f"{day}T10:30", input_tokens=900_000, output_tokens=100_000),
-        ran("b", f"{day}T10:15", f"{day}T10:45", input_tokens=100_000, output_tokens=900_000),
+        ran("a", f"{day}T10:00", f"{day}T10:30", output_tokens=100_000),
+        ran("b", f"{day}T10:15", f"{day}T10:45", output_tokens=900_000),
     )
 
 

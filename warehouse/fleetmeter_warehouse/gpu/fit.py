@@ -17,6 +17,9 @@ Floats = np.ndarray
 
 # The first round cannot tell a wait inside the server from a slow prompt. Each one places the prompts for the next.
 _ROUNDS = 3
+# A reply may take this much longer than its steps took the others before the rest is put down to a wait.
+_PACE_SLACK = 1.5
+_FIRST_TOKEN_WEIGHT = 100
 # A prompt is processed in chunks, between other calls' steps, so it is spread over more time than it takes.
 _PROMPT_STRETCH = 1.5
 # The equation of a prompt counts this much if other calls were decoding, since their steps in it are only estimated.
@@ -63,16 +66,35 @@ def fit_work(runs: Runs) -> Fit:
         by_server = _solve(runs, *_equations(runs, sent, began, first, finished, together))
         rates = Work(*by_server[runs.server].T)
         prompt_s = prompt_seconds(work, rates)
-        # Without a first token, any wait inside the server is taken to come after the prompt.
-        first = np.where(
-            runs.has_first, first, sent + np.clip(_PROMPT_STRETCH * prompt_s, 0.001 * length, 0.999 * length)
-        )
+        if not runs.has_first.all():
+            earliest = sent + np.clip(_PROMPT_STRETCH * prompt_s, 0.001 * length, 0.999 * length)
+            first = np.where(runs.has_first, first, earliest)
+            waited = np.clip(_replies_began(runs, first, finished), earliest, sent + 0.999 * length)
+            first = np.where(runs.has_first | runs.open_ended, first, waited)
         began = np.maximum(sent, first - _PROMPT_STRETCH * prompt_s - rates.steps - 0.001)
     # No part of a call takes more work than time. A cache hit that nobody reported shows here.
     prompt_s = np.minimum(prompt_s, np.where(runs.has_first, first, finished) - sent)
     decode_s = np.minimum(decode_seconds(work, rates, together), length - prompt_s)
-    unreported_s = np.maximum(finished - first, 0) / together * runs.open_ended
+    # A reply that gave no count is taken to have had its part of the time that no prompt took.
+    [prompts_s] = _running_totals(began, first, [prompt_s], np.stack([first, finished]))
+    unreported_s = np.maximum(finished - first - np.diff(prompts_s, axis=0)[0], 0) / together * runs.open_ended
     return Fit(Work(*by_server.T), prompt_s, decode_s + unreported_s, began * 1e6 + origin_us, first * 1e6 + origin_us)
+
+
+def _replies_began(runs: Runs, first: Floats, finished: Floats) -> Floats:
+    """All replies advance together, so one that lasted longer than its steps took the others was waiting to begin."""
+    steps = runs.work.steps
+    # The pace of a long reply is the least blurred by a wait, and that of one with a first token not at all.
+    weight = steps * np.where(runs.has_first, _FIRST_TOKEN_WEIGHT, 1) * runs.weighable
+    edges = np.concatenate([first, finished])
+    order = np.argsort(edges, kind="stable")
+    paced, weights, running = (
+        np.cumsum(np.concatenate([values, -values])[order])[:-1]
+        for values in (weight * steps / np.maximum(finished - first, 1e-4), weight, (weight > 0) * 1)
+    )
+    paces = np.where(running > 0, np.maximum(paced, 0) / np.maximum(weights, 0.5), 0)
+    made = np.concatenate([[0], np.cumsum(np.diff(edges[order]) * (paces + 1e-6))])
+    return np.asarray(np.interp(np.interp(finished, edges[order], made) - steps * _PACE_SLACK, made, edges[order]))
 
 
 def _equations(
@@ -87,9 +109,11 @@ def _equations(
     in_prompt, in_reply = np.diff(np.stack([steps, prompt, attention, context], axis=-1), axis=0).clip(0)
     # A call without a first token may also have waited through other calls' steps.
     in_reply[:, 0] = np.where(runs.has_first, work.steps, np.maximum(work.steps, in_reply[:, 0]))
+    # Those steps are only estimated, so its equation counts for little unless nearly all are its own.
+    sure = ((work.steps + 0.5) / (in_reply[:, 0] + 0.5)) ** 8
     seconds = np.concatenate([finished - start, start - sent])
     counted = runs.weighable & ~runs.open_ended
-    weights = np.concatenate([counted, counted * np.where(in_prompt[:, 0] < 0.5, 1, _SHARED_PROMPT_WEIGHT)])
+    weights = np.concatenate([counted * sure, counted * np.where(in_prompt[:, 0] < 0.5, 1, _SHARED_PROMPT_WEIGHT)])
     # A longer time has a larger error, about as its square root.
     return np.concatenate([in_reply, in_prompt]), seconds, weights * (seconds > 0) / np.maximum(seconds, 0.01)
 
@@ -108,7 +132,7 @@ def _solve(runs: Runs, amounts: Floats, seconds: Floats, weights: Floats) -> Flo
     normal += strength[:, None, None] * np.outer(prior, prior)
     # The amounts differ by ten orders of magnitude, so each is scaled to about 1.
     scale = np.sqrt(np.diagonal(normal, axis1=1, axis2=2)) + 1e-30
-    normal, wanted = normal / scale[:, :, None] / scale[:, None, :], wanted / scale
+    normal, wanted = normal / scale[:, :, None] / scale[:, None, :], np.asarray(wanted / scale)
     systems = normal[:, None] * (_CHOICES[:, :, None] & _CHOICES[:, None, :]) + 1e-7 * np.eye(len(kinds))
     solutions = np.linalg.solve(systems, (wanted[:, None] * _CHOICES)[..., None])[..., 0]
     explained = np.where((solutions >= 0).all(axis=2), (solutions * wanted[:, None]).sum(axis=2), -np.inf)
