@@ -5,6 +5,7 @@ python -m benchmarks.statement --calls 5_000_000
 
 import argparse
 import csv
+import time
 from decimal import Decimal
 
 from benchmarks.stopwatch import timed
@@ -23,13 +24,18 @@ def main():
     parser.add_argument("--calls", type=int, default=5_000_000)
     calls = parser.parse_args().calls
     with scratch_copy(calls) as folder:
+        began = time.monotonic()
         with LedgerWriter(Settings(data=str(folder / "fleetmeter-data")), "test") as writer:
             writer.store_changes([NodeCost(node=node, per_gpu_hour=PER_GPU_HOUR, valid_from=START) for node in NODES])
+        print(f"first split   {time.monotonic() - began:.2f} s", flush=True)
         commands = {
             f"export {kind}": ("export", "--month", MONTH, "--format", kind, "--output", kind)
             for kind in ("csv", "xlsx", "focus")
         }
         commands["gpus"] = ("gpus", "--by", "node,model")
+        commands["gpus by user"] = ("gpus", "--by", "user", "--format", "csv")
+        commands["gpus explain"] = ("gpus", "--explain")
+        commands["retries"] = ("retries",)
         commands["gpu_cost view"] = ("sql", "SELECT tenant, sum(cost) FROM gpu_cost GROUP BY tenant")
         commands["close"] = ("close", MONTH)
         commands["export closed"] = ("export", "--month", MONTH, "--output", "closed")
