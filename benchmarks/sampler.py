@@ -34,9 +34,8 @@ def main(seconds=60):
         sampled = [
             joules for (joules,) in books.rows("SELECT sum(energy_joules) FROM gpu_samples GROUP BY gpu ORDER BY gpu")
         ]
-        print(
-            f"{books.value('SELECT count(*) FROM gpu_samples')} samples in {seconds} s, with {cpu_s / seconds:.2%} of a core"
-        )
+        samples = books.value("SELECT count(*) FROM gpu_samples")
+    print(f"{samples} samples in {seconds} s, with {cpu_s / seconds:.2%} of a core")
     for name, part in (("By the counter", slice(4)), ("By power", slice(4, 8))):
         found, true = sum(sampled[part]), sum(counted[part])
         print(f"{name:15} sampled {found:9,.0f} J, used {true:9,.0f} J ({found / true - 1:+.2%})")

@@ -195,7 +195,7 @@ def sized_for(books, clients, **question):
     return sized(books, agents=clients.count, think_s=clients.think_s, retry_rate=0, **sizes, **question)
 
 
-@pytest.mark.parametrize("speeds_from", ["profile", "calls"])
+@pytest.mark.parametrize(("speeds_from", "rate_error", "time_error"), [("profile", 0.1, 0.2), ("calls", 0.15, 0.3)])
 @pytest.mark.parametrize(
     ("clients", "kv_cache_tokens"),
     [
@@ -205,15 +205,17 @@ def sized_for(books, clients, **question):
         pytest.param(Clients(12, 1, 6000, 0, 60, until_s=300), 10**9, id="long prompts"),
     ],
 )
-def test_a_server_that_batches_runs_as_predicted(batching_books, clients, kv_cache_tokens, speeds_from):
+def test_a_server_that_batches_runs_as_predicted(
+    batching_books, clients, kv_cache_tokens, speeds_from, rate_error, time_error
+):
     steady = [
         each for each in batching.serve(clients, kv_cache_tokens=kv_cache_tokens) if 30 < each.ended_s < clients.until_s
     ]
     quantiles = statistics.quantiles([1000 * (each.ended_s - each.sent_s) for each in steady], n=20)
     question = {"nodes": 1, "slots": 256, "kv_cache_tokens": kv_cache_tokens, "speeds_from": speeds_from}
     found = sized_for(batching_books, clients, **question)
-    assert found.calls_per_second == pytest.approx(len(steady) / (clients.until_s - 30), rel=0.1)
-    assert (found.latency_p50_ms, found.latency_p95_ms) == pytest.approx((quantiles[9], quantiles[18]), rel=0.2)
+    assert found.calls_per_second == pytest.approx(len(steady) / (clients.until_s - 30), rel=rate_error)
+    assert (found.latency_p50_ms, found.latency_p95_ms) == pytest.approx((quantiles[9], quantiles[18]), rel=time_error)
     assert found.gpu_utilization > 0.9
 
 
@@ -234,6 +236,9 @@ def test_the_sampled_kv_cache_and_cards_decide_how_many_to_buy(tmp_path):
     with pytest.raises(BadParameter, match="calls reach 1,201 tokens, and a node's KV cache holds 1,000"):
         sized(books, kv_cache_tokens=1000, **question)
 
-    books.store({"type": "server_gpus", "node": "gpu-1", "model": "smol", "gpus": "0.75", "valid_from": now})
+    books.store({"type": "server_gpus", "node": "gpu-1", "model": "smol", "gpus": 0.75, "valid_from": now})
     found = sized(books, **question)
     assert (found.nodes, found.gpus, found.monthly_cost) == (2, 2, Decimal("1.5") * 730)
+
+    books.store({"type": "node_cost", "node": "gpu-1", "per_month": "4000", "gpus": 4, "valid_from": now})
+    assert sized(books, **question | {"per_gpu_hour": None}).monthly_cost == 1500

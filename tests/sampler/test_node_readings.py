@@ -70,7 +70,7 @@ def test_an_exporters_stale_reading_and_a_server_that_spans_nodes_are_not_unmete
         "node": "tail",
         "head": "gpu-1",
         "model": "smol",
-        "gpus": "1",
+        "gpus": 1,
         "valid_from": START,
     }
     assert read(

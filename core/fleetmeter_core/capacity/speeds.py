@@ -21,6 +21,8 @@ KNEE_SHORTFALL = 0.05
 # Throughput has stopped growing if doubling the calls adds less than 2^0.25, or 19%.
 GROWTH_EXPONENT_MAX = 0.25
 PAST_KNEE_SHARE_MIN = 0.15
+# Under steady traffic the total is the same at any concurrency, which swings by up to this factor on its own.
+KNEE_SPAN_MIN = 1.5
 # A step in speed is a change if it is this large and this many standard errors. Many splits are tried, hence so many.
 CHANGE_MIN = math.log(1.15)
 CHANGE_ERRORS_MIN = 5
@@ -160,7 +162,8 @@ def grows_at_like_work(curve: Curve, rates: Work) -> bool:
         return False
     # The exponent of growth is the share of a step that does not depend on how many calls are in it.
     promised = rates.steps > GROWTH_EXPONENT_MAX * token_seconds(replies, rates, curve.points[-1].level)
-    return promised and not (knee(curve) and knee(curve.with_work(replies, rates)))
+    points = knee(curve), knee(curve.with_work(replies, rates))
+    return promised and not all(point and curve.points[-1].level >= KNEE_SPAN_MIN * point.level for point in points)
 
 
 def _growth(curve: Curve, points: Sequence[Point]) -> tuple[float, float]:

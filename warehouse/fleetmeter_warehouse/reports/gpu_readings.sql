@@ -34,7 +34,7 @@ spans AS (
     JOIN (
         SELECT node, node AS head, lag_us FROM nodes UNION SELECT node, head, lag_us FROM heads JOIN nodes USING (node)
     ) AS metered ON calls.node = metered.head
-    WHERE {occupying}
+    WHERE {on_gpu}
 ),
 gaps AS MATERIALIZED (
     -- Each time that a node had no call, up to its next one. The last has no next.

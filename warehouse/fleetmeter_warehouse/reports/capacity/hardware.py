@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from datetime import datetime
-from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 from fleetmeter_core.capacity.evidence import KvCache, Throttling
 from fleetmeter_core.capacity.faults import KV_CACHE_FULL_USAGE
-from fleetmeter_core.events.finance import ServerGpus
+from fleetmeter_core.events.finance import GPU_PLACES
 from fleetmeter_core.events.samples import WORKING_UTILIZATION_MIN
-from fleetmeter_core.history import record_at, timelines
+from fleetmeter_core.times import to_microseconds
+from fleetmeter_warehouse.gpu.layout import Claim, Layout
 from fleetmeter_warehouse.reports.capacity.queries import fetch
 from fleetmeter_warehouse.reports.gpu_readings import REACH, sample_files
 from fleetmeter_warehouse.reports.ranges import TimeRange
@@ -36,16 +36,22 @@ class Hardware:
         servers = (server for server in self._servers[node] if server["model"] == model)
         return [KvCache(*(server[name] for name in KvCache._fields)) for server in servers]
 
-    def own_gpus(self, node: str | None, model: str, upstream: str | None, at: datetime) -> Decimal | None:
+    def own_gpus(self, node: str | None, model: str, upstream: str | None, at: datetime) -> float | None:
         """The GPUs that records give this server, on its node and on any others that it spans."""
-        records: list[Any] = [
-            record
-            for record in self._reader.snapshot.controls(ServerGpus)
-            if (record.head or record.node) == node and (record.model == model or record.upstream == (upstream or ""))
+        claims = [
+            claim
+            for claim in self._claims
+            if (claim.head or claim.node) == node
+            and (claim.model == model if claim.model else claim.upstream == upstream)
+            and claim.from_us <= to_microseconds(at) < claim.to_us
         ]
-        holding = (record_at(timeline, at) for timeline in timelines(records).values())
-        by_node = {record.node: record.gpus for record in holding if record}
-        return Decimal(sum(by_node.values())) or None
+        # On each node, a record for the upstream comes before one for the model.
+        by_node = {claim.node: claim.gpus for claim in sorted(claims, key=lambda claim: bool(claim.upstream))}
+        return round(sum(by_node.values()), GPU_PLACES) or None
+
+    @cached_property
+    def _claims(self) -> tuple[Claim, ...]:
+        return Layout.of(self._reader.snapshot).claims
 
     @cached_property
     def _cards(self) -> _Rows:

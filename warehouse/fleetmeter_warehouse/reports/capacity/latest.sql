@@ -2,7 +2,7 @@
 WITH calls AS (
     SELECT server, upstream, id, {columns}
     FROM {measured} JOIN windows USING (node, model)
-    WHERE {occupying} AND ended_at BETWEEN windows.since AND windows.until
+    WHERE {on_gpu} AND outcome <> 'error' AND ended_at BETWEEN windows.since AND windows.until
 ),
 busiest AS (
     SELECT server, upstream FROM calls GROUP BY server, upstream

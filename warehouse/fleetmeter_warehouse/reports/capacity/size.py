@@ -12,7 +12,7 @@ from fleetmeter_core.capacity.question import Question
 from fleetmeter_core.capacity.simulation import ABANDONED_AT_SHARE, Agents, Arrivals, SimulatedCall, p95
 from fleetmeter_core.capacity.sizer import POOL_NODES_MAX, SPEED_DOUBT, Plan, Sizer, Target, Workload, varied
 from fleetmeter_core.events.capacity import Profile
-from fleetmeter_core.events.finance import NodeCost
+from fleetmeter_core.events.finance import HOURS_PER_MONTH, NodeCost
 from fleetmeter_core.history import node_cost_at
 from fleetmeter_core.price_book import Quantities, Scope, cost_picos, from_picos, rates_for
 from fleetmeter_warehouse.reports.capacity.hardware import Hardware
@@ -21,7 +21,8 @@ from fleetmeter_warehouse.reports.capacity.recorded import Recorded
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 from fleetmeter_warehouse.reports.reader import Reader
 
-HOURS_PER_MONTH = 730
+# A rate by the month comes back from its hourly one only to about this many places.
+COST_PLACES = 6
 # For agents that nothing is known of: a coding agent's step.
 DEFAULT_REQUEST = SimulatedCall(prompt_tokens=8000, cached_tokens=7000, output_tokens=300)
 DEFAULT_SPREAD = 0.5
@@ -115,7 +116,9 @@ class _Study:
         self._note_limits(plan)
         gpus, per_gpu_hour = self._price()
         cost, cost_low, cost_high = (
-            None if per_gpu_hour is None or nodes is None else round(per_gpu_hour * gpus * nodes * HOURS_PER_MONTH, 12)
+            None
+            if per_gpu_hour is None or nodes is None
+            else round(per_gpu_hour * gpus * nodes * HOURS_PER_MONTH, COST_PLACES)
             for nodes in (plan.nodes, low, high)
         )
         calls_per_month = self._calls_per_month(plan)
@@ -302,7 +305,9 @@ class _Study:
         own = self._hardware.own_gpus(node, profile.model, self._recorded.upstream(node), self._now) or profile.gpus
         whole_node = known.gpus if known else len(self._hardware.card_names(node)) or 1
         gpus = Decimal(str(question.gpus or own or whole_node))
-        per_gpu_hour = known.per_gpu_hour if known and question.per_gpu_hour is None else question.per_gpu_hour
+        per_gpu_hour = question.per_gpu_hour
+        if known and per_gpu_hour is None:
+            per_gpu_hour = known.per_hour / Decimal(str(known.gpus))
         if per_gpu_hour is None:
             self._assumptions.append("No GPU price was given and the node has none, so the cost is unknown.")
             return gpus, None

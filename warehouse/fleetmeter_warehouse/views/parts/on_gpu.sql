@@ -1,0 +1,1 @@
+locality = 'local' AND {served} AND sent_at < ended_at
