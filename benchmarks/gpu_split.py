@@ -47,6 +47,16 @@ MIXES = {
         "chat": Tenant(3, 3, 50, 35),
         "completion": Tenant(1, 10, 90, 6),
     },
+    "support": {
+        "helpdesk": Tenant(2, 4, 40, 20, shared_tokens=200),
+        "extractor": Tenant(1, 6, 450, 8, streams=False),
+        "stories": Tenant(1, 3, 15, 70),
+    },
+    "batch": {
+        "tagger": Tenant(2, 8, 130, 1, streams=False),
+        "translator": Tenant(1, 4, 110, 45),
+        "assistant": Tenant(2, 3, 25, 40, streams=False),
+    },
 }
 # A cached token at a tenth of a prompt token's price, and an output token at four times it.
 WEIGHTS = {"tokens": (1, 1, 1), "list price": (1, 0.1, 4)}

@@ -101,6 +101,20 @@ def test_a_node_that_slows_down(books):
     assert misplaced(seconds_of(books, *events_of(requests)), true_seconds(requests)) < 0.05
 
 
+def test_a_prompt_that_the_server_says_was_slow_costs_what_it_took(books):
+    def timed_by_server(event, measured):
+        request = by_time[event["sent_at"]]
+        measured.update(source="server", prompt_ms=1000 * (request.first_s - request.taken_up_s))
+
+    requests = serve(
+        [request for request in mix(random.Random(6)) if request.tenant != "agent" or request.at_s % 2 < 1],
+        lambda request, _: 6 if request.tenant == "agent" and not request.written else 1,
+    )
+    by_time = {START + timedelta(seconds=request.at_s): request for request in requests}
+    found, truth = seconds_of(books, *events_of(requests, timed_by_server)), true_seconds(requests)
+    assert found["agent"] == pytest.approx(truth["agent"], rel=0.15)
+
+
 def test_a_reader_who_pauses_pays_what_a_quick_one_does(books):
     def reply(tenant, at_s, seconds):
         sent_at = START + timedelta(seconds=at_s)

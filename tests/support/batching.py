@@ -20,6 +20,7 @@ class Request:
     fields: dict = field(default_factory=dict)
     done: int = 0
     written: int = 0
+    taken_up_s: float = 0
     first_s: float = 0
     ended_s: float = 0
     caused_s: float = 0
@@ -43,6 +44,7 @@ def serve(requests, slowdown=lambda request, now_s: 1):
         now_s = now_s if running else max(now_s, waiting[0].at_s)
         if waiting and (head := waiting[0]).at_s <= now_s:
             tokens = min(CHUNK_TOKENS, head.input_tokens - head.cached_tokens - head.done)
+            head.taken_up_s = head.taken_up_s if head.done else now_s
             head.done += tokens
             head.caused_s += (spent_s := tokens * PROMPT_TOKEN_S * slowdown(head, now_s))
             now_s += spent_s

@@ -17,6 +17,10 @@ Floats = np.ndarray
 
 # The first round cannot tell a wait inside the server from a slow prompt. Each one places the prompts for the next.
 _ROUNDS = 3
+# llama.cpp's default batch.
+_CHUNK_TOKENS = 2048
+# Beyond this a server was held up by something else than the prompt, such as loading its model.
+_TIMED_OVER_FITTED_MAX = 10
 # A reply may take this much longer than its steps took the others before the rest is put down to a wait.
 _PACE_SLACK = 1.5
 _FIRST_TOKEN_WEIGHT = 100
@@ -61,17 +65,23 @@ def fit_work(runs: Runs) -> Fit:
     work, length = runs.work, finished - sent
     # Until there are rates, a call with no first token is taken to spend half of its time on the prompt.
     began, first = sent, np.where(runs.has_first, first, sent + length / 2)
+    timed = runs.timed_prompt_us > 0
+    began, as_timed = np.where(timed, first - runs.timed_prompt_us / 1e6, began), runs
     for _ in range(_ROUNDS):
         together = _mean_decoding(first, finished, (work.steps > 0) | runs.open_ended)
-        by_server = _solve(runs, *_equations(runs, sent, began, first, finished, together))
+        by_server = _solve(runs, *_equations(as_timed, sent, began, first, finished, together))
         rates = Work(*by_server[runs.server].T)
         prompt_s = prompt_seconds(work, rates)
+        if timed.any():
+            scale = np.where(timed, _timed_over_fitted(work, rates, began, first), 1)
+            as_timed = runs._replace(work=work._replace(prompt=work.prompt * scale, attention=work.attention * scale))
+            prompt_s = prompt_s * scale
         if not runs.has_first.all():
             earliest = sent + np.clip(_PROMPT_STRETCH * prompt_s, 0.001 * length, 0.999 * length)
             first = np.where(runs.has_first, first, earliest)
             waited = np.clip(_replies_began(runs, first, finished), earliest, sent + 0.999 * length)
             first = np.where(runs.has_first | runs.open_ended, first, waited)
-        began = np.maximum(sent, first - _PROMPT_STRETCH * prompt_s - rates.steps - 0.001)
+        began = np.where(timed, began, np.maximum(sent, first - _PROMPT_STRETCH * prompt_s - rates.steps - 0.001))
     # No part of a call takes more work than time. A cache hit that nobody reported shows here.
     prompt_s = np.minimum(prompt_s, np.where(runs.has_first, first, finished) - sent)
     decode_s = np.minimum(decode_seconds(work, rates, together), length - prompt_s)
@@ -79,6 +89,16 @@ def fit_work(runs: Runs) -> Fit:
     [prompts_s] = _running_totals(began, first, [prompt_s], np.stack([first, finished]))
     unreported_s = np.maximum(finished - first - np.diff(prompts_s, axis=0)[0], 0) / together * runs.open_ended
     return Fit(Work(*by_server.T), prompt_s, decode_s + unreported_s, began * 1e6 + origin_us, first * 1e6 + origin_us)
+
+
+def _timed_over_fitted(work: Work, rates: Work, began: Floats, first: Floats) -> Floats:
+    """What a server timed itself counts for more than the rates, which miss such things as a slow path for some sizes.
+
+    That time also holds the prompts that it did together with this one, and a step for each chunk.
+    """
+    [fitted_s] = _running_totals(began, first, [prompt_seconds(work, rates)], np.stack([began, first]))
+    timed_s = np.maximum(first - began - (1 + work.prompt // _CHUNK_TOKENS) * rates.steps, (first - began) / 2)
+    return np.asarray(np.minimum(timed_s / np.maximum(np.diff(fitted_s, axis=0)[0], 1e-6), _TIMED_OVER_FITTED_MAX))
 
 
 def _replies_began(runs: Runs, first: Floats, finished: Floats) -> Floats:
@@ -146,14 +166,12 @@ def _running_totals(starts: Floats, ends: Floats, amounts: list[Floats], times: 
     edges = np.concatenate([starts, ends])
     order = np.argsort(edges, kind="stable")
     edges = edges[order]
-    before = np.maximum(np.searchsorted(edges, times, side="right") - 1, 0)
-    since, gaps = np.maximum(times - edges[before], 0), np.diff(edges)
-    running = np.cumsum(np.where(order < len(starts), 1, -1)) > 0
+    gaps = np.diff(edges) * (np.cumsum(np.where(order < len(starts), 1, -1))[:-1] > 0)
     totals = []
     for amount in amounts:
         pace = amount / (ends - starts)
-        paces = np.cumsum(np.concatenate([pace, -pace])[order]) * running
-        totals.append(np.concatenate([[0], np.cumsum(paces[:-1] * gaps)])[before] + paces[before] * since)
+        paces = np.cumsum(np.concatenate([pace, -pace])[order])[:-1]
+        totals.append(np.interp(times, edges, np.concatenate([[0], np.cumsum(paces * gaps)])))
     return totals
 
 

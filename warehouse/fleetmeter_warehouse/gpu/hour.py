@@ -20,25 +20,29 @@ from fleetmeter_warehouse.kinds import gpu_split
 from fleetmeter_warehouse.rollups import HOUR_US
 
 CALL_COLUMNS = tuple(dict.fromkeys((*gpu_split.COPIED, *RUN_COLUMNS, *POOL_COLUMNS, "locality", "status")))
+_SERVER = ("node", "upstream", "model")
 
 
 def split_hours(calls: pa.Table, hours_us: Sequence[int], layout: Layout) -> Iterator[pa.Table]:
     """`calls` have CALL_COLUMNS, and include all that ran in the hours that start at these times."""
     ran = flags(pc.equal(calls["locality"], "local")) & (duration_microseconds(calls) > 0)
     ran &= ~flags(pc.is_in(calls["outcome"], pa.array(UNSERVED_OUTCOMES)))
-    order = integers(pc.sort_indices(calls, [(name, "ascending") for name in ("sent_at", "ended_at", "id")]))
+    order = integers(pc.sort_indices(calls, [(name, "ascending") for name in ("sent_at", "ended_at", "node", "id")]))
     order = order[ran[order]]
     sent_us, ended_us = integers(calls["sent_at"])[order], integers(calls["ended_at"])[order]
     calls = calls.combine_chunks()
+    server = group_rows(*(calls[name] for name in _SERVER)).of_row
     for hour_us in hours_us:
         if len(running := order[(sent_us < hour_us + HOUR_US) & (ended_us > hour_us)]):
+            # With each server's calls side by side, the fit's sorts and searches take a third of the time.
+            running = running[np.argsort(codes(server[running]), kind="stable")]
             yield _split_hour(calls.take(running), hour_us, layout.within(hour_us, hour_us + HOUR_US))
 
 
 def _split_hour(calls: pa.Table, hour_us: int, layout: Layout) -> pa.Table:
     calls = with_copies(calls, layout.claims)
     node = codes(calls["node"])
-    runs = runs_of(calls, group_rows(node, calls["upstream"], calls["model"]).of_row)
+    runs = runs_of(calls, group_rows(*(calls[name] for name in _SERVER)).of_row)
     failed = _server_failed(calls)
     # A failed call's work counts for nothing, here as in the shares.
     fit = fit_work(runs._replace(weighable=runs.weighable & ~failed))
@@ -64,7 +68,7 @@ def _split_hour(calls: pa.Table, hour_us: int, layout: Layout) -> pa.Table:
     counts_tokens = (to_us == done_us[kept]) & flags(calls["head"].is_null())[call]
     return pa.table(
         [
-            *calls.select(gpu_split.COPIED).take(call).columns,
+            *calls.select([*gpu_split.COPIED, "head"]).take(call).columns,
             to_us,
             shares,
             pa.array(np.minimum((shares * prompt_part).astype(np.int64), shares), mask=~weighed),

@@ -31,6 +31,8 @@ class Runs(NamedTuple):
     # When the server was done, which a slow reader does not move.
     finished_us: Integers
     has_first: Flags
+    # How long before that the server says that it took up the prompt. NaN if it does not say.
+    timed_prompt_us: np.ndarray
     work: Work
     # It has token counts to be weighed by.
     weighable: Flags
@@ -70,7 +72,9 @@ def runs_of(calls: pa.Table, server: Integers) -> Runs:
     finished_us = sent_us + length_us.astype(np.int64)
     first_us = sent_us + np.clip(np.where(has_first, prompt_us, length_us), 1, length_us).astype(np.int64)
     weighable = flags(calls["input_tokens"].is_valid()) & (input_tokens + output_tokens > 0)
-    return Runs(server, sent_us, first_us, finished_us, has_first, work, weighable, open_ended)
+    timed = flags(pc.equal(calls["source"], "server")) & has_first & weighable
+    timed_prompt_us = np.where(timed, np.minimum(calls["prompt_ms"].to_numpy() * 1000, first_us - sent_us), np.nan)
+    return Runs(server, sent_us, first_us, finished_us, has_first, timed_prompt_us, work, weighable, open_ended)
 
 
 def _usual_decode_us(server: Integers, steps: np.ndarray, decode_us: np.ndarray) -> np.ndarray:

@@ -7,13 +7,14 @@ from fleetmeter_core.work import Work
 from fleetmeter_warehouse.kinds import call
 from fleetmeter_warehouse.schema import TIME, Kind, column
 
-# They are the call's, so that a report by any of them needs no join. For a server that spans nodes, `node` is not.
+# They are the call's, so that a report by any of them needs no join.
 COPIED = ("id", "ended_at", *DIMENSIONS, "tags")
 RATES = tuple(f"{kind}_rate" for kind in Work._fields)
 
 SCHEMA = pa.schema(
     [
         *map(call.KIND.schema.field, COPIED),
+        column("head", pa.string(), "For a server that spans nodes: the node that has the call, if that is another"),
         column("ran_until", TIME, "The end of the call's time in this slot"),
         column("picoseconds", pa.int64(), "Its share of the time of its server's GPUs"),
         column("prompt_picoseconds", pa.int64(), "The part of that for its prompt. Null where it got an equal share"),
@@ -30,7 +31,7 @@ KIND = Kind(
     "ran_until",
     is_derived=True,
     dictionary_columns=(
-        *(*DIMENSIONS, *RATES, "server_gpus", "assigned_gpus"),
+        *(*DIMENSIONS, *RATES, "head", "server_gpus", "assigned_gpus"),
         *("tags.key_value.key", "tags.key_value.value"),
     ),
 )

@@ -22,6 +22,7 @@ FROM (
         id,
         ended_at,
         {dimensions},
+        head,
         any_value(tags) AS tags,
         sum(ps * micro_gpus // 1000000) AS whole_ps,
         coalesce(sum(CAST(prompt_picoseconds AS HUGEINT) * own // whole * micro_gpus // 1000000), 0) AS prompt_ps,

@@ -4,6 +4,7 @@ WITH spans AS MATERIALIZED (
 ),
 shares AS (
     SELECT
+        coalesce(head, node) AS node,
         id,
         ended_at,
         sum(picoseconds * (own / whole) * micro_gpus) / 1e18 AS gpu_s,
@@ -13,7 +14,7 @@ shares AS (
         {span_shares}
     )
     SEMI JOIN troubled USING (id, ended_at)
-    GROUP BY id, ended_at
+    GROUP BY coalesce(head, node), id, ended_at
 )
 SELECT
     troubled.*,
@@ -22,7 +23,7 @@ SELECT
     coalesce(gpu_cost, duration_ms / 1000 / sharers * (price / per)) AS gpu_cost,
     prompt_part
 FROM troubled
-LEFT JOIN shares USING (id, ended_at)
+LEFT JOIN shares USING (node, id, ended_at)
 LEFT JOIN (SELECT *, unnest(range(from_us // 86400000000, to_us // 86400000000 + 1)) AS utc_day FROM spans) AS spans
     ON troubled.node = spans.node AND epoch_us(ended_at) // 86400000000 = utc_day
     AND epoch_us(ended_at) >= from_us AND epoch_us(ended_at) < to_us
