@@ -8,6 +8,8 @@ from fleetmeter_core.settings.proxy import Upstream
 from fleetmeter_core.work import work_of
 from fleetmeter_producers.probe import Limits, Probe
 from fleetmeter_producers.probe.speeds import Trial, drags, level_of, rates_of
+from fleetmeter_producers.sampler import servers
+from fleetmeter_producers.sampler.scrape import parse
 from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
 from tests.capacity import batching
 from tests.support.books import Books
@@ -52,6 +54,14 @@ async def test_a_server_without_a_cache_does_its_whole_prompt_again():
     async with SimulatedServer(ServerProfile(slots=1, cached_prompts=0)) as server:
         trial = (await probe(server.url).run()).retry
     assert (trial.reprocessed_tokens, trial.estimated) == (trial.prompt_tokens, False)
+
+
+async def test_the_profile_has_the_servers_kv_cache_and_cards(monkeypatch):
+    published = b'sglang:max_total_num_tokens{model_name="sim"} 380000\n'
+    monkeypatch.setattr(servers, "scrape", lambda url, names, **options: parse(published, names))
+    async with SimulatedServer(ServerProfile(slots=1)) as server:
+        profile = await probe(server.url, gpus=2).run()
+    assert (profile.kv_cache_tokens, profile.gpus) == (380_000, 2)
 
 
 async def test_a_server_that_is_too_slow_ends_at_the_limit():

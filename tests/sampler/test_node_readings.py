@@ -79,3 +79,11 @@ def test_an_exporters_stale_reading_and_a_server_that_spans_nodes_are_not_unmete
         gpu_sample(at(2), source="dcgm", utilization=1),
         gpu_sample(at(0), node="tail", utilization=0.1),
     ) == {"gpu-1": (None, 1, 30, 0), "tail": (None, 0.1, 30, 0)}
+
+
+def test_a_sample_that_is_sent_again_counts_once_and_an_absurd_one_is_set_aside(tmp_path):
+    books, sample = Books(tmp_path), gpu_sample(START, energy_joules=5)
+    books.store(sample, sample, gpu_sample(at(60), utilization=80), gpu_sample(at(60), -5))
+    books.store(sample, sample | {"energy_joules": 6})
+    assert books.rows("SELECT energy_joules FROM gpu_samples") == [(5,)]
+    assert [fields["node"] for _, _, fields in books.rejects()] == ["gpu-1"] * 3

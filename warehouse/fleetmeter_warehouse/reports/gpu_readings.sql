@@ -1,14 +1,14 @@
 -- `Readings` by node and, given a zone, by day. `heads` says on which other nodes a node's calls are recorded.
 WITH cut AS (
     SELECT
-        node, source, utilization,
+        node, source = 'dcgm' AS from_dcgm, utilization,
         coalesce(energy_joules * 1e6 / nullif(epoch_us(ended_at) - epoch_us(started_at), 0), power_watts) AS watts,
         -- Two proxies on one machine both sample its cards, so a sample counts only from where the earlier ones end.
         greatest(epoch_us(started_at), $since_us::BIGINT, max(epoch_us(ended_at)) OVER earlier) AS start_us,
         least(epoch_us(ended_at), $until_us::BIGINT) AS end_us
     FROM {samples}
     WINDOW earlier AS (
-        PARTITION BY node, gpu ORDER BY started_at, ended_at ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+        PARTITION BY hash(node, gpu) ORDER BY started_at, ended_at ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
     )
 ),
 stretches AS MATERIALIZED (
@@ -16,7 +16,7 @@ stretches AS MATERIALIZED (
     SELECT
         node, start_us, end_us,
         (end_us - start_us) / 1e6 AS seconds,
-        bool_or(source = 'dcgm') AS from_dcgm,
+        bool_or(from_dcgm) AS from_dcgm,
         sum(watts) AS watts,
         count(utilization) AS gpus,
         sum(utilization) AS utilization,

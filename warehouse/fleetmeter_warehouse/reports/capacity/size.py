@@ -198,9 +198,8 @@ class _Study:
         source: Agents | Arrivals
         if question.agents:
             source = Agents(question.agents, question.think_s or 0)
-            self._assumptions.append(
-                f"{source.count:,} agents work around the clock, and pause about {source.think_s:g} s between calls."
-            )
+            pause = f"pause about {source.think_s:g} s" if source.think_s else "do not pause"
+            self._assumptions.append(f"{source.count:,} agents work around the clock, and {pause} between calls.")
         elif peak:
             growth = question.growth or 1
             source = Arrivals([gap_s / growth for gap_s in peak.gaps_s])
