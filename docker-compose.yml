@@ -19,7 +19,7 @@ x-fleetmeter: &fleetmeter
   build: .
   init: true
   restart: unless-stopped
-  # Time for calls in flight, the shipper's drain and the last commit.
+  # Time for the shipper's drain and the last commit.
   stop_grace_period: 30s
   environment:
     FLEETMETER_CONFIG: /etc/fleetmeter/fleetmeter.toml
@@ -95,6 +95,8 @@ services:
   proxy:
     <<: *fleetmeter
     command: [sh, -ec, "FLEETMETER_NODE_KEY=$$(cat /keys/node/key) exec fleetmeter proxy"]
+    # It exits as soon as its last call has ended.
+    stop_grace_period: 61m
     ports:
       - ${FLEETMETER_LISTEN:-127.0.0.1}:8400:8400
     extra_hosts:

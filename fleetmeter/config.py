@@ -2,12 +2,14 @@
 
 import os
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
+from fleetmeter_core.settings.proxy import upstreams_at
 
 DEFAULT_CONFIG = Path("fleetmeter.toml")
 
@@ -24,6 +26,16 @@ def load_settings(*, data: str | None = None, config: str | None = None, kafka: 
         except ValueError as error:
             raise FleetmeterError(f"--kafka: {error}") from error
     return settings
+
+
+def with_upstreams(settings: Settings, urls: Sequence[str], slots: int | None) -> Settings:
+    """Apply --upstream and --slots."""
+    if slots and not urls:
+        raise FleetmeterError("--slots goes with --upstream. In the settings, give the [[upstream]] `slots`.")
+    try:
+        return msgspec.structs.replace(settings, upstream=upstreams_at(urls, slots) or settings.upstream)
+    except ValueError as error:
+        raise FleetmeterError(f"--upstream: {error}.") from error
 
 
 def read_settings(path: Path) -> Settings:

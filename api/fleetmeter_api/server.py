@@ -2,9 +2,11 @@
 
 import asyncio
 import socket
+import ssl
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import uvicorn
@@ -34,7 +36,13 @@ def listen(host: str, port: int) -> socket.socket:
         raise FleetmeterError(f"The API cannot listen on {host}:{port}: {cause}.") from error
 
 
-def serve(app: FastAPI, listener: socket.socket, stop: threading.Event, on_ready: Callable[[], None]) -> None:
+def serve(
+    app: FastAPI,
+    listener: socket.socket,
+    stop: threading.Event,
+    on_ready: Callable[[], None],
+    tls: ssl.SSLContext | None = None,
+) -> None:
     """Until SIGINT or SIGTERM, or until `stop` is set, as a signal does that comes before uvicorn listens for it."""
     config = uvicorn.Config(
         app,
@@ -50,8 +58,11 @@ def serve(app: FastAPI, listener: socket.socket, stop: threading.Event, on_ready
         timeout_graceful_shutdown=_SHUTDOWN_WAIT_S,
     )
     sys.setswitchinterval(_TURN_S)
-    app.state.listening_at = listener.getsockname()[:2]
-    _Server(config, stop, on_ready).run([listener])
+    # Processes on the data folder call the coordinator on loopback, which a certificate seldom names. With TLS they
+    # get a plain port there.
+    plain = listen("127.0.0.1", 0) if tls else listener
+    app.state.listening_at = plain.getsockname()[:2]
+    _Server(config, stop, on_ready, (listener, tls) if tls else None).run([plain])
 
 
 class _Connection(HttpToolsProtocol):
@@ -82,8 +93,15 @@ class _Connection(HttpToolsProtocol):
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, stop: threading.Event, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        stop: threading.Event,
+        on_ready: Callable[[], None],
+        secured: tuple[socket.socket, ssl.SSLContext] | None,
+    ) -> None:
         super().__init__(config)
+        self._secured = secured
         self._stop = stop
         self._on_ready = on_ready
 
@@ -95,6 +113,14 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        if self._secured:
+            # Uvicorn has one TLS setting for all its sockets.
+            listener, tls = self._secured
+            connection = partial(_Connection, self.config, self.server_state, self.lifespan.state)
+            loop = asyncio.get_running_loop()
+            self.servers.append(
+                await loop.create_server(connection, sock=listener, ssl=tls, backlog=self.config.backlog)
+            )
         if self.started:
             self._on_ready()
 

@@ -101,6 +101,19 @@ class NodeLoad(NamedTuple):
     queue_depth: Count
 
 
+class ServerStatus(Message, kw_only=True):
+    """One upstream, as its proxy sees it."""
+
+    node: Name
+    upstream: Name
+    kind: Name
+    # starting, up, resting or down. It is not a Literal, so that a later release may add one.
+    state: Name
+    # None for a remote server that only its credential's cap limits.
+    slots: Count | None = None
+    slots_in_use: Count = 0
+
+
 class Peer(Message, kw_only=True):
     """A proxy as the others see it. Its token lets them ask it for slots, and is worth nothing anywhere else."""
 
@@ -121,6 +134,7 @@ class Heartbeat(Message, kw_only=True):
     # Sent when it changes, or when the coordinator asks.
     introduction: Peer | None = None
     loads: dict[Name, NodeLoad] = {}
+    servers: list[ServerStatus] = []
     demands: dict[Name, Demand] = {}
     # The node that each job last ran on, by a hash of the job. Only what is new since the last heartbeat.
     placements: dict[Name, Name] = {}
@@ -143,5 +157,5 @@ class HeartbeatReply(Message, kw_only=True):
     placements: dict[str, str] = {}
 
 
-def url_at(host: str, port: int | None) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def url_at(host: str, port: int | None, scheme: str = "http") -> str:
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

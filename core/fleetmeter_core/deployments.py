@@ -1,5 +1,8 @@
 import msgspec
 
+# A server throughout the fleet: its node, and its name there.
+ServerId = tuple[str, str]
+
 
 class Deployment(msgspec.Struct, kw_only=True, frozen=True, cache_hash=True, omit_defaults=True):
     """One model on one upstream. It is sent to the coordinator and to peers, so it has no address or secret."""
@@ -14,7 +17,9 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, cache_hash=True, omi
     credential: str | None = None
     # Other names that mean this model, such as "llama3" for "llama3:latest".
     aliases: tuple[str, ...] = ()
-    # As configured: a call takes this part of the node's pool.
+    # The names that its server lists, if those are not just `model`: further served names, and LoRA adapters.
+    listed_as: tuple[str, ...] = ()
+    # As configured. It goes before the next two.
     slots: int | None = None
     # How many calls the server itself runs at once, over all its models and for this one.
     server_slots: int | None = None
@@ -27,3 +32,11 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, cache_hash=True, omi
     @property
     def is_local(self) -> bool:
         return self.credential is None
+
+    @property
+    def server(self) -> ServerId:
+        return self.node, self.upstream
+
+    @property
+    def listed_names(self) -> tuple[str, ...]:
+        return self.listed_as or (self.model,)

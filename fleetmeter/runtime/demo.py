@@ -19,7 +19,7 @@ from fleetmeter.cli.output import reading
 from fleetmeter.cli.usage_text import usage_text
 from fleetmeter.config import read_settings
 from fleetmeter.runtime.signals import stop_on_signals
-from fleetmeter.runtime.supervisor import ServiceUrls, supervised
+from fleetmeter.runtime.supervisor import Services, supervised
 from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
@@ -74,7 +74,7 @@ def _seed(settings: Settings) -> Ledger:
 
 
 @contextlib.asynccontextmanager
-async def _fleetmeter_running(settings: Settings, config: Path) -> AsyncIterator[ServiceUrls]:
+async def _fleetmeter_running(settings: Settings, config: Path) -> AsyncIterator[Services]:
     """Started and stopped in a thread, since the proxy talks to this loop's servers meanwhile."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("FLEETMETER_")}
     stack = contextlib.ExitStack()

@@ -1,24 +1,32 @@
 import contextlib
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def stop_on_signals() -> Iterator[threading.Event]:
+def stop_on_signals(on_reload: Callable[[], None] = lambda: None) -> Iterator[threading.Event]:
     """An event that Ctrl-C, SIGTERM or a closed terminal sets, in place of ending the process."""
     stop = threading.Event()
-
-    def handle(*details: object) -> None:
-        # The handler may have interrupted this thread inside the event's own lock.
-        threading.Thread(target=stop.set).start()
-
-    # nohup ignores SIGHUP, and that stays so.
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    numbers += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    with handled(signal.SIGINT, stop.set), handled(signal.SIGTERM, stop.set), reload_on_hangup(on_reload):
         yield stop
+
+
+def reload_on_hangup(on_reload: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """SIGHUP asks for a reload. A terminal sends it too when it closes, and then it means stop, except under nohup."""
+    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    terminals = [] if is_nohup else [stream for stream in range(3) if os.isatty(stream)]
+    return handled(
+        signal.SIGHUP, lambda: on_reload() if all(map(os.isatty, terminals)) else os.kill(os.getpid(), signal.SIGTERM)
+    )
+
+
+@contextlib.contextmanager
+def handled(number: signal.Signals, action: Callable[[], None]) -> Iterator[None]:
+    # The action gets a thread, since the handler may have interrupted this one inside a lock that the action needs.
+    before = signal.signal(number, lambda *details: threading.Thread(target=action).start())
+    try:
+        yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        signal.signal(number, before)

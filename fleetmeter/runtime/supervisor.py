@@ -2,15 +2,17 @@
 
 import contextlib
 import queue
+import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple, cast
 
 import click
 
+from fleetmeter.runtime.signals import handled
 from fleetmeter_core.coordination import url_at
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
@@ -19,14 +21,18 @@ BACKOFF_FIRST_S = 0.25
 BACKOFF_MAX_S = 30
 # A child that ran this long was not failing at its start, and gets the first pause again.
 SETTLED_S = 10
-# Beyond the proxy's grace for calls in flight: enough for a shipper's drain and a worker's last commit.
+# Beyond the proxy's grace for calls in flight. It is enough for a shipper's drain and a worker's last commit.
 STOP_TIMEOUT_S = 60
+# Before it is ready, the proxy prints a line that starts with this for each upstream.
+SERVER_LINE = "Server     "
 
 
-class ServiceUrls(NamedTuple):
+class Services(NamedTuple):
     # None where there is no upstream, and so no proxy.
     proxy: str | None
     api: str
+    server_lines: list[str]
+    reload: Callable[[], None]
 
 
 @contextlib.contextmanager
@@ -34,9 +40,9 @@ def supervised(
     settings: Settings,
     *,
     config: str | None,
-    upstream_urls: Sequence[str] = (),
+    proxy_options: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
-) -> Iterator[ServiceUrls]:
+) -> Iterator[Services]:
     """Enter once all are ready, or raise the error of the first that cannot start. Leaving stores every call first.
 
     The children read `config`, and take the data folder, the broker and the ports from `settings`.
@@ -48,22 +54,37 @@ def supervised(
     common += [f"--kafka={settings.kafka.servers}"] if settings.kafka.servers else []
     # In the order of stopping: the worker goes last, to store what the others wrote.
     commands = [["api", f"--port={settings.api.port}"], ["worker"]]
-    if has_proxy := bool(upstream_urls or settings.upstream):
-        commands.insert(0, ["proxy", f"--port={settings.proxy.port}", *(f"--upstream={url}" for url in upstream_urls)])
+    if has_proxy := bool(settings.upstream):
+        commands.insert(0, ["proxy", f"--port={settings.proxy.port}", *proxy_options])
 
     starts: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     children = [_Child([*command, *common], environment, starts) for command in commands]
+
+    def signal_all(number: signal.Signals, *names: str) -> None:
+        for child in children:
+            if child.name in names:
+                child.send(number)
+
     try:
         for _ in children:
             if failure := starts.get():
                 raise FleetmeterError(failure)
         for child in children:
             child.release_output()
-        proxy_url = url_at(settings.proxy.host, settings.proxy.port) if has_proxy else None
-        yield ServiceUrls(proxy_url, url_at(settings.api.host, settings.api.port))
+        proxy, api = (url_at(each.host, each.port, each.scheme) for each in (settings.proxy, settings.api))
+        yield Services(
+            proxy if has_proxy else None,
+            api,
+            children[0].server_lines,
+            lambda: signal_all(signal.SIGHUP, "proxy", "api"),
+        )
     finally:
-        for child in children:
-            child.stop(settings.proxy.shutdown_grace_s + STOP_TIMEOUT_S)
+        with contextlib.ExitStack() as stack:
+            # A further Ctrl-C cuts the proxy's drain short. Only the main thread can listen for it.
+            if threading.current_thread() is threading.main_thread():
+                stack.enter_context(handled(signal.SIGINT, lambda: signal_all(signal.SIGINT, "proxy")))
+            for child in children:
+                child.stop(STOP_TIMEOUT_S + (settings.proxy.shutdown_grace_s if child.name == "proxy" else 0))
 
 
 class _Child:
@@ -72,7 +93,8 @@ class _Child:
     def __init__(
         self, arguments: list[str], environment: Mapping[str, str] | None, starts: queue.SimpleQueue[str | None]
     ) -> None:
-        self._name = arguments[0]
+        self.name = arguments[0]
+        self.server_lines: list[str] = []
         # -P keeps a folder named fleetmeter in the working directory from being imported.
         self._command = [sys.executable, "-P", "-u", "-m", "fleetmeter.runtime.supervised", *arguments]
         self._environment = environment
@@ -82,7 +104,7 @@ class _Child:
         # Until all have started, so that a cause which several share is shown once.
         self._held_lines: list[str] | None = []
         self._process = self._spawn()
-        self._keeper = threading.Thread(target=self._keep_running, name=self._name, daemon=True)
+        self._keeper = threading.Thread(target=self._keep_running, name=self.name, daemon=True)
         self._keeper.start()
 
     def release_output(self) -> None:
@@ -90,6 +112,10 @@ class _Child:
             lines, self._held_lines = self._held_lines or [], None
         for line in lines:
             self._say(line)
+
+    def send(self, number: signal.Signals) -> None:
+        with self._lock:
+            self._process.send_signal(number)
 
     def stop(self, timeout_s: float) -> None:
         with self._lock:
@@ -138,8 +164,12 @@ class _Child:
         """Pass on the process's errors until it ends, and say how it ended."""
 
         def await_ready() -> None:
-            for _ in cast(IO[str], process.stdout):
-                if not ready.is_set():
+            for line in cast(IO[str], process.stdout):
+                if ready.is_set():
+                    continue
+                if line.startswith(SERVER_LINE):
+                    self.server_lines.append(line)
+                else:
                     ready.set()
                     self._starts.put(None)
 
@@ -156,7 +186,7 @@ class _Child:
         lines = self._held_lines or []
         if lines and lines[-1].startswith("Error: "):
             return lines[-1].removeprefix("Error: ")
-        return "\n".join([f"The {self._name} {ending} as it started.", *lines])
+        return "\n".join([f"The {self.name} {ending} as it started.", *lines])
 
     def _say(self, line: str) -> None:
         with self._lock:
@@ -165,4 +195,4 @@ class _Child:
                 return
         # A closed terminal must not end the supervision.
         with contextlib.suppress(OSError):
-            click.echo(f"{self._name}: {line}", err=True)
+            click.echo(f"{self.name}: {line}", err=True)

@@ -4,6 +4,7 @@ from datetime import datetime
 from time import monotonic
 from typing import Annotated, Literal
 
+import msgspec
 import pyarrow as pa
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
@@ -22,9 +23,13 @@ _CAPS = pa.schema(
     {"credential": pa.string(), "cap": pa.int64(), "ceiling": pa.int64(), "changed_at": TIME, "reason": pa.string()}
     | {"in_flight": pa.int64(), "waiting": pa.int64()}
 )
+_SERVER = pa.struct(
+    {"upstream": pa.string(), "kind": pa.string(), "state": pa.string()}
+    | {"slots": pa.int64(), "slots_in_use": pa.int64()}
+)
 _NODES = pa.schema(
     {"node": pa.string(), "models": pa.list_(pa.string()), "slots": pa.int64(), "slots_in_use": pa.int64()}
-    | {"queue_depth": pa.int64(), "last_seen_at": TIME, "alive": pa.bool_()}
+    | {"queue_depth": pa.int64(), "last_seen_at": TIME, "alive": pa.bool_(), "servers": pa.list_(_SERVER)}
 )
 
 
@@ -59,6 +64,14 @@ class ThrottleRow(BaseModel):
     count: int
 
 
+class ServerRow(BaseModel):
+    upstream: str
+    kind: str = Field(description="llama.cpp, ollama, vllm, sglang, tgi, tensorrt-llm or other")
+    state: str = Field(description="starting, up, resting after failed calls, or down after a failed check")
+    slots: int | None
+    slots_in_use: int
+
+
 class NodeRow(BaseModel):
     node: str
     models: list[str]
@@ -67,6 +80,7 @@ class NodeRow(BaseModel):
     queue_depth: int
     last_seen_at: datetime
     alive: bool
+    servers: list[ServerRow]
 
 
 @router.get("/v1/budgets", summary="Budgets, and what is left of them", responses=documented(Rows[BudgetRow]))
@@ -101,5 +115,9 @@ async def throttles(period: Range, respond: Respond, bucket: Bucket = "hour") ->
 @router.get("/v1/nodes", summary="The nodes, by their proxies' last heartbeats", responses=documented(Rows[NodeRow]))
 async def nodes(request: Request, respond: Respond) -> Response:
     coordinator: Coordinator = request.app.state.coordinator
-    rows = pa.Table.from_pylist([node._asdict() for node in coordinator.fleet.nodes(monotonic())], _NODES)
+    listed = [
+        node._asdict() | {"servers": [msgspec.structs.asdict(server) for server in node.servers]}
+        for node in coordinator.fleet.nodes(monotonic())
+    ]
+    rows = pa.Table.from_pylist(listed, _NODES)
     return await respond(lambda _: rows, TimeRange(zone=coordinator.balances.zone))

@@ -21,6 +21,7 @@ from fleetmeter_core.coordination import (
     HeartbeatReply,
     NodeLoad,
     Peer,
+    ServerStatus,
     url_at,
 )
 from fleetmeter_core.settings.admission import AimdSettings
@@ -62,6 +63,7 @@ class Node(NamedTuple):
     queue_depth: int
     last_seen_at: datetime
     alive: bool
+    servers: list[ServerStatus]
 
 
 @dataclass
@@ -95,6 +97,9 @@ class Fleet:
         member = self._hear(heartbeat, addresses, now)
         if heartbeat.leaving:
             self._remove(heartbeat.proxy, now)
+            # It was stopped on purpose, so nobody should miss its nodes.
+            for node in heartbeat.loads.keys() | {server.node for server in heartbeat.servers}:
+                self._departed.pop(node, None)
         warming_up = heartbeat.coordinator not in (None, self._id) and now - self._started_at < WARM_UP_S
         if warming_up or heartbeat.leaving:
             return HeartbeatReply(coordinator=heartbeat.coordinator, introduce=member.peer is None)
@@ -151,7 +156,7 @@ class Fleet:
         live: dict[str, Node] = {}
         for node in (node for member in self._members.values() for node in _nodes_of(member, now)):
             live[node.node] = _merged(live[node.node], node) if node.node in live else node
-        return sorted((self._recently_departed() | live).values())
+        return sorted((self._recently_departed() | live).values(), key=lambda node: node.node)
 
     def _hear(self, heartbeat: Heartbeat, addresses: Addresses, now: float) -> _Member:
         member = self._members.setdefault(heartbeat.proxy, _Member(heartbeat, addresses))
@@ -171,7 +176,7 @@ class Fleet:
     def _remove(self, proxy: str, now: float) -> None:
         self._departed = self._recently_departed()
         for node in _nodes_of(self._members.pop(proxy), now):
-            self._departed[node.node] = node._replace(slots_in_use=0, queue_depth=0, alive=False)
+            self._departed[node.node] = node._replace(slots_in_use=0, queue_depth=0, alive=False, servers=[])
         self._changes += 1
 
     def _recently_departed(self) -> dict[str, Node]:
@@ -213,7 +218,7 @@ def peer_url(url: str, own: Addresses, asker: Addresses) -> str | None:
     parts = urlsplit(url)
     if parts.hostname in _WILDCARDS:
         # A proxy on the coordinator's own machine is wherever the asker finds the coordinator.
-        return url_at(asker.coordinator if is_loopback(own.proxy) else own.proxy, parts.port)
+        return url_at(asker.coordinator if is_loopback(own.proxy) else own.proxy, parts.port, parts.scheme)
     same_machine = own.proxy == asker.proxy or (is_loopback(own.proxy) and is_loopback(asker.proxy))
     return url if same_machine or not is_loopback(parts.hostname or "") else None
 
@@ -225,6 +230,9 @@ def _free(load: NodeLoad) -> int:
 def _nodes_of(member: _Member, now: float) -> list[Node]:
     seen_at = datetime.now(UTC) - timedelta(seconds=now - member.heard_at)
     deployments = member.peer.deployments if member.peer else []
+    servers = member.heartbeat.servers
+    # A node whose only server has never answered has no load, and is listed for that server's state.
+    loads = dict.fromkeys((server.node for server in servers), NodeLoad(0, 0, 0)) | member.heartbeat.loads
     return [
         Node(
             node,
@@ -232,8 +240,9 @@ def _nodes_of(member: _Member, now: float) -> list[Node]:
             *load,
             seen_at,
             True,
+            [server for server in servers if server.node == node],
         )
-        for node, load in member.heartbeat.loads.items()
+        for node, load in loads.items()
     ]
 
 
@@ -245,4 +254,5 @@ def _merged(one: Node, other: Node) -> Node:
         slots_in_use=one.slots_in_use + other.slots_in_use,
         queue_depth=one.queue_depth + other.queue_depth,
         last_seen_at=max(one.last_seen_at, other.last_seen_at),
+        servers=one.servers + other.servers,
     )

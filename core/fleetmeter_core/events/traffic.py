@@ -70,6 +70,7 @@ class Call(Event, tag="call", kw_only=True, gc=False):
     assigned_gpus: Annotated[Gpus | None, doc("How many of the node's GPUs the settings give to servers, in all")] = (
         None
     )
+    adapter: Annotated[Name | None, doc("The LoRA adapter that ran on top of the model")] = None
 
 
 class Timing(Event, tag="timing", kw_only=True, gc=False):

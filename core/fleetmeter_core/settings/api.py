@@ -2,11 +2,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from fleetmeter_core.settings.section import Section
+from fleetmeter_core.settings.listener import ListenerSettings
 
 
-class ApiSettings(Section, kw_only=True, frozen=True):
-    host: str = "127.0.0.1"
+class ApiSettings(ListenerSettings, kw_only=True, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65_535)] = 8401
     # A line shown across every page of the dashboard.
     banner: str | None = None

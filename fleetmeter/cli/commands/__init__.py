@@ -10,6 +10,7 @@ SUMMARIES = {
         "proxy": "Run a node's proxy, which relays and meters calls.",
         "worker": "Check, price and store events.",
         "api": "Serve the API and the dashboard.",
+        "reload": "Apply new settings without a restart.",
     },
     "Calls": {
         "usage": "Show calls, tokens, cost and speed.",

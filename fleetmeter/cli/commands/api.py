@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fleetmeter.cli.options import PORT, with_settings
+from fleetmeter.cli.options import PORT, given_options, with_settings
 
 if TYPE_CHECKING:
     from fleetmeter_core.settings import Settings
@@ -26,19 +26,39 @@ def command(settings: "Settings", host: str | None, port: int | None) -> None:
 
     from msgspec.structs import replace
 
+    from fleetmeter.config import load_settings
     from fleetmeter.ledgers import refresh_catalog
+    from fleetmeter.runtime.reloads import Reloads
     from fleetmeter.runtime.signals import stop_on_signals
     from fleetmeter_api import auth
     from fleetmeter_api.app import create_app
     from fleetmeter_api.server import listen, serve
     from fleetmeter_core.coordination import url_at
     from fleetmeter_transport.shipper import shipping
+    from fleetmeter_transport.tls import certificate_of
+
+    def with_options(read: "Settings") -> "Settings":
+        return replace(read, api=replace(read.api, host=host or read.api.host, port=port or read.api.port))
+
+    def renew_certificate(new: "Settings") -> list[str]:
+        if certificate and (renewed := certificate_of(new.api)):
+            certificate.renew(renewed)
+        return []
+
+    def on_ready() -> None:
+        reloads.start(renew_certificate)
+        click.echo(f"The API and the dashboard are at {url_at(api.host, api.port, api.scheme)}")
 
     logging.basicConfig(format="%(message)s")
-    host, port = host or settings.api.host, port or settings.api.port
-    settings = replace(settings, api=replace(settings.api, host=host, port=port))
+    settings, given = with_options(settings), given_options()
+    api, certificate = settings.api, certificate_of(settings.api)
     app = create_app(settings)
-    auth.check_listening(host, app.state.ledger)
+    auth.check_listening(api.host, app.state.ledger)
     refresh_catalog(app.state.ledger)
-    with listen(host, port) as listener, stop_on_signals() as stop, shipping(settings):
-        serve(app, listener, stop, lambda: click.echo(f"The API and the dashboard are at {url_at(host, port)}"))
+    with (
+        Reloads("api", settings, lambda: with_options(load_settings(**given))) as reloads,
+        listen(api.host, api.port) as listener,
+        stop_on_signals(reloads.ask) as stop,
+        shipping(settings),
+    ):
+        serve(app, listener, stop, on_ready, certificate.context if certificate else None)

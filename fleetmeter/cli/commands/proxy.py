@@ -2,18 +2,27 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fleetmeter.cli.options import with_settings
+from fleetmeter.cli.options import given_options, with_settings
 
 if TYPE_CHECKING:
     from fleetmeter_core.settings import Settings
+    from fleetmeter_producers.proxy.process import Reload
+
+slots_option = click.option(
+    "--slots",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="How many calls each --upstream runs at once.  [default: by the server]",
+)
 
 
 @click.command()
 @click.option("--upstream", "urls", metavar="URL", multiple=True, help="A model server, in place of the settings' own.")
+@slots_option
 @click.option("--host", help="The address to listen on. Any but loopback needs keys.  [default: 127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65_535), metavar="PORT", help="The port to listen on.  [default: 8400]")
 @with_settings
-def command(settings: "Settings", urls: tuple[str, ...], host: str | None, port: int | None) -> None:
+def command(settings: "Settings", urls: tuple[str, ...], slots: int | None, host: str | None, port: int | None) -> None:
     """Run a node's proxy, which relays and meters calls. With Kafka it also ships their events.
 
     \b
@@ -23,17 +32,25 @@ def command(settings: "Settings", urls: tuple[str, ...], host: str | None, port:
 
     from msgspec.structs import replace
 
-    from fleetmeter_core.errors import FleetmeterError
-    from fleetmeter_core.settings.proxy import upstreams_at
+    from fleetmeter.config import load_settings, with_upstreams
+    from fleetmeter.runtime.reloads import Reloads
+    from fleetmeter.runtime.signals import reload_on_hangup
+    from fleetmeter.runtime.supervisor import SERVER_LINE
     from fleetmeter_producers.proxy.process import run_proxy
 
-    listening = replace(
-        settings.proxy, host=host or settings.proxy.host, port=settings.proxy.port if port is None else port
-    )
-    try:
-        settings = replace(settings, upstream=upstreams_at(urls) or settings.upstream, proxy=listening)
-    except ValueError as error:
-        raise FleetmeterError(f"--upstream: {error}.") from error
+    def with_options(read: "Settings") -> "Settings":
+        listening = replace(read.proxy, host=host or read.proxy.host, port=read.proxy.port if port is None else port)
+        return with_upstreams(replace(read, proxy=listening), urls, slots)
+
+    def on_ready(url: str, servers: list[str], reload: "Reload") -> None:
+        reloads.start(reload)
+        click.echo("".join(f"{SERVER_LINE}{server}\n" for server in servers) + f"The proxy is at {url}")
+
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     logging.getLogger("fleetmeter_producers").setLevel(logging.INFO)
-    run_proxy(settings)
+    settings, given = with_options(settings), given_options()
+    with (
+        Reloads("proxy", settings, lambda: with_options(load_settings(**given))) as reloads,
+        reload_on_hangup(reloads.ask),
+    ):
+        run_proxy(settings, on_ready)

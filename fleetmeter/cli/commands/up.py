@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fleetmeter.cli.commands.proxy import slots_option
 from fleetmeter.cli.options import PORT, given_options, with_settings
 
 if TYPE_CHECKING:
@@ -16,20 +17,28 @@ if TYPE_CHECKING:
     multiple=True,
     help="A model server to meter, in place of the settings' upstreams. May be repeated.",
 )
+@slots_option
 @click.option("--proxy-port", type=PORT, metavar="PORT", help="Where clients call.  [default: 8400]")
 @click.option("--api-port", type=PORT, metavar="PORT", help="Where the dashboard and the API are.  [default: 8401]")
 @with_settings
-def command(settings: "Settings", upstream_urls: tuple[str, ...], proxy_port: int | None, api_port: int | None) -> None:
+def command(
+    settings: "Settings",
+    upstream_urls: tuple[str, ...],
+    slots: int | None,
+    proxy_port: int | None,
+    api_port: int | None,
+) -> None:
     """Run the proxy, the worker and the API, and restart any that dies.
 
-    It needs no broker and no settings file. Ctrl-C stores every call before it exits.
+    It needs no broker and no settings file. Ctrl-C lets calls finish, and stores them before it exits.
 
     \b
     fleetmeter up --upstream http://127.0.0.1:8080
     """
     from msgspec.structs import replace
 
-    from fleetmeter.runtime.signals import stop_on_signals
+    from fleetmeter.config import with_upstreams
+    from fleetmeter.runtime.signals import reload_on_hangup, stop_on_signals
     from fleetmeter.runtime.supervisor import supervised
 
     settings = replace(
@@ -37,10 +46,16 @@ def command(settings: "Settings", upstream_urls: tuple[str, ...], proxy_port: in
         proxy=replace(settings.proxy, port=proxy_port or settings.proxy.port),
         api=replace(settings.api, port=api_port or settings.api.port),
     )
-    config = given_options().get("config")
-    with stop_on_signals() as stop, supervised(settings, config=config, upstream_urls=upstream_urls) as addresses:
-        proxy = f"{addresses.proxy}/v1" if addresses.proxy else "none: give --upstream URL to meter a model server"
-        click.echo(f"Proxy      {proxy}\nDashboard  {addresses.api}\nData       {settings.data_dir}")
+    settings, config = with_upstreams(settings, upstream_urls, slots), given_options().get("config")
+    options = [*(f"--upstream={url}" for url in upstream_urls), *([f"--slots={slots}"] if slots else [])]
+    with (
+        stop_on_signals() as stop,
+        supervised(settings, config=config, proxy_options=options) as services,
+        reload_on_hangup(services.reload),
+    ):
+        proxy = f"{services.proxy}/v1" if services.proxy else "none: give --upstream URL to meter a model server"
+        click.echo("".join(services.server_lines), nl=False)
+        click.echo(f"Proxy      {proxy}\nDashboard  {services.api}\nData       {settings.data_dir}")
         if settings.kafka.servers:
             click.echo(f"Kafka      {settings.kafka.servers}, topic {settings.kafka.topic}")
         click.echo("Ready. Ctrl-C stops it, and loses nothing.")

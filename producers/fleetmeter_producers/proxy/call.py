@@ -1,10 +1,12 @@
 """One metered call, from its arrival to its events."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from time import monotonic
 
+import msgspec
 from msgspec.structs import replace
 
 from fleetmeter_core.deployments import Deployment
@@ -14,6 +16,7 @@ from fleetmeter_core.records import Record
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.times import EPOCH
 from fleetmeter_producers.proxy.admission import Caller, Ticket
+from fleetmeter_producers.proxy.client_reply import ClientReply
 from fleetmeter_producers.proxy.http import Headers
 from fleetmeter_producers.proxy.metrics import Metrics
 from fleetmeter_producers.proxy.prompts import Attempt, Fingerprints
@@ -41,12 +44,20 @@ def disk_full() -> Refusal:
     return Refusal(503, "spool_full", "The proxy's disk is full, and it serves no call that it cannot record.")
 
 
+def _new_id() -> str:
+    return os.urandom(12).hex()
+
+
 class MeteredCall:
-    def __init__(self, books: Books, caller: Caller, format: Format, headers: Headers) -> None:
-        self.id = os.urandom(12).hex()
+    def __init__(self, books: Books, caller: Caller, format: Format, reply: ClientReply) -> None:
+        self.id = caller.call_id or _new_id()
         self.arrived_at = monotonic()
-        self._books, self._format = books, format
-        retries = headers.get(b"x-stainless-retry-count", b"")
+        self.outcome: Outcome | None = None
+        # Whether another server would get the call if this attempt failed now.
+        self.can_fail_over: Callable[[], bool] | None = None
+        self._books, self._format, self._reply = books, format, reply
+        self._is_forwarded = caller.call_id is not None
+        retries = reply.request.headers.get(b"x-stainless-retry-count", b"")
         # What is known of the call however it ends.
         self._known = Call(
             id=self.id,
@@ -70,7 +81,8 @@ class MeteredCall:
         self._meter: Meter | None = None
         self._throttle: Throttle | None = None
         self._reply_headers: Headers = {}
-        self._held_up = self._ended = False
+        self._turned_away: int | None = None
+        self._held_up = self._ended = self._crowded = False
 
     def read(self, request: ModelRequest) -> None:
         self._request, known = request, self._known
@@ -88,6 +100,7 @@ class MeteredCall:
         if deployment is not self._deployment:
             self._known.slots = self._known.hardware = self._known.quantization = None
             server.describe(self._known, deployment, None)
+        self._known.adapter = server.findings.adapter(self._request.model) if self._request else None
         self._known.upstream = deployment.upstream if ticket else None
         self._deployment, self._server, self._ticket, self._sent_at = deployment, server, ticket, None
 
@@ -101,8 +114,17 @@ class MeteredCall:
         self._books.recorder.withdraw(self.id)
 
     def take_back(self) -> None:
-        """The server or proxy could not be reached after all."""
-        self._ended, self._sent_at = False, None
+        """The attempt came to nothing, so the call is again one that no server has worked on."""
+        self._ended = False
+        self._known.status = self._sent_at = self._meter = self._throttle = self._turned_away = None
+
+    def fail_over(self, status: int) -> None:
+        """Record this attempt as a call of its own. It has no seconds and no tokens, so it is free at any price."""
+        call = replace(self._known, id=_new_id(), outcome="error", status=status, ended_at=datetime.now(UTC))
+        ticket, self._ticket = self._ticket, None
+        self._record(call, Timing(id=call.id), ticket)
+        self._known.retry_of, self._known.upstream = call.id, None
+        self.take_back()
 
     def on_send(self) -> None:
         assert self._server and self._deployment and self._request
@@ -110,6 +132,7 @@ class MeteredCall:
             self._repeated_share = self._server.prompts.repeated_share(
                 self._deployment.model, b"".join(self._request.prompt)
             )
+        self._crowded = self._ticket is not None and self._ticket.waits_in_server
         self._sent_at = monotonic()
         if not self.note():
             self._sent_at = None
@@ -129,15 +152,25 @@ class MeteredCall:
         meter = self._meter
         if meter is None:
             self._note_throttle(self._known.status, data)
-            self.end("error")
             return data
         data = meter.feed(data, now)
         if ended:
             data += meter.finish(now)
+        if meter.reading.error and not meter.reading.outputs:
+            status = pushback_status(meter.reading.error)
+            if status and self.can_fail_over and self.can_fail_over():
+                self._turned_away = status
+                self._note_throttle(status)
+                return b""
         # An SDK returns at the format's last event, so the record is written before that goes out.
         if ended or meter.reading.closed:
             self.end("ok" if meter.reading.complete else "error")
         return data
+
+    def on_turned_away(self) -> tuple[int, bytes] | None:
+        if self._turned_away and self._meter:
+            return self._turned_away, msgspec.json.encode({"error": self._meter.reading.error})
+        return None
 
     def on_held_up(self) -> None:
         self._held_up = True
@@ -153,21 +186,31 @@ class MeteredCall:
             self._note_throttle(pushback_status(self._meter.reading.error))
         if outcome != "ok":
             self._attempt.failed_at = now
-        call = None
+        self.outcome = outcome
         try:
             call = self._call(outcome, now)
-            call.status = call.status or status
-            timing = self._timing(call, now)
-            events: list[Event] = [call, timing, self._throttle] if self._throttle else [call, timing]
-            self._books.recorder.record(self.id, Record(call.credential or call.node, encode_lines(events)))
+            if status and not self._reply.begun:
+                call.status = status
+            self._record(call, self._timing(call, now), self._ticket)
         finally:
             if self._ticket:
-                self._ticket.finish(call, self._throttle)
+                self._ticket.finish()
+
+    def _record(self, call: Call, timing: Timing, ticket: Ticket | None) -> None:
+        throttle = self._throttle
+        if throttle:
+            throttle.id = call.id
+        events: list[Event] = [call, timing, throttle] if throttle else [call, timing]
+        try:
+            self._books.recorder.record(self.id, Record(call.credential or call.node, encode_lines(events)))
+        finally:
+            if ticket:
+                ticket.finish(call, throttle)
         self._books.metrics.observe(call, timing, listed=self._server is not None and call.model in self._server.models)
 
     def _interrupted(self, *, counted: bool = True) -> Record:
         call = self._call("interrupted", monotonic(), counted=counted)
-        if self._request and call.status:
+        if self._request and self._reply.begun:
             self._request.forget_text()
         return Record(call.credential or call.node, encode_lines([call]))
 
@@ -175,7 +218,11 @@ class MeteredCall:
         call, meter = replace(self._known, outcome=outcome, ended_at=datetime.now(UTC)), self._meter
         if meter and self._deployment and self._server and call.model not in self._server.models:
             self._server.describe(call, self._deployment, meter.reading.model)
-        if self._request and self._sent_at is not None:
+        # The proxy that forwarded the call will send it elsewhere, under this id, and the tenant pays for that.
+        goes_elsewhere = outcome in ("interrupted", "refused") and self._is_forwarded and not self._reply.begun
+        if goes_elsewhere:
+            call.id = _new_id()
+        elif self._request and self._sent_at is not None:
             call.sent_at = call.ended_at - timedelta(seconds=now - self._sent_at - self._server_queued_s(now))
             # A server that answers with an error has done no work to count.
             if counted and (meter or not call.status):
@@ -183,7 +230,7 @@ class MeteredCall:
         return call
 
     def _timing(self, call: Call, now: float) -> Timing:
-        timing = Timing(id=self.id)
+        timing = Timing(id=call.id)
         if self._sent_at is None or self._ticket is None:
             if call.outcome in ("cancelled", "interrupted", "queue_timeout"):
                 timing.queued_ms = round((now - self.arrived_at) * 1000, 3)
@@ -200,11 +247,16 @@ class MeteredCall:
         return timing
 
     def _server_queued_s(self, now: float) -> float:
-        """The wait that the server reports, which cannot have gone on past its first output."""
+        """The wait inside the server, which cannot have gone on past its first output."""
         meter = self._meter
-        if not (meter and meter.reading.timings and meter.reading.timings.queued_ms and self._sent_at):
+        if not (meter and (timings := meter.reading.timings) and self._sent_at):
             return 0
-        return min(meter.reading.timings.queued_ms / 1000, (meter.first_output_at or now) - self._sent_at)
+        before_output_s = (meter.first_output_at or now) - self._sent_at
+        if timings.queued_ms is None and self._crowded and timings.prompt_ms is not None:
+            # llama.cpp reports no wait. With all its slots taken, the wait is what its timings leave unexplained.
+            worked_ms = timings.prompt_ms + (0 if meter.streamed else timings.decode_ms or 0)
+            return max(before_output_s - worked_ms / 1000, 0)
+        return min((timings.queued_ms or 0) / 1000, before_output_s)
 
     def _note_throttle(self, status: int | None, body: bytes = b"") -> None:
         deployment = self._deployment

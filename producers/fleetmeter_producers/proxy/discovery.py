@@ -1,8 +1,10 @@
 """Asks a server what it serves, and how many calls at once."""
 
+import contextlib
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
@@ -15,20 +17,70 @@ Get = Callable[[str], Awaitable[Any]]
 
 SLOTS_MAX = 100_000
 
-# What vLLM and LM Studio call the owner of their models. LM Studio logs an error for each path that it does not have.
-_OTHER_SERVERS_OWNERS = {"vllm", "organization_owner"}
+# For a server that batches and does not say how many calls it runs. It is vLLM's smallest default.
+BATCH_SLOTS = 256
+
+Kind = Literal["llama.cpp", "ollama", "vllm", "sglang", "tgi", "tensorrt-llm", "other"]
+
+# What each server calls the owner of its models. LM Studio logs an error for each path that it does not have.
+_KINDS_BY_OWNER: dict[str, Kind] = {
+    "vllm": "vllm",
+    "vllm-frontend-rs": "vllm",
+    "sglang": "sglang",
+    "tensorrt_llm": "tensorrt-llm",
+    "organization_owner": "other",
+}
+_BATCHING_KINDS = ("vllm", "sglang", "tgi", "tensorrt-llm")
+_GEMINI_PREFIX = "models/"
 _OLLAMA_DEFAULTS = re.compile(r"^(?:(?:[^/]*://)?registry\.ollama\.ai/)?(?:library/(?=[^/]*$))?|:\s*local$")
 _OLLAMA_CLOUD_TAG = re.compile(r":\s*(?:[^/:]*-)?cloud$")
 
 
 @dataclass(frozen=True)
 class Findings:
-    kind: Literal["llama.cpp", "ollama", "other"] = "other"
+    kind: Kind = "other"
+    # As the server says.
     slots: int | None = None
     # By model, what /v1/models and Ollama's /api/tags say of it.
     models: dict[str, Json] = field(default_factory=dict)
     tags: dict[str, Json] = field(default_factory=dict)
     ollama_version: str | None = None
+
+    @property
+    def server_slots(self) -> int | None:
+        return self.slots or (BATCH_SLOTS if self.kind in _BATCHING_KINDS else None)
+
+    @property
+    def runs_one_model(self) -> bool:
+        """Whether a process of this kind has one model, so that any name it answers to is that model."""
+        return self.kind == "llama.cpp" or self.kind in _BATCHING_KINDS
+
+    def base_model(self, name: str) -> str:
+        """The model whose weights and price a listed name has."""
+        return self._bases.get(name, name)
+
+    def adapter(self, name: str) -> str | None:
+        """The LoRA adapter that a call for this name runs."""
+        if self.kind == "sglang":
+            # It takes BASE:ADAPTER, and runs the bare model for an adapter's name alone.
+            _, colon, name = name.rpartition(":")
+            name = name if colon else ""
+        return name if name in self._adapters else None
+
+    @cached_property
+    def _adapters(self) -> dict[str, str]:
+        """Each one's parent."""
+        parents = {name: _name(entry.get("parent")) for name, entry in self.models.items()}
+        return {name: parent for name, parent in parents.items() if parent in self.models and parent != name and parent}
+
+    @cached_property
+    def _bases(self) -> dict[str, str]:
+        bases, first_names = {}, dict[str, str]()
+        for name, entry in self.models.items():
+            # vLLM lists each --served-model-name with the same root, and answers under the first.
+            if self.kind == "vllm" and name not in self._adapters and (root := _name(entry.get("root"))):
+                bases[name] = first_names.setdefault(root, name)
+        return bases | {name: bases.get(parent, parent) for name, parent in self._adapters.items()}
 
     def listed_name(self, model: str) -> str:
         """The name in Ollama's list that this one means, if any does. Else the name itself."""
@@ -63,6 +115,8 @@ class Findings:
         names = _names(member(self.models.get(model), "aliases"))
         if self.kind == "ollama":
             names.append(model.removesuffix(":latest") if ":" in model else f"{model}:latest")
+        if self.kind == "sglang" and model in self._adapters:
+            names.append(f"{self._adapters[model]}:{model}")
         # Anthropic lists claude-x-20250101, and answers to claude-x.
         stem, _, date = model.rpartition("-")
         if len(date) == 8 and date.isdigit():
@@ -70,19 +124,52 @@ class Findings:
         return tuple(name for name in names if _name(name) and name != model)
 
 
-async def discover(upstream: Upstream, get: Get) -> Findings:
-    models = _by_name(member(await get("/v1/models"), "data"), "id")
-    # Only a server that could be one of these two is asked for their paths.
+async def discover(upstream: Upstream, get: Get, before: Findings | None = None) -> Findings:
+    models = _models(await get("/v1/models"), upstream)
     owners = {str(entry.get("owned_by")) for entry in models.values()}
-    is_other = owners and owners <= _OTHER_SERVERS_OWNERS
-    if (upstream.is_local and not is_other) or owners & {"llamacpp", "library"}:
-        if slots := count(await get("/props"), "total_slots"):
-            return Findings("llama.cpp", min(slots, SLOTS_MAX), models)
-        if isinstance(listed := member(await get("/api/tags"), "models"), list) and "llamacpp" not in owners:
+    kinds = {_KINDS_BY_OWNER.get(owner) for owner in owners}
+    if len(kinds) == 1 and (kind := kinds.pop()):
+        slots = await _sglang_slots(get, before) if kind == "sglang" else None
+        return Findings(kind, slots, models)
+    # Only a server that could be one of these is asked for their paths.
+    if upstream.is_local or owners & {"llamacpp", "library"}:
+        if slots := _slots(count(await get("/props"), "total_slots")):
+            return Findings("llama.cpp", slots, models)
+        if "llamacpp" in owners:
+            return Findings("llama.cpp", None, models)
+        if isinstance(listed := member(await get("/api/tags"), "models"), list):
             tags = _by_name(listed, "name")
             version = _name(member(await get("/api/version"), "version"))
             return Findings("ollama", None, models or {name: {} for name in tags}, tags, version)
-    return Findings("llama.cpp" if "llamacpp" in owners else "other", None, models)
+        if member(info := await get("/info"), "router") == "text-generation-router":
+            return Findings("tgi", _slots(count(info, "max_concurrent_requests")), models)
+    return Findings("other", None, models)
+
+
+def _models(listing: Any, upstream: Upstream) -> dict[str, Json]:
+    # Together's list is a bare array.
+    models = {}
+    for name, entry in _by_name(listing if isinstance(listing, list) else member(listing, "data"), "id").items():
+        # Gemini lists models/NAME, and is called and priced by NAME. On a local server that prefix is a folder.
+        usual = name.removeprefix(_GEMINI_PREFIX)
+        if usual and usual != name and (entry.get("owned_by") == "google" or not upstream.is_local):
+            models[usual] = entry | {"id": usual, "aliases": [name]}
+        else:
+            models[name] = entry
+    return models
+
+
+async def _sglang_slots(get: Get, before: Findings | None) -> int | None:
+    """The sum over its data-parallel ranks. An error on this one route changes nothing."""
+    with contextlib.suppress(ConnectionError):
+        ranks = member(await get("/v1/loads"), "loads")
+        if isinstance(ranks, list) and (slots := sum(count(rank, "max_running_requests") or 0 for rank in ranks)):
+            return _slots(slots)
+    return before.slots if before and before.kind == "sglang" else None
+
+
+def _slots(stated: int | None) -> int | None:
+    return min(stated, SLOTS_MAX) if stated else None
 
 
 def _plain_ollama_name(model: str) -> str:

@@ -94,9 +94,13 @@ class Gauges(Collector):
         up = GaugeMetricFamily(
             "fleetmeter_upstream_up", "Whether a server answered when last asked", labels=["upstream"]
         )
+        resting = GaugeMetricFamily(
+            "fleetmeter_upstream_resting", "Whether a server is passed over after failed calls", labels=["upstream"]
+        )
         for name, server in self._upstreams.servers.items():
             up.add_metric([name], bool(server.up))
-        yield up
+            resting.add_metric([name], server.health.state == "resting")
+        yield from (up, resting)
         yield GaugeMetricFamily(
             "fleetmeter_proxy_spool_bytes", "What the spool holds unshipped", spool_bytes(self._spool)
         )

@@ -10,7 +10,7 @@ from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy.admission import FleetModel
 from fleetmeter_producers.proxy.discovery import Json
-from fleetmeter_producers.proxy.relay import Unreachable
+from fleetmeter_producers.proxy.failures import Unreachable
 from fleetmeter_producers.proxy.upstreams import Server, Upstreams
 
 Found = TypeVar("Found")

@@ -5,24 +5,27 @@ import contextlib
 import gc
 import resource
 import signal
+from collections.abc import Callable
 
 import uvloop
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.service import Proxy
+from fleetmeter_producers.proxy.summary import server_summary
 
 # A stream takes two sockets, and the usual limit of 1,024 files would stop at 500 streams.
 OPEN_FILES_WANTED = 65_536
 _HEAP_KEPT_BYTES = 16 * 2**20
 
 
-def run_proxy(settings: Settings) -> None:
-    """Serve until SIGINT or SIGTERM."""
-    if not settings.upstream and not settings.coordinator.url:
-        raise FleetmeterError(
-            "The proxy has no model server. Give --upstream URL, or an [[upstream]] in fleetmeter.toml."
-        )
+# Applies new settings, from any other thread, and returns a line about each server.
+Reload = Callable[[Settings], list[str]]
+
+
+def run_proxy(settings: Settings, on_ready: Callable[[str, list[str], Reload], None]) -> None:
+    """Serve until SIGINT or SIGTERM. `on_ready` gets the proxy's address and a line about each server."""
+    _check_has_servers(settings)
     if settings.kafka.servers:
         from fleetmeter_transport.kafka import security_options
 
@@ -35,15 +38,35 @@ def run_proxy(settings: Settings) -> None:
     # glibc keeps twice the largest block that it has seen freed. Without this it gives back each long prompt's pages,
     # and the next prompt faults them in again.
     bytes(_HEAP_KEPT_BYTES // 2)
-    uvloop.run(_serve(settings))
+    uvloop.run(_serve(settings, on_ready))
 
 
-async def _serve(settings: Settings) -> None:
+def _check_has_servers(settings: Settings) -> None:
+    if not settings.upstream and not settings.coordinator.url:
+        raise FleetmeterError(
+            "The proxy has no model server. Give --upstream URL, or an [[upstream]] in fleetmeter.toml."
+        )
+
+
+async def _summaries(proxy: Proxy) -> list[str]:
+    await proxy.upstreams.ask([server for server in proxy.upstreams.servers.values() if server.up is None])
+    return [server_summary(server, proxy.settings) for server in proxy.upstreams.servers.values()]
+
+
+async def _reload(proxy: Proxy, settings: Settings) -> list[str]:
+    _check_has_servers(settings)
+    await proxy.reload(settings)
+    return await _summaries(proxy)
+
+
+async def _serve(settings: Settings, on_ready: Callable[[str, list[str], Reload], None]) -> None:
+    loop, proxy = asyncio.get_running_loop(), Proxy(settings)
     stop, stop_shipping = asyncio.Event(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    # Service managers may send SIGTERM more than once, so only a further Ctrl-C cuts the drain short.
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, lambda: (proxy.hurry if stop.is_set() else stop).set())
     shipping = None
-    async with Proxy(settings) as proxy:
+    async with proxy:
         if settings.kafka.servers:
             from fleetmeter_transport.shipper import ship
 
@@ -52,8 +75,14 @@ async def _serve(settings: Settings) -> None:
             shipping.add_done_callback(lambda _: stop.set())
         # The modules live for good, and a collection that went through them would hold every stream up.
         gc.freeze()
-        print(f"The proxy is at {proxy.url}", flush=True)
+        on_ready(
+            proxy.url,
+            await _summaries(proxy),
+            lambda new: asyncio.run_coroutine_threadsafe(_reload(proxy, new), loop).result(),
+        )
         await stop.wait()
+        if shipping and shipping.done():
+            shipping.result()
     # Only now are the last calls in the spool.
     stop_shipping.set()
     if shipping:

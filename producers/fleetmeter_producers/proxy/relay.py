@@ -2,16 +2,16 @@
 
 import asyncio
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Protocol
 
 from fleetmeter_core.refusal import Refusal
+from fleetmeter_producers.proxy.client_reply import ClientReply
+from fleetmeter_producers.proxy.failures import AttemptFailed, ServerError, Unreachable
 from fleetmeter_producers.proxy.http import HOP_BY_HOP, Headers, header_lines
 from fleetmeter_producers.proxy.http.client import Origin, ServerConnection, reason
-from fleetmeter_producers.proxy.http.server import Request
-from fleetmeter_producers.wire.errors import error_event
-from fleetmeter_producers.wire.formats import Dialect
 from fleetmeter_producers.wire.meter import DOCUMENT_BYTES_MAX, Framing, framing_of
 
 ERROR_BYTES_MAX = 2**20
@@ -29,7 +29,6 @@ _CLIENTS_OWN = HOP_BY_HOP | frozenset(
 _SERVERS_OWN = HOP_BY_HOP | frozenset(
     b"set-cookie location alt-svc access-control-allow-origin access-control-allow-credentials".split()
 )
-_EVENT_ENDS = {"sse": (b"\n\n", b"\r\n\r\n"), "ndjson": (b"\n",), "whole": ()}
 
 
 class Watch:
@@ -43,6 +42,9 @@ class Watch:
         self.relays.add(relay)
         if not self._ticking:
             self._tick()
+
+    def heard_since(self, since: float) -> bool:
+        return any(relay.status and relay.heard_at > since for relay in self.relays)
 
     def _tick(self) -> None:
         self._ticking = bool(self.relays)
@@ -63,6 +65,8 @@ class Destination:
     secret: bytes | None
     stall_timeout_s: float
     call_timeout_s: float
+    # The client's headers that `headers` takes the place of.
+    replaced: frozenset[bytes] = frozenset()
     watch: Watch = field(default_factory=Watch)
 
 
@@ -77,14 +81,10 @@ class Tap(Protocol):
     def on_body(self, data: bytes, ended: bool, now: float) -> bytes:
         """Return what the client gets."""
 
+    def on_turned_away(self) -> tuple[int, bytes] | None:
+        """The status and body that the reply so far stands for, if it is only an error and is best not sent."""
+
     def on_held_up(self) -> None: ...
-
-
-class Unreachable(Refusal):
-    """Nothing was sent."""
-
-    def __init__(self, name: str, error: OSError) -> None:
-        super().__init__(502, "upstream_unreachable", f"Cannot reach {name}: {reason(error)}.", outcome="error")
 
 
 class _Stale(Exception):
@@ -92,25 +92,35 @@ class _Stale(Exception):
 
 
 class Relay:
-    def __init__(self, request: Request, destination: Destination, dialect: Dialect, tap: Tap | None = None) -> None:
-        self._request, self._to, self._dialect, self._tap = request, destination, dialect, tap
+    def __init__(
+        self,
+        reply: ClientReply,
+        destination: Destination,
+        tap: Tap | None = None,
+        is_hopeless: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`is_hopeless` is asked until the reply begins: whether to give up on a server that has frozen."""
+        self._reply, self._request, self._to, self._tap = reply, reply.request, destination, tap
+        self._is_hopeless = is_hopeless
         self.sent = False
-        self._status = 0
+        self.status = 0
         self._framing: Framing = "whole"
-        self._reply_headers = self._last_written = b""
+        self._reply_headers = b""
+        self._length: int | None = None
         self._error_body = bytearray()
         self._inflater: zlib._Decompress | None = None
         self._passes_encoded = self._held = False
 
     async def run(self, target: bytes, body: bytes, *, streamed: bool = False) -> None:
-        """Return once the client has been given the whole reply. Otherwise raise a Refusal."""
+        """Return once the client has been given the whole reply. Otherwise raise a Refusal, and tell it nothing."""
         # A compressor could hold tokens back, so a stream is asked for plain.
         encoding = b"gzip" if not streamed and self._accepts(b"gzip") else b"identity"
+        dropped = _CLIENTS_OWN | self._to.replaced if self._to.replaced else _CLIENTS_OWN
         headers = header_lines(
             [
                 header
                 for header in self._request.headers.items()
-                if header[0] not in _CLIENTS_OWN and not header[0].startswith(b"x-fleetmeter-")
+                if header[0] not in dropped and not header[0].startswith(b"x-fleetmeter-")
             ]
         )
         headers += b"accept-encoding: %b\r\n%b" % (encoding, self._to.headers)
@@ -122,16 +132,16 @@ class Relay:
             await self._exchange(fresh=True)
 
     def on_head(self, status: int, headers: Headers) -> None:
-        self._status = status
-        # A long stream need not keep a long prompt in memory.
-        self._unsent, self._request.body = (b"", b""), b""
+        self.status, self._unsent = status, (b"", b"")
         encoding = headers.get(b"content-encoding", b"identity").lower()
         if status < 300:
             self._framing = framing_of(headers.get(b"content-type", b""))
         edited = self._tap.on_head(status, headers, self._framing) if self._tap else False
         if encoding in (b"gzip", b"deflate"):
             self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-            self._passes_encoded = status < 300 and not edited and self._accepts(encoding)
+            # A keep-alive may come first, and its head says nothing of compression.
+            may_pass = status < 300 and not edited and self._framing == "whole" and not self._reply.has_head
+            self._passes_encoded = may_pass and self._accepts(encoding)
             if not self._passes_encoded:
                 edited = True
                 del headers[b"content-encoding"]
@@ -140,54 +150,56 @@ class Relay:
         self._reply_headers = self._redact(
             header_lines([each for each in headers.items() if each[0] not in _SERVERS_OWN])
         )
-        if status < 300:
-            length = None if edited else headers.get(b"content-length")
-            self._request.begin(status, self._reply_headers, None if length is None else int(length))
+        if not edited and b"content-length" in headers:
+            self._length = int(headers[b"content-length"])
 
     def on_data(self, data: bytes, ended: bool) -> None:
-        self._heard_at = now = monotonic()
+        self.heard_at = now = monotonic()
         shown = self._inflate(data) if self._inflater else data
-        if self._status >= 300:
+        if self.status >= 300:
             self._gather_error(shown, ended, now)
             return
         if self._tap:
             shown = self._tap.on_body(shown, ended, now)
         if self._passes_encoded:
             shown = data
-        elif shown and self._framing != "whole":
-            if self._to.secret and b'"error"' in shown:
-                shown = self._redact(shown)
-            self._last_written = shown
-        self._request.write(shown, last=ended)
+        elif self._to.secret and self._framing != "whole" and b'"error"' in shown:
+            shown = self._redact(shown)
+        if not self._reply.begun and not self._begin(bool(shown) or ended):
+            return
+        self._reply.write(shown, ended, now)
         if ended:
             self._finish()
 
     def on_failure(self, error: Exception) -> None:
         if not isinstance(error, OSError):
             self._finish(error)
-        elif self._connection.reused and not self._status and monotonic() - self._sent_at < STALE_CONNECTION_S:
+        elif self._connection.reused and not self.status and monotonic() - self._sent_at < STALE_CONNECTION_S:
             self._finish(_Stale())
         else:
             message = f"The reply of {self._to.name} broke off: {reason(error)}."
-            self._finish(Refusal(502, "upstream_failed", message, outcome="error"))
-
-    def break_off(self, refusal: Refusal) -> None:
-        """Tell the client of a stream why it ends, if it stands between two events."""
-        ends = _EVENT_ENDS[self._framing]
-        between_events = ends and (not self._last_written or self._last_written.endswith(ends))
-        if self._request.state == "begun" and between_events and not self._passes_encoded:
-            self._request.write(error_event(self._dialect, refusal.status, refusal.code, refusal.message))
+            self._finish(AttemptFailed(502, "upstream_failed", message))
 
     def check_time(self, now: float) -> None:
         to = self._to
-        overlong = now - self._sent_at >= to.call_timeout_s
-        if not overlong and now - self._heard_at < to.stall_timeout_s:
-            return
-        if self._held:
+        overlong, stalled = now - self._sent_at >= to.call_timeout_s, now - self.heard_at >= to.stall_timeout_s
+        if self._held and (overlong or stalled):
             self._request.connection.transport.abort()
-        else:
-            what = f"took over {to.call_timeout_s:g}" if overlong else f"was silent for {to.stall_timeout_s:g}"
-            self._finish(Refusal(504, "upstream_timeout", f"Gave up on {to.name}, which {what} s.", outcome="error"))
+        elif overlong:
+            message = f"Gave up on {to.name}, which took over {to.call_timeout_s:g} s."
+            self._finish(Refusal(504, "upstream_timeout", message, outcome="error"))
+        elif stalled or (not self._reply.begun and self._is_hopeless()):
+            message = f"Gave up on {to.name}, which was silent for {now - self.heard_at:.0f} s."
+            self._finish(AttemptFailed(504, "upstream_timeout", message))
+
+    def _begin(self, has_body: bool) -> bool:
+        """The head waits for the body. vLLM sends its own before it has begun on the call, and may yet fail."""
+        if self._tap and (error := self._tap.on_turned_away()):
+            self._finish(ServerError(error[0], b"content-type: application/json\r\n", self._redact(error[1])))
+        elif has_body:
+            framing = "whole" if self._passes_encoded else self._framing
+            self._reply.begin(self.status, self._reply_headers, self._length, framing)
+        return self._reply.begun
 
     async def _exchange(self, *, fresh: bool) -> None:
         try:
@@ -195,7 +207,7 @@ class Relay:
         except OSError as error:
             raise Unreachable(self._to.name, error) from None
         self._done: asyncio.Future[None] = self._request.connection.loop.create_future()
-        self._sent_at = self._heard_at = monotonic()
+        self._sent_at = self.heard_at = monotonic()
         self._to.watch.add(self)
         self._request.connection.on_backlog = self._hold
         try:
@@ -207,9 +219,6 @@ class Relay:
                 self._connection.send(*self._unsent, self)
                 self.sent = True
             await self._done
-        except Refusal as refusal:
-            self.break_off(refusal)
-            raise
         finally:
             self._to.watch.relays.remove(self)
             self._connection.abandon(self)
@@ -224,7 +233,7 @@ class Relay:
             self._done.set_result(None)
 
     def _hold(self, held: bool) -> None:
-        self._held, self._heard_at = held, monotonic()
+        self._held, self.heard_at = held, monotonic()
         self._connection.hold(self, held)
         if self._tap:
             self._tap.on_held_up()
@@ -236,8 +245,7 @@ class Relay:
             body = self._redact(bytes(self._error_body))[:ERROR_BYTES_MAX]
             if self._tap:
                 self._tap.on_body(body, True, now)
-            self._request.respond(self._status, body, self._reply_headers)
-            self._finish()
+            self._finish(ServerError(self.status, self._reply_headers, body))
 
     def _inflate(self, data: bytes) -> bytes:
         assert self._inflater

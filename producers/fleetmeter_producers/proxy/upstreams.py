@@ -1,30 +1,30 @@
-"""This proxy's model servers: how to reach each, and what each offers."""
+"""This proxy's model servers: what each offers, and which of them a name leads to."""
 
 import asyncio
-import hashlib
+import errno
 import logging
-import os
-import re
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple, get_args
-from urllib.parse import urlsplit
 
 import msgspec
 
+from fleetmeter_core.coordination import ServerStatus
 from fleetmeter_core.deployments import Deployment
-from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.fields import GPUS_MAX
 from fleetmeter_core.events.traffic import Call, Locality
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.proxy import FormatName, Upstream
-from fleetmeter_producers.proxy.discovery import Findings, discover
-from fleetmeter_producers.proxy.http.client import Origin, reason
+from fleetmeter_producers.proxy.discovery import SLOTS_MAX, Findings, discover
+from fleetmeter_producers.proxy.endpoint import Endpoint
+from fleetmeter_producers.proxy.health import Health
+from fleetmeter_producers.proxy.http.client import reason
 from fleetmeter_producers.proxy.prompts import RecentPrompts
-from fleetmeter_producers.proxy.relay import Destination
+from fleetmeter_producers.proxy.relay import Watch
 
 DISCOVERY_TIMEOUT_S = 5
-ASK_AGAIN_S = {"down": 2, "local": 10, "remote": 600}
+# "silent" is a local server that has calls and sends nothing, which may be prefill and may be a freeze.
+ASK_AGAIN_S = {"down": 2, "silent": 2, "local": 10, "remote": 600}
 ASK_INTERVAL_MIN_S = 1
 UNNAMED_MODEL = "unknown"
 OLLAMA_CLOUD_PROVIDER = "ollama"
@@ -32,11 +32,15 @@ OLLAMA_CLOUD_PROVIDER = "ollama"
 log = logging.getLogger(__name__)
 
 _ALL_FORMATS = frozenset(get_args(FormatName))
+_OPENAI_FORMATS = frozenset({"chat", "completions", "responses", "embeddings", "audio"})
 _FORMATS = {
-    "llama.cpp": _ALL_FORMATS - {"ollama"},
-    "ollama": _ALL_FORMATS - {"rerank"},
+    "llama.cpp": _OPENAI_FORMATS | {"messages", "rerank"},
+    "ollama": _OPENAI_FORMATS | {"messages", "ollama"},
+    "vllm": _ALL_FORMATS - {"ollama", "sglang"},
+    "sglang": _ALL_FORMATS - {"vllm"},
+    "tgi": _OPENAI_FORMATS | {"invocations"},
     "api.anthropic.com": frozenset({"messages", "chat"}),
-    "api.openai.com": _ALL_FORMATS - {"messages", "ollama", "rerank"},
+    "api.openai.com": _OPENAI_FORMATS,
 }
 
 
@@ -52,55 +56,72 @@ class _Setup(NamedTuple):
 
 
 class Server:
-    def __init__(self, upstream: Upstream, settings: Settings, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, upstream: Upstream, settings: Settings, on_change: Callable[[], None], before: "Server | None" = None
+    ) -> None:
+        """`before` is the same server under the last settings. What is known of it carries over."""
         beside = (
             other for other in settings.upstream if (other.node or settings.node) == (upstream.node or settings.node)
         )
         self._assigned_gpus = min(sum(other.gpus or 0 for other in beside if other.is_local), GPUS_MAX) or None
         self.upstream = upstream
-        self.findings = Findings()
+        self.findings: Findings = before.findings if before else Findings()
+        self.health: Health = before.health if before else Health(on_change)
+        self.prompts: RecentPrompts = before.prompts if before else RecentPrompts()
         self.models: dict[str, Deployment] = {}
-        self.prompts = RecentPrompts()
         self.reports_cache_hits = False
-        # None until it has been asked.
-        self.up: bool | None = None
-        key = _key(upstream)
-        self.destination = _destination(upstream, key)
-        label = f"{upstream.name}-{hashlib.sha256(key).hexdigest()[:8]}" if key else upstream.name
+        # None until a stream has shown it.
+        self.takes_stream_options: bool | None = None
+        self._watch: Watch = before._watch if before else Watch()
+        endpoint = Endpoint(upstream, self._watch)
+        self.destination, self.target = endpoint.destination, endpoint.target
         self._template = Deployment(
             upstream=upstream.name,
             node=upstream.node or settings.node,
             provider=upstream.provider_name,
             model=UNNAMED_MODEL,
             formats=_ALL_FORMATS,
-            credential=None if upstream.is_local else upstream.credential or label,
+            credential=None if upstream.is_local else endpoint.credential,
             slots=upstream.slots,
             queue_timeout_s=upstream.queue_timeout_s or settings.pool.queue_timeout_s,
             call_timeout_s=upstream.call_timeout_s,
         )
-        path = urlsplit(upstream.url).path.rstrip("/")
-        # A path with a version in it, such as /v1beta/openai, stands for /v1.
-        self._v1 = (path if re.search(r"/v\d", path) else f"{path}/v1").encode()
-        self._pool_slots = settings.pool.units // settings.pool.local_call_units if upstream.is_local else None
-        self._on_change = on_change
+        self._pool = settings.pool
         self._asking: asyncio.Task[None] | None = None
-        self._rested_at = self._due_at = 0.0
+        self._asked_at = self._may_ask_at = -float(ASK_AGAIN_S["remote"])
         self._list_deployments()
 
-    def target(self, target: bytes) -> bytes:
-        return self._v1 + target[3:] if target.startswith(b"/v1/") else self._v1.removesuffix(b"/v1") + target
+    @property
+    def up(self) -> bool | None:
+        return self.health.up
 
-    def deployment(self, model: str) -> Deployment:
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._watch.relays)
+
+    def status(self) -> ServerStatus:
+        slots = [self._pool.slots_of(each) or 0 for each in self.models.values() if self._runs(each)]
+        has_slots_by_model = self.findings.kind == "ollama" and not self.upstream.slots
+        return ServerStatus(
+            node=self._template.node,
+            upstream=self.upstream.name,
+            kind=self.findings.kind,
+            state=self.health.state,
+            slots=min(sum(slots) if has_slots_by_model else max(slots, default=0), SLOTS_MAX) or self.upstream.slots,
+        )
+
+    def deployment(self, model: str, listed_as: Sequence[str] = ()) -> Deployment:
         upstream, findings = self.upstream, self.findings
+        formats = upstream.formats or _FORMATS.get(findings.kind) or _FORMATS.get(upstream.host, _ALL_FORMATS)
+        aliases = (alias for name in listed_as or (model,) for alias in (name, *findings.aliases(name)))
         deployment = msgspec.structs.replace(
             self._template,
             model=model,
-            formats=frozenset(
-                upstream.formats or _FORMATS.get(findings.kind) or _FORMATS.get(upstream.host, _ALL_FORMATS)
-            ),
-            aliases=findings.aliases(model),
+            formats=frozenset((*formats, *upstream.timed_paths)),
+            listed_as=() if list(listed_as) == [model] else tuple(listed_as),
+            aliases=tuple(alias for alias in aliases if alias != model),
             capabilities=findings.capabilities(model),
-            server_slots=findings.slots,
+            server_slots=findings.server_slots,
             model_slots=1 if findings.kind == "ollama" and not upstream.slots else None,
             context_window=findings.context_window(model),
         )
@@ -124,43 +145,59 @@ class Server:
         setup = self._setups.get(call.model) or self._setup(deployment)
         call.locality, call.slots, call.hardware, call.quantization, call.server_gpus, call.assigned_gpus = setup
 
+    def note_failure(self, *, unreachable: bool) -> None:
+        self.health.note_failure(unreachable=unreachable)
+        if unreachable:
+            self.ask()
+
     def ask(self) -> asyncio.Task[None] | None:
         """Begin to ask the server what it serves, unless it was asked a moment ago."""
-        if self._asking is None and monotonic() >= self._rested_at:
-            self._asking = asyncio.create_task(self._discover())
-        return self._asking
+        return self._check() if monotonic() >= self._may_ask_at else self._asking
 
     def tend(self) -> None:
         self.destination.origin.close_idle()
-        if monotonic() >= self._due_at:
-            self.ask()
+        now, state = monotonic(), "down" if not self.up else "local" if self.upstream.is_local else "remote"
+        if state == "local" and self.has_calls and not self._heard_since(now - ASK_AGAIN_S["silent"]):
+            state = "silent"
+        if now >= self._asked_at + ASK_AGAIN_S[state]:
+            self._check()
 
     def close(self) -> None:
         self.destination.origin.close_idle(0)
         if self._asking:
             self._asking.cancel()
 
+    def _check(self) -> asyncio.Task[None]:
+        self._asking = self._asking or asyncio.create_task(self._discover())
+        return self._asking
+
+    def _heard_since(self, since: float) -> bool:
+        return self.health.succeeded_at > since or self._watch.heard_since(since)
+
     async def _discover(self) -> None:
-        began, upstream = monotonic(), self.upstream
+        began, upstream, health = monotonic(), self.upstream, self.health
         try:
             async with asyncio.timeout(DISCOVERY_TIMEOUT_S):
-                self.findings = await discover(upstream, self._fetch)
+                self.findings = await discover(upstream, self._fetch, self.findings)
         except OSError as error:
-            if self.up is not False:
-                log.warning("Cannot reach the upstream at %s: %s. Trying on.", upstream.url, reason(error))
-            self.up = False
+            is_silent = isinstance(error, TimeoutError) or error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH)
+            # A server that streams and is too busy for the check is at work.
+            if not (is_silent and health.up and self._heard_since(began)):
+                if health.up is not False:
+                    log.warning("Cannot reach the upstream at %s: %s. Trying on.", upstream.url, reason(error))
+                # A provider bills for a call that is given up, and its list of models says little about its calls.
+                health.up, health.frozen = False, is_silent and upstream.is_local
         else:
-            if self.up is False:
+            if health.up is False:
                 log.info("The upstream at %s is up.", upstream.url)
-            self.up = True
+                self.takes_stream_options = None
+            health.up, health.frozen = True, False
             self._list_deployments()
-            self._on_change()
         finally:
-            now = monotonic()
-            self._asking = None
-            # Calls wait for the answer, so a server that is slow to give it is asked seldom.
-            self._rested_at = now + max(10 * (now - began), ASK_INTERVAL_MIN_S if self.up else 0)
-            self._due_at = now + ASK_AGAIN_S["down" if not self.up else "local" if upstream.is_local else "remote"]
+            self._asking, self._asked_at = None, monotonic()
+            # Calls wait for the answer, so they seldom ask a server that is slow to give it.
+            self._may_ask_at = self._asked_at + max(10 * (self._asked_at - began), ASK_INTERVAL_MIN_S if self.up else 0)
+        health.on_change()
 
     async def show(self, model: str) -> Any:
         """What Ollama says of one of its models, or None. Raise OSError if it is down."""
@@ -169,8 +206,12 @@ class Server:
 
     async def _fetch(self, path: str, request: bytes | None = None) -> Any:
         to = self.destination
-        version = b"anthropic-version: 2023-06-01\r\n" if _is_anthropic(self.upstream) else b""
-        query = b"?limit=1000" if version else b""
+        version = (
+            b"anthropic-version: 2023-06-01\r\n"
+            if self.upstream.is_anthropic and b"anthropic-version" not in to.replaced
+            else b""
+        )
+        query = b"?limit=1000" if self.upstream.is_anthropic else b""
         status, body = await to.origin.fetch(self.target(path.encode()) + query, to.headers + version, request)
         # A server that is loading or overloaded has not lost its models.
         if status in (429, 500, 502, 503, 504, 529):
@@ -182,15 +223,17 @@ class Server:
         except (ValueError, RecursionError):
             return None
 
+    def _runs(self, deployment: Deployment) -> bool:
+        """False for a model whose calls the server only passes on."""
+        return deployment.credential == self._template.credential
+
     def _setup(self, deployment: Deployment) -> _Setup:
         upstream = self.upstream
-        if deployment.credential != self._template.credential:
-            # The server only passes the call on.
+        if not self._runs(deployment):
             return _Setup("remote")
-        limits = (deployment.slots or self._pool_slots, deployment.server_slots, deployment.model_slots)
         return _Setup(
             "local" if deployment.is_local else "remote",
-            min(filter(None, limits), default=None),
+            self._pool.slots_of(deployment),
             upstream.hardware,
             upstream.quantization or self.findings.quantization(deployment.model),
             upstream.gpus,
@@ -198,7 +241,10 @@ class Server:
         )
 
     def _list_deployments(self) -> None:
-        self.models = {model: self.deployment(model) for model in self.upstream.models or self.findings.models}
+        names_by_model: dict[str, list[str]] = {}
+        for name in self.upstream.models or self.findings.models:
+            names_by_model.setdefault(self.findings.base_model(name), []).append(name)
+        self.models = {model: self.deployment(model, names) for model, names in names_by_model.items()}
         self._setups = {model: self._setup(deployment) for model, deployment in self.models.items()}
         self._listed_names = {
             name.lower(): deployment.model
@@ -208,11 +254,37 @@ class Server:
 
 
 class Upstreams:
-    def __init__(self, settings: Settings, on_deployments: Callable[[Sequence[Deployment]], None]) -> None:
-        self.servers = {upstream.name: Server(upstream, settings, self._index) for upstream in settings.upstream}
-        self._on_deployments = on_deployments
+    def __init__(self, settings: Settings, on_change: Callable[[list[Deployment], list[ServerStatus]], None]) -> None:
+        self.servers: dict[str, Server] = {}
+        self._on_change = on_change
         self._by_name: dict[tuple[str, str], list[Deployment]] = {}
+        # Servers of earlier settings, which may still have calls.
+        self._retired: list[Server] = []
+        self.adopt(self.prepare(settings))
+
+    def prepare(self, settings: Settings) -> dict[str, Server]:
+        """The servers that the settings name. Nothing changes until they are adopted."""
+        known = {(server.upstream.name, server.upstream.url): server for server in self.servers.values()}
+        return {
+            upstream.name: Server(upstream, settings, self._index, known.get((upstream.name, upstream.url)))
+            for upstream in settings.upstream
+        }
+
+    def adopt(self, servers: dict[str, Server]) -> None:
+        self._retired += self.servers.values()
+        self.servers = servers
         self._index()
+
+    def tend(self) -> None:
+        for server in self.servers.values():
+            server.tend()
+        for server in self._retired:
+            server.close()
+        self._retired = [server for server in self._retired if server.has_calls]
+
+    def close(self) -> None:
+        for server in (*self.servers.values(), *self._retired):
+            server.close()
 
     def listing(self, model: str, format: str) -> Sequence[Deployment]:
         """The deployments of the servers that list this model, in the order of the settings."""
@@ -221,25 +293,30 @@ class Upstreams:
     def worth_asking(self) -> bool:
         """Whether newer lists could change where an unlisted name goes, or what a model just pulled is called."""
         return len(self.servers) != 1 or any(
-            not server.up or server.findings.kind == "ollama" for server in self.servers.values()
+            not server.up or server.findings.kind in ("ollama", "vllm") for server in self.servers.values()
         )
 
     def fallback(self, model: str, format: str) -> Sequence[Deployment]:
-        """Where a name goes that no server lists. Only a lone upstream can be meant."""
-        if len(self.servers) != 1:
+        """Where a name goes that no server lists: to the only model that it can mean, or to a lone upstream."""
+        servers = list(self.servers.values())
+        takers = [each for server in servers for each in server.models.values() if format in each.formats]
+        # With a list in the settings other names are refused, but llama.cpp's clients seldom know its model's name.
+        any_name_will_do = all(
+            server.findings.kind == "llama.cpp" or (server.findings.runs_one_model and not server.upstream.models)
+            for server in servers
+        )
+        meant = {each.model for each in takers} if not model else {name for each in servers for name in each.models}
+        if len(meant) == 1 and (any_name_will_do or not model):
+            return takers
+        if len(servers) != 1 or servers[0].upstream.models:
             return ()
-        (server,) = self.servers.values()
-        # llama.cpp serves its one model whatever is asked for.
-        if len(server.models) == 1 and (server.findings.kind == "llama.cpp" or not model):
-            (deployment,) = server.models.values()
-        elif server.upstream.models:
-            return ()
-        else:
-            deployment = server.deployment(server.findings.listed_name(model) or UNNAMED_MODEL)
+        deployment = servers[0].deployment(servers[0].findings.listed_name(model) or UNNAMED_MODEL)
         return (deployment,) if format in deployment.formats else ()
 
     async def ask(self, servers: Sequence[Server] | None = None) -> None:
-        if asking := [task for server in servers or self.servers.values() if (task := server.ask())]:
+        """Wait for fresh lists, but not for that of a server which is known not to answer."""
+        asked = self.servers.values() if servers is None else servers
+        if asking := [task for server in asked if not server.health.frozen and (task := server.ask())]:
             await asyncio.wait(asking)
 
     def _index(self) -> None:
@@ -247,43 +324,8 @@ class Upstreams:
         by_alias: dict[tuple[str, str], list[Deployment]] = {}
         by_name: dict[tuple[str, str], list[Deployment]] = {}
         for deployment in deployments:
-            for format in deployment.formats:
-                by_name.setdefault((deployment.model, format), []).append(deployment)
-                for alias in deployment.aliases:
-                    by_alias.setdefault((alias, format), []).append(deployment)
+            for index, names in ((by_name, deployment.listed_names), (by_alias, deployment.aliases)):
+                for key in {(name, format) for name in names for format in deployment.formats}:
+                    index.setdefault(key, []).append(deployment)
         self._by_name = by_alias | by_name
-        self._on_deployments(deployments)
-
-
-def _key(upstream: Upstream) -> bytes | None:
-    if upstream.api_key_env is None:
-        return None
-    key = os.environ.get(upstream.api_key_env, "").strip()
-    if not key:
-        # The setting is not quoted, since the key itself is sometimes put there.
-        raise FleetmeterError(
-            f"The upstream {upstream.name!r} has no key: the variable that its `api_key_env` names is not set."
-        )
-    if not (key.isascii() and key.isprintable()):
-        raise FleetmeterError(f"The key in {upstream.api_key_env} holds a character that a header cannot.")
-    return key.encode()
-
-
-def _is_anthropic(upstream: Upstream) -> bool:
-    return (
-        upstream.host == "api.anthropic.com"
-        or upstream.provider_name == "anthropic"
-        or upstream.formats == ("messages",)
-    )
-
-
-def _destination(upstream: Upstream, key: bytes | None) -> Destination:
-    try:
-        origin = Origin(upstream.url, connect_timeout_s=upstream.connect_timeout_s, ca_file=upstream.ca_file)
-    except OSError as error:
-        raise FleetmeterError(f"Cannot read the certificates in {upstream.ca_file}: {error.strerror}.") from error
-    header = b"x-api-key: %b\r\n" if _is_anthropic(upstream) else b"authorization: Bearer %b\r\n"
-    name = f"the upstream {upstream.name!r}"
-    return Destination(
-        name, origin, header % key if key else b"", key, upstream.stall_timeout_s, upstream.call_timeout_s
-    )
+        self._on_change(deployments, [server.status() for server in self.servers.values()])

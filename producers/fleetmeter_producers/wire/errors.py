@@ -11,6 +11,7 @@ from fleetmeter_producers.wire.formats import Dialect
 from fleetmeter_producers.wire.reply import member
 
 RETRY_AFTER_MAX_S = 86_400
+_QUOTED_BYTES_MAX = 1000
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -50,13 +51,26 @@ def error_event(dialect: Dialect, status: int, code: str, message: str) -> bytes
     return frames[dialect] % error_body(dialect, status, code, message)
 
 
+def error_message(body: bytes) -> str:
+    """What a server's error says, in any of the dialects, or the start of it if it is in none."""
+    with contextlib.suppress(ValueError, RecursionError):
+        document = msgspec.json.decode(body)
+        error = member(document, "error") or document
+        if isinstance(message := member(error, "message") or member(error, "detail") or error, str):
+            return message
+    return body[:_QUOTED_BYTES_MAX].decode(errors="replace")
+
+
 def is_out_of_money(body: bytes) -> bool:
     """Whether a 429 says that the account is spent, in OpenAI's words or Anthropic's."""
     return _OUT_OF_MONEY.search(body) is not None
 
 
 def pushback_status(error: object) -> int | None:
-    """The status that an error in a stream stands for, if it says that the server is too busy."""
+    """The status that an error in a stream stands for, if it says that the server is too busy or has failed."""
+    # vLLM, SGLang and llama.cpp give the status itself as the code.
+    if type(code := member(error, "code")) is int and (code == 429 or 500 <= code <= 599):
+        return code
     for name in (member(error, "code"), member(error, "type")):
         if isinstance(name, str) and name in _PUSHBACK_STATUSES:
             return _PUSHBACK_STATUSES[name]

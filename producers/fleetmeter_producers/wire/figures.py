@@ -42,7 +42,7 @@ def fill_tokens(call: Call, request: ModelRequest, reading: Reading) -> None:
             call.cached_tokens = min(reading.cached_tokens, input_tokens)
         if reading.cache_write_tokens is not None:
             call.cache_write_tokens = min(reading.cache_write_tokens, input_tokens - (call.cached_tokens or 0))
-    if output_tokens is not None:
+    if output_tokens is not None and request.format.generates:
         call.output_tokens = output_tokens = min(output_tokens, TOKENS_MAX)
         if reading.reasoning_tokens is not None:
             call.reasoning_tokens = min(reading.reasoning_tokens, output_tokens)

@@ -8,6 +8,7 @@ import msgspec
 
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_producers.wire.formats import Format
+from fleetmeter_producers.wire.forms import boundary_of, form_fields, with_field
 from fleetmeter_producers.wire.reply import CHARACTERS_PER_TOKEN
 
 FIELDS_MAX = 1_000
@@ -17,8 +18,10 @@ _UNCOUNTED_BYTES_MAX = 2**20
 # In the order in which a chat template puts them, so that a conversation that grows keeps its prefix.
 _PROMPT_FIELDS = (
     *("tools", "system", "instructions", "previous_response_id", "context", "query"),
-    *("messages", "input", "prompt", "suffix", "documents", "texts", "images"),
+    *("messages", "input", "prompt", "suffix", "documents", "items", "texts", "images"),
 )
+# What vLLM's and SGLang's own routes call it. Some of these names mean other things in the formats above.
+_OTHER_PROMPT_FIELDS = ("text", "input_ids", "token_ids", "queries", "text_1", "text_2", "data_1", "data_2", "inputs")
 _CONTROL_FIELDS = {
     name: (msgspec.json.Decoder[Any](kind | None).decode, wanted)
     for name, kind, wanted in (
@@ -63,14 +66,23 @@ class ModelRequest(msgspec.Struct, gc=False):
     # Empty if the client named none, which llama.cpp allows.
     model: str
     streamed: bool
-    # What to send on, and whether that asks for a usage event that the client did not.
-    body: bytes
+    # The client's body, and whether `body` asks for a usage event that this does not.
+    original: bytes
     added_usage: bool
     # The fields that hold it, as views of the client's bytes.
     prompt: list[msgspec.Raw]
     # Whom the client says it acts for.
     user: str | None = None
     _input_tokens_guess: int | None = None
+
+    @property
+    def body(self) -> bytes:
+        """What to send on. It is made when it is sent, so that a call that waits holds its prompt only once."""
+        if not self.added_usage:
+            return self.original
+        fields = _decode_fields(self.original)
+        options = _control(fields, "stream_options") or {}
+        return msgspec.json.encode(fields | {"stream_options": options | {"include_usage": True}})
 
     def guess_input_tokens(self) -> int | None:
         if self.prompt and self._input_tokens_guess is None:
@@ -81,7 +93,7 @@ class ModelRequest(msgspec.Struct, gc=False):
     def forget_text(self) -> None:
         """Free the memory of a request that has been sent."""
         self.guess_input_tokens()
-        self.body, self.prompt = b"", []
+        self.original, self.prompt = b"", []
 
 
 def _without_attachments(text: bytes) -> tuple[bytes, int]:
@@ -93,7 +105,10 @@ def _without_attachments(text: bytes) -> tuple[bytes, int]:
     return _ATTACHMENT.subn(b"", text)
 
 
-def parse_request(format: Format, body: bytes) -> ModelRequest:
+def parse_request(format: Format, body: bytes, content_type: bytes = b"", path_model: str = "") -> ModelRequest:
+    """Azure's clients name the model in the path. It is put into the body, where other servers look for it."""
+    if format.takes_files and not body[:64].lstrip().startswith(b"{"):
+        return _parse_upload(format, body, content_type, path_model)
     try:
         fields = _decode_fields(body) if len(body) <= _UNCOUNTED_BYTES_MAX else _decode_counting(body)
     except ValueError as error:
@@ -101,16 +116,44 @@ def parse_request(format: Format, body: bytes) -> ModelRequest:
     except RecursionError:
         raise BadRequest("The body is nested too deeply.") from None
     _check(fields)
-    model, asked = _control(fields, "model") or "", _control(fields, "stream")
-    if len(model) > NAME_LENGTH_MAX:
-        raise BadRequest(f"`model` is longer than {NAME_LENGTH_MAX} characters.")
+    model, asked = _checked_model(path_model or _control(fields, "model") or ""), _control(fields, "stream")
+    if path_model and path_model != _control(fields, "model"):
+        return parse_request(format, msgspec.json.encode(fields | {"model": path_model}))
     streamed = format.generates and (format.streams_by_default if asked is None else asked)
     options = _control(fields, "stream_options") or {}
     added_usage = streamed and format.usage_on_request and options.get("include_usage") is not True
-    if added_usage:
-        body = msgspec.json.encode(fields | {"stream_options": options | {"include_usage": True}})
-    prompt = list(filter(None, map(fields.get, _PROMPT_FIELDS)))
+    prompt = list(filter(None, map(fields.get, _PROMPT_FIELDS))) or list(
+        filter(None, map(fields.get, _OTHER_PROMPT_FIELDS))
+    )
+    if not prompt and not format.bounded:
+        prompt = [msgspec.Raw(body)]
     return ModelRequest(format, model, streamed, body, added_usage, prompt, _user(fields))
+
+
+def _parse_upload(format: Format, body: bytes, content_type: bytes, path_model: str) -> ModelRequest:
+    fields: dict[str, str] = {}
+    boundary = boundary_of(content_type)
+    try:
+        for name, content in form_fields(body, boundary) if boundary else ():
+            if name in ("model", "stream"):
+                if name in fields:
+                    raise BadRequest(f"The form has `{name}` twice.")
+                fields[name] = str(content[:CONTROL_BYTES_MAX], "utf-8")
+    except ValueError:
+        raise BadRequest("The body is not a whole multipart form.") from None
+    model = _checked_model(fields.get("model", path_model))
+    if path_model and model != path_model:
+        raise BadRequest("The form and the path name different models.")
+    if boundary and path_model and "model" not in fields:
+        body = with_field(body, boundary, "model", model)
+    streamed = fields.get("stream", "").lower() in ("true", "1")
+    return ModelRequest(format, model, streamed, body, False, [], None, ATTACHMENT_TOKENS)
+
+
+def _checked_model(model: str) -> str:
+    if len(model) > NAME_LENGTH_MAX:
+        raise BadRequest(f"`model` is longer than {NAME_LENGTH_MAX} characters.")
+    return model
 
 
 def _user(fields: dict[str, msgspec.Raw]) -> str | None:

@@ -95,8 +95,12 @@ async function servers(view) {
   ]);
 }
 
-const signOfLife = (node) =>
-  node ? badge(format.ago(node.last_seen_at), node.alive ? "good" : "bad") : badge("not reporting", "quiet");
+function signOfLife(node) {
+  if (!node) return badge("not reporting", "quiet");
+  const troubled = node.servers.filter(({ state }) => state === "resting" || state === "down");
+  if (troubled.length) return badge(troubled.map(({ upstream, state }) => `${upstream} is ${state}`).join(", "), "bad");
+  return badge(format.ago(node.last_seen_at), node.alive ? "good" : "bad");
+}
 
 function slots(node) {
   if (!node?.alive) return format.NOT_MEASURED;

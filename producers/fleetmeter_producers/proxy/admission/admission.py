@@ -1,4 +1,4 @@
-"""The way in for each call, and the turn that it gets: a ticket here, or a slot on a peer."""
+"""The way in for each call: who it is from, where it may go, and its turn."""
 
 import asyncio
 import contextlib
@@ -8,28 +8,30 @@ from time import monotonic
 from typing import NamedTuple
 
 from fleetmeter_core.addresses import is_loopback
-from fleetmeter_core.coordination import HEARTBEAT_INTERVAL_S, Reservation, url_at
+from fleetmeter_core.coordination import HEARTBEAT_INTERVAL_S, Reservation, ServerStatus, TokenBound, url_at
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events.traffic import Call, Throttle
 from fleetmeter_core.keys import Headers, check_may_listen
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
+from fleetmeter_producers.proxy.admission.affinity import Affinity, cache_keys
 from fleetmeter_producers.proxy.admission.callers import Ask, Caller, caller_of, check_monitor
 from fleetmeter_producers.proxy.admission.client import JsonClient
 from fleetmeter_producers.proxy.admission.heartbeats import Heartbeats
 from fleetmeter_producers.proxy.admission.link import CoordinatorLink
-from fleetmeter_producers.proxy.admission.peers import LEASE_HEADER, Avoided, LeasedSlot, Peers, Placements, Route
-from fleetmeter_producers.proxy.admission.pools import ModelLoad, Pools, Slot
-from fleetmeter_producers.proxy.admission.queue import Gate
+from fleetmeter_producers.proxy.admission.peers import LEASE_HEADER, LeasedSlot, Peers, Route
+from fleetmeter_producers.proxy.admission.pools import ModelLoad, Pools
 from fleetmeter_producers.proxy.admission.reservations import Reservations
 from fleetmeter_producers.proxy.admission.slot_leases import SlotLeases
-from fleetmeter_producers.proxy.admission.slot_search import Search, unreachable
+from fleetmeter_producers.proxy.admission.slot_search import Choices, NoServer, Search
 from fleetmeter_producers.proxy.admission.token_bound import token_bound_of
+from fleetmeter_producers.proxy.admission.turns import Forward, Ticket
 
 # How long a proxy that cannot start without keys waits for the coordinator that has them.
 FIRST_CONTACT_S = 10
-FORMATS_WITHOUT_OUTPUT = ("embeddings", "rerank")
+
+# All of a deployment that decides the most that a call there can cost.
+Tariff = tuple[str, str, str, bool, float]
 
 
 class FleetModel(NamedTuple):
@@ -46,17 +48,14 @@ class Admission:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._client = JsonClient()
+        self._client = JsonClient(settings.coordinator.ca_file)
         self.link = CoordinatorLink(settings, self._client)
         self.pools = Pools(settings, on_contention=self.link.news.set)
         self.reservations = Reservations(self.link, settings.pool.queue_length_max)
         self.peers = Peers(self._client)
-        self.avoided = Avoided()
-        self._placements = Placements()
-        self._leases = SlotLeases(self.pools, self._usable_for_peer)
-        self._heartbeats = Heartbeats(
-            self.link, self.pools, self.reservations, self.peers, self._placements, self._leases
-        )
+        self.affinity = Affinity()
+        self.leases = SlotLeases(self.pools, lambda tenant, deployment: self.link.policy.allows(tenant, deployment))
+        self._heartbeats = Heartbeats(self.link, self.pools, self.reservations, self.peers, self.affinity, self.leases)
         self._beating: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -77,33 +76,39 @@ class Admission:
         self._beating = asyncio.create_task(self._heartbeats.run())
 
     def listening_on(self, port: int) -> None:
-        own_url = url_at(self._settings.proxy.host or "0.0.0.0", port)
+        own_url = url_at(self._settings.proxy.host or "0.0.0.0", port, self._settings.proxy.scheme)
         self._heartbeats.url = (self._settings.coordinator.advertise_url or own_url).rstrip("/")
         self.link.news.set()
 
-    async def close(self) -> None:
+    def reconfigure(self, settings: Settings) -> None:
+        """Calls follow the new settings from the next `serve` on."""
+        self.pools.settings = settings
+        self.reservations.waiting_max = settings.pool.queue_length_max
+
+    async def close(self, *, leaving: bool = True) -> None:
+        """A proxy that is not `leaving` has failed, and the fleet should miss it."""
         if self._beating is not None:
             self._beating.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await self._beating
             if self.link.in_touch:
-                await self._heartbeats.heartbeat(leaving=True)
+                await self._heartbeats.heartbeat(leaving=leaving)
         await self.peers.close()
         await self._client.close()
 
-    def deployment(self, deployments: Sequence[Deployment]) -> None:
-        """Say what this proxy's own upstreams serve now."""
-        self.pools.serve(deployments)
+    def serve(self, deployments: Sequence[Deployment], servers: Sequence[ServerStatus]) -> None:
+        """Say what this proxy's own upstreams serve now, and how they are."""
+        self.pools.serve(deployments, servers)
         self.link.news.set()
 
     def identify(self, headers: Headers) -> Caller:
         if LEASE_HEADER in headers:
-            return self._leases.caller(headers[LEASE_HEADER].decode(errors="replace"))
-        self._check_policy_known()
+            return self.leases.caller(headers)
+        self.check_policy_known()
         return caller_of(headers, self.link.policy)
 
     def check_monitor(self, headers: Headers) -> None:
-        self._check_policy_known()
+        self.check_policy_known()
         check_monitor(headers, self.link.policy)
 
     def check_data_rule(self, caller: Caller, deployment: Deployment) -> None:
@@ -111,94 +116,115 @@ class Admission:
             raise self.link.policy.data_refusal(caller.tenant, deployment)
 
     async def serve_peer(self, headers: Headers, body: bytes) -> bytes:
-        return await self._leases.serve(headers, body)
+        return await self.leases.serve(headers, body)
 
     def peers_serve(self, model: str, format: str) -> bool:
         return bool(self.peers.routes(model, format))
+
+    def serves_format(self, format: str) -> bool:
+        return any(format in deployment.formats for deployment in (*self.pools.deployments, *self.peers.deployments))
 
     def models(self, caller: Caller) -> list[FleetModel]:
         """The models that the caller may use. What a model can do is what it can do on every node that says."""
         by_model: dict[str, list[Deployment]] = {}
         for deployment in (*self.pools.deployments, *self.peers.deployments):
             if self.link.policy.allows(caller.tenant, deployment):
-                by_model.setdefault(deployment.model, []).append(deployment)
-        return [self._fleet_model(deployments) for deployments in by_model.values()]
+                for name in deployment.listed_names:
+                    by_model.setdefault(name, []).append(deployment)
+        return [self._fleet_model(name, deployments) for name, deployments in by_model.items()]
 
     def loads(self) -> list[ModelLoad]:
         return self.pools.loads()
 
-    def admit_at_once(self, caller: Caller, ask: Ask) -> "Ticket | None":
+    def admit_at_once(self, caller: Caller, ask: Ask) -> Ticket | None:
         """A ticket, if a slot is free and there is nobody to ask first. Most calls need no more."""
-        policy = self.link.policy
-        is_plain = not (
+        policy, request = self.link.policy, ask.request
+        if (
             caller.lease
+            or ask.tried
             or caller.tenant in policy.budgets_by_tenant
             or caller.tenant in policy.providers_by_tenant
-            or self.avoided
-            or (caller.job and (len(ask.deployments) > 1 or self.peers.deployments))
+            or self.peers.routes(request.model, request.format.name)
+        ):
+            return None
+        deployments = ask.deployments()
+        keys = cache_keys(caller, request) if len(deployments) > 1 else None
+        gate = self.pools.try_enter(
+            self.pools.ready(deployments), self.affinity.warm(keys, deployments) if keys else ()
         )
-        if is_plain and (gate := self.pools.try_enter(ask.deployments)):
-            return Ticket(self, caller, ask, gate, None)
-        return None
+        if gate is None:
+            return None
+        if keys:
+            self.affinity.note(keys, gate.deployment.server)
+        return Ticket(self.pools, gate, self.reservations, None, ask.arrived)
 
-    async def admit(self, caller: Caller, ask: Ask) -> "Ticket | Forward":
-        if ticket := self.admit_at_once(caller, ask):
-            return ticket
-        if caller.lease and (lease := self._leases.claim(caller.lease)):
-            if lease.reservation:
-                self.reservations.open[lease.reservation.id] = lease.reservation
-            self._placements.note(caller, ask.model, lease.gate.deployment.node)
-            ticket = Ticket(self, caller, ask, lease.gate, lease.reservation)
-            ticket.queued_s = monotonic() - lease.arrived
-            return ticket
-        return await self._place(caller, ask)
+    async def admit(self, caller: Caller, ask: Ask) -> Ticket | Forward:
+        if caller.lease and (lease := self.leases.claim(caller.lease)):
+            if lease.gate.deployment in self.pools.deployments:
+                if lease.reservation:
+                    self.reservations.open[lease.reservation.id] = lease.reservation
+                self.affinity.note(cache_keys(caller, ask.request), lease.gate.deployment.server)
+                return Ticket(self.pools, lease.gate, self.reservations, lease.reservation, lease.arrived)
+            # A reload has changed the server since the slot was kept.
+            self.pools.leave(lease.gate)
+            self.reservations.release(lease.reservation)
+        while (turn := await self._place(caller, ask)) is None:
+            pass
+        return turn
 
     def can_go_elsewhere(self, caller: Caller, ask: Ask) -> bool:
-        deployments = self._allowed(caller.tenant, ask.deployments)
-        return any(not self.avoided.has(deployment.upstream) for deployment in deployments) or bool(
-            self._routes(caller, ask)
-        )
+        return bool(self._choices(caller, ask).all)
 
-    async def _place(self, caller: Caller, ask: Ask) -> "Ticket | Forward":
-        deployments, possible = self._candidates(caller, ask)
+    async def _place(self, caller: Caller, ask: Ask) -> Ticket | Forward | None:
+        """None if the rules or the servers changed while the call waited, so that it must begin again."""
+        possible = self._possible(caller, ask)
         arrived = ask.arrived - caller.waited_s
         deadline = arrived + possible[0].queue_timeout_s
         reservation, covered = None, None
         if self.link.policy.budgets_for(caller.tenant, caller.job):
             reservation, covered = await self._reservation(caller, ask, possible, arrived=arrived, deadline=deadline)
-            deployments = [deployment for deployment in deployments if deployment in covered]
-        routes = partial(self._routes, caller, ask, covered)
-        search = Search(self.pools, self.peers, caller, ask.model, deployments, routes, reservation, arrived, deadline)
+        keys, choices = cache_keys(caller, ask.request), partial(self._choices, caller, ask, covered)
+        warm = self.affinity.warm(keys, possible)
+        search = Search(
+            self.pools, self.peers, caller, ask.request.model, choices, warm, reservation, arrived, deadline
+        )
         try:
-            found = await search.run(self._placements.node_of(caller, ask.model))
-        except BaseException:
+            found = await search.run()
+        except BaseException as error:
             self.reservations.release(reservation)
+            if isinstance(error, NoServer) and {*map(_tariff, self._possible(caller, ask))} - {*map(_tariff, possible)}:
+                return None
             raise
         turn = (
-            Forward(self, caller, ask, found, reservation)
+            Forward(self.peers, found, self.reservations, reservation)
             if isinstance(found, LeasedSlot)
-            else Ticket(self, caller, ask, found, reservation)
+            else Ticket(self.pools, found, self.reservations, reservation, arrived)
         )
         policy = self.link.policy
-        if not policy.allows(caller.tenant, found.deployment) or (
-            not reservation and policy.budgets_for(caller.tenant, caller.job)
+        if (
+            not policy.allows(caller.tenant, turn.deployment)
+            or (not reservation and policy.budgets_for(caller.tenant, caller.job))
+            or (isinstance(turn, Ticket) and turn.deployment not in ask.deployments())
         ):
-            # A data rule or a budget came while the call waited.
-            self.reservations.release(reservation)
             turn.finish()
-            return await self._place(caller, ask)
-        self._placements.note(caller, ask.model, found.deployment.node)
+            return None
+        self.affinity.note(keys, turn.deployment.server)
         return turn
 
     async def _reservation(
         self, caller: Caller, ask: Ask, possible: list[Deployment], *, arrived: float, deadline: float
-    ) -> tuple[Reservation, set[Deployment]]:
+    ) -> tuple[Reservation, set[Tariff]]:
         """A reservation, and the deployments that it covers."""
-        token_bound = token_bound_of(ask.body, generates=ask.format not in FORMATS_WITHOUT_OUTPUT)
+        format = ask.request.format
+        token_bound = (
+            token_bound_of(ask.request.original, generates=format.generates)
+            if format.bounded
+            else TokenBound(input_tokens=None, output_tokens=None)
+        )
         # A server may answer a name that it does not list with any model that it does, at that model's price.
         unlisted = {
             deployment.upstream
-            for deployment in ask.deployments
+            for deployment in ask.deployments()
             if deployment.is_local and deployment not in self.pools.deployments
         }
         deployments = possible + [
@@ -207,58 +233,56 @@ class Admission:
         reservation, unpriced = await self.reservations.take(
             caller, token_bound, deployments, arrived=arrived, deadline=deadline
         )
-        return reservation, set(possible) - unpriced
+        return reservation, {_tariff(deployment) for deployment in possible if deployment not in unpriced}
 
-    def _candidates(self, caller: Caller, ask: Ask) -> tuple[list[Deployment], list[Deployment]]:
-        """This proxy's deployments that the call may use, and those together with its peers'."""
-        served = [
-            *ask.deployments,
-            *(o for route in self.peers.routes(ask.model, ask.format) for o in route.deployments),
-        ]
+    def _possible(self, caller: Caller, ask: Ask) -> list[Deployment]:
+        """Every deployment that the call may come to use, also those that rest now."""
+        model = ask.request.model
+        served = Choices(ask.deployments(), self.peers.routes(model, ask.request.format.name)).all
         if not served:
-            raise Refusal(404, "model_not_found", f"No node serves the model {ask.model!r} in this format.")
-        if not self._allowed(caller.tenant, served):
+            raise Refusal(404, "model_not_found", f"No node serves the model {model!r} in this format.")
+        if not any(self.link.policy.allows(caller.tenant, deployment) for deployment in served):
             raise self.link.policy.data_refusal(caller.tenant, served[0])
-        allowed = self._allowed(caller.tenant, ask.deployments)
-        elsewhere = [deployment for route in self._routes(caller, ask) for deployment in route.deployments]
-        deployments = [deployment for deployment in allowed if not self.avoided.has(deployment.upstream)]
-        if not deployments and not elsewhere:
-            # A server that was down a moment ago is a better bet than none.
-            deployments = allowed
-        if not deployments and not elsewhere:
-            raise unreachable(ask.model)
-        return deployments, deployments + elsewhere
+        if possible := self._permitted(caller, ask).all:
+            return possible
+        raise NoServer(model)
 
-    def _routes(self, caller: Caller, ask: Ask, covered: set[Deployment] | None = None) -> list[Route]:
-        routes = self.peers.routes(ask.model, ask.format)
-        # A peer's cloud account is no overflow for a model that is served here or on the fleet's own hardware.
-        local_only = bool(ask.deployments) or any(
-            deployment.is_local for route in routes for deployment in route.deployments
-        )
-        found = []
-        for route in routes:
-            deployments = [
+    def _choices(self, caller: Caller, ask: Ask, covered: set[Tariff] | None = None) -> Choices:
+        """Where the call may go now."""
+        own, routes = self._permitted(caller, ask, covered)
+        ready = Choices(self.pools.ready(own), [route for route in routes if self.peers.is_ready(route)])
+        # A server that rests is a better bet than none, but only for a call's first send. That is what keeps
+        # retries from multiplying an outage: once all servers rest, each call is sent once.
+        if ready.own or ready.routes or ask.sends:
+            return ready
+        return Choices(own, [] if own else [route._replace(last_resort=True) for route in routes])
+
+    def _permitted(self, caller: Caller, ask: Ask, covered: set[Tariff] | None = None) -> Choices:
+        def permitted(deployments: Sequence[Deployment]) -> list[Deployment]:
+            return [
                 deployment
-                for deployment in self._allowed(caller.tenant, route.deployments)
-                if (deployment.is_local or not local_only) and (covered is None or deployment in covered)
+                for deployment in deployments
+                if self.link.policy.allows(caller.tenant, deployment)
+                and deployment.server not in ask.tried
+                and (covered is None or _tariff(deployment) in covered)
             ]
-            if deployments and not self.peers.is_avoided(usable := Route(route.peer, deployments)):
-                found.append(usable)
-        return found
 
-    def _allowed(self, tenant: str, deployments: Sequence[Deployment]) -> list[Deployment]:
-        return [deployment for deployment in deployments if self.link.policy.allows(tenant, deployment)]
+        own, routes = ask.deployments(), self.peers.routes(ask.request.model, ask.request.format.name)
+        # A peer's cloud account is no overflow for a model that is served here or on the fleet's own hardware.
+        # It does stand in for an account of this proxy's that has failed the call.
+        local_only = (bool(own) and not ask.tried) or any(each.is_local for each in Choices(own, routes).all)
+        narrowed = (
+            Route(peer, [each for each in permitted(deployments) if each.is_local or not local_only])
+            for peer, deployments, _ in routes
+            if not self.peers.avoided.has(peer.id)
+        )
+        return Choices(permitted(own), [route for route in narrowed if route.deployments])
 
-    def _usable_for_peer(self, tenant: str, asked: Sequence[Deployment]) -> list[Deployment]:
-        names = {(deployment.upstream, deployment.model) for deployment in asked}
-        own = [deployment for deployment in self.pools.deployments if (deployment.upstream, deployment.model) in names]
-        return [deployment for deployment in self._allowed(tenant, own) if not self.avoided.has(deployment.upstream)]
-
-    def _fleet_model(self, deployments: Sequence[Deployment]) -> FleetModel:
+    def _fleet_model(self, name: str, deployments: Sequence[Deployment]) -> FleetModel:
         described = [self.link.policy.describe(deployment) for deployment in deployments]
         stated = [description.capabilities for description in described if description.capabilities] or [()]
         return FleetModel(
-            model=deployments[0].model,
+            model=name,
             provider=deployments[0].provider,
             nodes=tuple(sorted({deployment.node for deployment in deployments})),
             formats=frozenset().union(*(deployment.formats for deployment in deployments)),
@@ -266,78 +290,11 @@ class Admission:
             context_window=min(filter(None, (description.context_window for description in described)), default=None),
         )
 
-    def _check_policy_known(self) -> None:
+    def check_policy_known(self) -> None:
         if not self.link.knows_policy:
             message = "This proxy cannot get the keys and budgets from the coordinator. Its log says why."
             raise Refusal(503, "edge_unavailable", message, retry_after_s=1)
 
 
-class Ticket(Slot):
-    """Permission to send a call to `deployment`. It must be finished, whatever becomes of the call."""
-
-    __slots__ = ("_admission", "_ask", "_caller", "_open", "_reservation", "deployment", "queued_s")
-
-    def __init__(
-        self, admission: Admission, caller: Caller, ask: Ask, gate: Gate, reservation: Reservation | None
-    ) -> None:
-        super().__init__(admission.pools, gate)
-        self._admission, self._caller, self._ask, self._reservation = admission, caller, ask.without_body(), reservation
-        self._open = True
-        self.deployment = gate.deployment
-        self.queued_s = self.since - ask.arrived + caller.waited_s
-
-    def finish(self, call: Call | None = None, throttle: Throttle | None = None) -> None:
-        """Give the slot back, and count the events that were spooled for the call. Only the first finish counts."""
-        if not self._open:
-            return
-        self._open = False
-        if call is not None and self.deployment.credential is not None:
-            self._admission.pools.credential(self.deployment.credential).observe(call, throttle)
-        if self._reservation is not None:
-            self._admission.reservations.settle(self._reservation.id, call)
-        self.release()
-
-    def reroute(self) -> bool:
-        """The server could not be reached. If another could serve the call, finish, so that it can be admitted anew."""
-        # Avoided for longer than the attempt took, so that two servers that hang cannot pass a call back and forth.
-        self._admission.avoided.add(self.deployment.upstream, 4 * (monotonic() - self.since))
-        if not self._admission.can_go_elsewhere(self._caller, self._ask):
-            return False
-        self.finish()
-        return True
-
-
-class Forward:
-    """A slot on a peer. The peer records the call and settles its reservation."""
-
-    def __init__(
-        self, admission: Admission, caller: Caller, ask: Ask, leased: LeasedSlot, reservation: Reservation | None
-    ) -> None:
-        self._admission, self._caller, self._ask, self._leased, self._reservation = (
-            admission,
-            caller,
-            ask,
-            leased,
-            reservation,
-        )
-        self._open = True
-        self.url = leased.peer.url
-        self.headers = {LEASE_HEADER: leased.id.encode()}
-
-    def finish(self) -> None:
-        if not self._open:
-            return
-        self._open = False
-        # Not settled from here: that could free the money before the peer has reported the cost.
-        if self._reservation is not None:
-            self._admission.reservations.open.pop(self._reservation.id, None)
-        # In case the call never got there.
-        self._admission.peers.release(self._leased.peer, self._leased.id)
-
-    def reroute(self) -> bool:
-        self._admission.peers.avoided.add(self._leased.peer.id)
-        self._admission.reservations.release(self._reservation)
-        if not self._admission.can_go_elsewhere(self._caller, self._ask):
-            return False
-        self.finish()
-        return True
+def _tariff(deployment: Deployment) -> Tariff:
+    return deployment.provider, deployment.model, deployment.node, deployment.is_local, deployment.call_timeout_s

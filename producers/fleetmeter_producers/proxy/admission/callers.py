@@ -1,15 +1,17 @@
 """Who is calling, and what for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fleetmeter_core.deployments import Deployment
+from fleetmeter_core.deployments import Deployment, ServerId
 from fleetmeter_core.dimensions import DIMENSIONS, TAGS_HEADER
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.keys import Headers, refuse_web_pages
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.tags import check_tags, parse_tags
+from fleetmeter_producers.wire.request import ModelRequest
 
 DEFAULT_TENANT = "default"
 _LABEL_HEADERS = {name: dimension.header for name, dimension in DIMENSIONS.items() if dimension.header}
@@ -25,28 +27,30 @@ class Caller(NamedTuple):
     waited_s: float = 0
     # Its other fields of `Call`, such as the key's id, the user and the tags.
     labels: Labels = {}  # noqa: RUF012
+    # Set if the proxy that forwarded the call does its failover: the id that it gave the client, and whether it
+    # knows of another server.
+    call_id: str | None = None
+    has_other_server: bool = False
 
 
-class Ask(NamedTuple):
-    # As the client typed it.
-    model: str
-    format: str
-    # This proxy's own deployments of the model in the format, the preferred first.
-    deployments: Sequence[Deployment]
-    body: bytes
+@dataclass(slots=True)
+class Ask:
+    request: ModelRequest
+    # This proxy's own deployments of the model in the format, in the order of the settings. A reload changes them.
+    deployments: Callable[[], Sequence[Deployment]]
     # By time.monotonic().
     arrived: float
-
-    def without_body(self) -> "Ask":
-        """What may be kept for as long as the reply streams."""
-        return Ask(self.model, self.format, self.deployments, b"", self.arrived)
+    # The servers of its attempts so far, and how many of those were sent the call.
+    tried: tuple[ServerId, ...] = ()
+    sends: int = 0
 
 
 def caller_of(headers: Headers, policy: Policy) -> Caller:
     if not policy.keyed:
         refuse_web_pages(headers, allow_own_pages=False)
         return _labelled(_name(headers, b"x-fleetmeter-tenant") or DEFAULT_TENANT, headers, {})
-    holder = policy.holder(headers)
+    # Azure's clients send their key under this name.
+    holder = policy.holder({b"x-api-key": headers[b"api-key"], **headers} if b"api-key" in headers else headers)
     if holder.tenant is None:
         message = (
             f"This {holder.role} key names no tenant to bill. Make one with `fleetmeter key create --tenant NAME`."

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
+from fleetmeter_transport.tls import client_context
+
 if TYPE_CHECKING:
     import aiohttp
 
@@ -24,7 +26,9 @@ class NoAnswer(Exception):
 
 
 class JsonClient:
-    def __init__(self) -> None:
+    def __init__(self, ca_file: str | None) -> None:
+        self.ca_file = ca_file
+        self._tls = client_context(ca_file) if ca_file else None
         self._session: aiohttp.ClientSession | None = None
 
     async def post(self, url: str, token: str, message: object, reply: type[Reply], *, timeout_s: float) -> Reply:
@@ -61,7 +65,7 @@ class JsonClient:
 
         if self._session is None:
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, ssl=self._tls or True),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 timeout=aiohttp.ClientTimeout(),
             )

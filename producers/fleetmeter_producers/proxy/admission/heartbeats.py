@@ -17,9 +17,10 @@ from fleetmeter_core.coordination import (
 )
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.policy import Policy
+from fleetmeter_producers.proxy.admission.affinity import Affinity
 from fleetmeter_producers.proxy.admission.client import NoAnswer
 from fleetmeter_producers.proxy.admission.link import CoordinatorLink
-from fleetmeter_producers.proxy.admission.peers import Peers, Placements
+from fleetmeter_producers.proxy.admission.peers import Peers
 from fleetmeter_producers.proxy.admission.pools import Pools
 from fleetmeter_producers.proxy.admission.reservations import Reservations
 from fleetmeter_producers.proxy.admission.slot_leases import SlotLeases
@@ -40,11 +41,11 @@ class Heartbeats:
         pools: Pools,
         reservations: Reservations,
         peers: Peers,
-        placements: Placements,
+        affinity: Affinity,
         slots: SlotLeases,
     ) -> None:
         self._link, self._pools, self._reservations = link, pools, reservations
-        self._peers, self._placements, self._leases = peers, placements, slots
+        self._peers, self._affinity, self._leases = peers, affinity, slots
         # Where peers reach this proxy, once it listens.
         self.url: str | None = None
         self.trouble: str | None = None
@@ -108,7 +109,7 @@ class Heartbeats:
         if renewing:
             self._renewed_at = monotonic()
         me = self.url and Peer(id=self._id, url=self.url, token=self._leases.token, deployments=self._pools.deployments)
-        placements, self._placements.unsent = self._placements.unsent, {}
+        placements, self._affinity.unsent = self._affinity.unsent, {}
         return Heartbeat(
             proxy=self._id,
             coordinator=self._coordinator,
@@ -116,6 +117,7 @@ class Heartbeats:
             peers_version=self._peers.version,
             introduction=me if me and me != self._introduced else None,
             loads=self._pools.node_loads(),
+            servers=self._pools.server_statuses(),
             demands=self._pools.demands(),
             placements=placements,
             renewed=list(self._reservations.open.values()) if renewing else [],
@@ -128,7 +130,7 @@ class Heartbeats:
         if reply.peers is not None:
             self._peers.update(reply.peers_version, reply.peers)
         self._peers.free_slots = reply.free_slots
-        self._placements.learn(reply.placements)
+        self._affinity.learn(reply.placements)
         for label, share in reply.shares.items():
             credential = self._pools.credential(label)
             claim = credential.claim

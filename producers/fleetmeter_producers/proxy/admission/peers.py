@@ -2,14 +2,11 @@
 
 import asyncio
 import contextlib
-import hashlib
 import secrets
 from collections import Counter
 from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple
-
-import msgspec
 
 from fleetmeter_core.coordination import Message, Peer, Reservation, Seconds
 from fleetmeter_core.deployments import Deployment
@@ -17,13 +14,17 @@ from fleetmeter_core.events.fields import Name
 from fleetmeter_core.tags import Tags
 from fleetmeter_producers.proxy.admission.callers import Caller
 from fleetmeter_producers.proxy.admission.client import JsonClient, NoAnswer
+from fleetmeter_producers.proxy.http.client import Origin
 
 SLOT_PATH = "/fleet/slot"
 LEASE_HEADER = b"x-fleetmeter-reservation"
+# These say that the proxy which forwards the call does its failover. See `Caller`.
+CALL_ID_HEADER = b"x-fleetmeter-call-id"
+OTHER_SERVER_HEADER = b"x-fleetmeter-has-other-server"
 
 ANSWER_TIMEOUT_S = 2
 AVOID_S = 5
-JOBS_KEPT_MAX = 16_384
+CONNECT_TIMEOUT_S = 2
 
 
 class LeaseRequest(Message, tag="reserve", kw_only=True):
@@ -37,6 +38,10 @@ class LeaseRequest(Message, tag="reserve", kw_only=True):
     reservation: Reservation | None
     waited_s: Seconds
     wait_s: Seconds
+    # Only at a server that runs fewer calls than this, since the asker has a slot of its own.
+    running_below: int | None = None
+    # The fleet has no healthy server for the call, so one that rests will do.
+    last_resort: bool = False
 
 
 class LeaseRelease(Message, tag="release", kw_only=True):
@@ -54,6 +59,7 @@ class Route(NamedTuple):
 
     peer: Peer
     deployments: Sequence[Deployment]
+    last_resort: bool = False
 
 
 class LeasedSlot(NamedTuple):
@@ -63,40 +69,15 @@ class LeasedSlot(NamedTuple):
 
 
 class Avoided(dict[str, float]):
-    """Servers or peers that could not be reached just now, and until when to go elsewhere."""
+    """Peers, or models of theirs, that could not serve a call just now, and until when to go elsewhere."""
 
-    def add(self, name: str, seconds: float = AVOID_S) -> None:
-        self[name] = monotonic() + max(seconds, AVOID_S)
+    def add(self, name: str) -> None:
+        self[name] = monotonic() + AVOID_S
 
     def has(self, name: str) -> bool:
         if name in self and self[name] <= monotonic():
             del self[name]
         return name in self
-
-
-class Placements:
-    """The node that each job last ran on, where its prompt may still be cached."""
-
-    def __init__(self) -> None:
-        self.unsent: dict[str, str] = {}
-        self._nodes: dict[str, str] = {}
-
-    def node_of(self, caller: Caller, model: str) -> str | None:
-        return self._nodes.get(_job_key(caller, model)) if caller.job else None
-
-    def note(self, caller: Caller, model: str, node: str) -> None:
-        if caller.job:
-            key = _job_key(caller, model)
-            if self._nodes.get(key) != node and len(self.unsent) < JOBS_KEPT_MAX:
-                self.unsent[key] = node
-            self.learn({key: node})
-
-    def learn(self, nodes: dict[str, str]) -> None:
-        for key, node in nodes.items():
-            self._nodes.pop(key, None)
-            self._nodes[key] = node
-        while len(self._nodes) > JOBS_KEPT_MAX:
-            del self._nodes[next(iter(self._nodes))]
 
 
 class Peers:
@@ -109,6 +90,7 @@ class Peers:
         self._client = client
         self._routes: dict[tuple[str, str], list[Route]] = {}
         self._tokens: dict[str, str] = {}
+        self._origins: dict[str, Origin] = {}
         self._asked: Counter[str] = Counter()
         self._releases: set[asyncio.Task[None]] = set()
 
@@ -117,7 +99,9 @@ class Peers:
         for peer in peers:
             for deployment in peer.deployments:
                 for key in (
-                    (name, format) for name in (deployment.model, *deployment.aliases) for format in deployment.formats
+                    (name, format)
+                    for name in {*deployment.listed_names, *deployment.aliases}
+                    for format in deployment.formats
                 ):
                     found.setdefault(key, {}).setdefault(peer.id, []).append(deployment)
         by_id = {peer.id: peer for peer in peers}
@@ -131,13 +115,34 @@ class Peers:
     def routes(self, model: str, format: str) -> Sequence[Route]:
         return self._routes.get((model, format), ())
 
+    def is_listed(self, peer: Peer) -> bool:
+        return peer.id in self._tokens
+
+    def origin(self, peer: Peer) -> Origin:
+        if peer.url not in self._origins:
+            self._origins[peer.url] = Origin(
+                peer.url, connect_timeout_s=CONNECT_TIMEOUT_S, ca_file=self._client.ca_file
+            )
+        return self._origins[peer.url]
+
+    def close_idle(self) -> None:
+        for origin in self._origins.values():
+            origin.close_idle()
+
     def spare(self, route: Route) -> int:
         """The slots that a peer had free, less those that this proxy is asking it for."""
         nodes = {deployment.node for deployment in route.deployments}
         return sum(self.free_slots.get(node, 0) for node in nodes) - self._asked[route.peer.id]
 
     def request_lease(
-        self, route: Route, caller: Caller, reservation: Reservation | None, *, arrived: float, wait_s: float
+        self,
+        route: Route,
+        caller: Caller,
+        reservation: Reservation | None,
+        *,
+        arrived: float,
+        wait_s: float,
+        running_below: int | None = None,
     ) -> "asyncio.Task[LeasedSlot | None]":
         """Ask a peer for a slot. Pass the task to `give_back` unless its slot is used."""
         request = LeaseRequest(
@@ -149,6 +154,8 @@ class Peers:
             reservation=reservation,
             waited_s=monotonic() - arrived,
             wait_s=max(wait_s, 0),
+            running_below=running_below,
+            last_resort=route.last_resort,
         )
         self._asked[route.peer.id] += 1
         task = asyncio.create_task(self._request_lease(route.peer, request))
@@ -166,6 +173,8 @@ class Peers:
 
     async def close(self) -> None:
         await asyncio.gather(*self._releases)
+        for origin in self._origins.values():
+            origin.close_idle(0)
 
     async def _request_lease(self, peer: Peer, request: LeaseRequest) -> LeasedSlot | None:
         try:
@@ -175,12 +184,16 @@ class Peers:
             self.release(peer, request.id)
             raise
         except NoAnswer as failure:
-            if failure.status is None:
+            if failure.status is None or (failure.status == 503 and request.last_resort):
                 self.avoided.add(peer.id)
             elif failure.status == 503:
                 self.avoided.add(f"{peer.id} {request.deployments[0].model}")
             return None
-        return LeasedSlot(peer, request.id, deployment) if deployment else None
+        if deployment is None:
+            return None
+        # Until the next heartbeat says so, or a burst of calls would all go to the same peer.
+        self.free_slots[deployment.node] = self.free_slots.get(deployment.node, 0) - 1
+        return LeasedSlot(peer, request.id, deployment)
 
     async def _release(self, peer: Peer, lease: str) -> None:
         # If this fails, the peer lets the lease lapse.
@@ -193,9 +206,6 @@ class Peers:
             await self._client.post(peer.url + SLOT_PATH, token, message, LeaseReply, timeout_s=timeout_s)
         ).deployment
 
-    def is_avoided(self, route: Route) -> bool:
-        return self.avoided.has(route.peer.id) or self.avoided.has(f"{route.peer.id} {route.deployments[0].model}")
-
-
-def _job_key(caller: Caller, model: str) -> str:
-    return hashlib.blake2b(msgspec.json.encode((caller.tenant, caller.job, model)), digest_size=8).hexdigest()
+    def is_ready(self, route: Route) -> bool:
+        """False if the peer has just said that its servers for the model rest."""
+        return not self.avoided.has(f"{route.peer.id} {route.deployments[0].model}")

@@ -7,15 +7,21 @@ from time import monotonic
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from fleetmeter_core.coordination import Demand, NodeLoad
-from fleetmeter_core.deployments import Deployment
+from msgspec.structs import replace
+
+from fleetmeter_core.coordination import Demand, NodeLoad, ServerStatus
+from fleetmeter_core.deployments import Deployment, ServerId
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission.credential import Credential
 from fleetmeter_producers.proxy.admission.queue import FairQueue, Gate, Limit, Waiter
+from fleetmeter_producers.proxy.admission.replicas import choose
 
 # Units are counted in tiny parts, so that a seventh of 48 is as good as a whole number.
 UNIT = 10**12
 GATES_KEPT_MAX = 4096
+UNLIMITED = 10**9
+# The most that a heartbeat can report.
+COUNT_MAX = 10**6
 
 
 class ModelLoad(NamedTuple):
@@ -44,12 +50,16 @@ class Occupancy:
 
 class Pools:
     def __init__(self, settings: Settings, on_contention: Callable[[], None]) -> None:
-        self._settings = settings
+        self.settings = settings
         self._on_contention = on_contention
         self.deployments: list[Deployment] = []
         self.credentials: dict[str, Credential] = {}
         self.occupancy: defaultdict[tuple[str, bool], Occupancy] = defaultdict(Occupancy)
         self.running: dict[Deployment, int] = {}
+        self._servers: list[ServerStatus] = []
+        self._unready: set[str] = set()
+        # An ordered set.
+        self._waiters: dict[Waiter, None] = {}
         self._gates: dict[Deployment, Gate] = {}
         # One gate for each distinct way into a node.
         self._gates_by_node: dict[str, dict[object, Gate]] = {}
@@ -57,14 +67,22 @@ class Pools:
         # A limit lives as long as a gate or a running call refers to it.
         self._limits: WeakValueDictionary[tuple[str, ...], Limit] = WeakValueDictionary()
 
-    def serve(self, deployments: Sequence[Deployment]) -> None:
-        self.deployments = list(deployments)
+    def serve(self, deployments: Sequence[Deployment], servers: Sequence[ServerStatus]) -> None:
+        """Take up a change in the servers, their health or the settings. Calls that wait follow it."""
+        self.deployments, self._servers = list(deployments), list(servers)
+        self._unready = {server.upstream for server in servers if server.state != "up"}
         # A server that was restarted with other slots has new limits, whether or not its deployments were seen before.
         self._gates = {deployment: self._build_gate(deployment) for deployment in deployments}
         self._gates_by_node = {}
         for gate in self._gates.values():
             self._gates_by_node.setdefault(gate.deployment.node, {})[gate.units, gate.limits] = gate
+        for waiter in self._waiters:
+            waiter.line_up()
         self.dispatch()
+
+    def ready(self, deployments: Sequence[Deployment]) -> Sequence[Deployment]:
+        """Those whose servers are up, and do not rest."""
+        return [each for each in deployments if each.upstream not in self._unready] if self._unready else deployments
 
     def gate(self, deployment: Deployment) -> Gate:
         gate = self._gates.get(deployment)
@@ -74,17 +92,21 @@ class Pools:
             gate = self._gates[deployment] = self._build_gate(deployment)
         return gate
 
-    def try_enter(self, deployments: Sequence[Deployment]) -> Gate | None:
-        for deployment in deployments:
-            gate = self.gate(deployment)
-            if gate.try_enter():
-                return gate
-        return None
+    def free_gate(self, deployments: Sequence[Deployment], warm: Sequence[ServerId] = ()) -> Gate | None:
+        return choose([self.gate(deployment) for deployment in deployments], warm)
+
+    def try_enter(self, deployments: Sequence[Deployment], warm: Sequence[ServerId] = ()) -> Gate | None:
+        if gate := self.free_gate(deployments, warm):
+            gate.enter()
+        return gate
 
     @contextlib.contextmanager
-    def join(self, tenant: str, deployments: Sequence[Deployment], *, for_peer: bool = False) -> Iterator[Waiter]:
+    def join(
+        self, tenant: str, deployments: Callable[[], Sequence[Deployment]], *, for_peer: bool = False
+    ) -> Iterator[Waiter]:
         """Stand in the queue for the length of the block. A slot that came and was not taken is given back."""
-        waiter = Waiter(tenant, [self.gate(deployment) for deployment in deployments], for_peer=for_peer)
+        waiter = Waiter(tenant, lambda: [self.gate(deployment) for deployment in deployments()], for_peer=for_peer)
+        self._waiters[waiter] = None
         firsts = (gate.deployment.credential for gate in waiter.gates if gate.queue.length == 1)
         if any(label and self.credentials[label].is_shared for label in firsts):
             self._on_contention()
@@ -92,6 +114,7 @@ class Pools:
         try:
             yield waiter
         finally:
+            del self._waiters[waiter]
             waiter.abandon()
             self.dispatch()
 
@@ -123,6 +146,12 @@ class Pools:
             loads[node] = NodeLoad(slots, running, waiting[node])
         return loads
 
+    def server_statuses(self) -> list[ServerStatus]:
+        return [
+            replace(server, slots_in_use=self._limits.get(("server", server.upstream), Limit(0)).used)
+            for server in self._servers
+        ]
+
     def demands(self) -> dict[str, Demand]:
         if not self.credentials:
             return {}
@@ -136,27 +165,32 @@ class Pools:
 
     def credential(self, label: str) -> Credential:
         if label not in self.credentials:
-            self.credentials[label] = Credential(self._settings.aimd, self.dispatch)
+            self.credentials[label] = Credential(self.settings.aimd, self.dispatch)
         return self.credentials[label]
 
     def _build_gate(self, deployment: Deployment) -> Gate:
-        rule = self._settings.pool
+        rule = self.settings.pool
         pool = self._limit(("node", deployment.node), rule.units * UNIT)
-        limits = []
-        if deployment.credential is None:
-            units = pool.capacity // deployment.slots if deployment.slots else rule.local_call_units * UNIT
-            server_slots = deployment.server_slots
-        else:
-            units = rule.remote_call_units * UNIT
-            server_slots = min(filter(None, (deployment.slots, deployment.server_slots)), default=None)
-            limits.append(self.credential(deployment.credential).limit)
-        if server_slots:
-            limits.append(self._limit(("server", deployment.upstream), server_slots))
+        limits = [
+            self._limit(("server", deployment.upstream), deployment.slots or deployment.server_slots or UNLIMITED)
+        ]
         if deployment.model_slots:
             limits.append(self._limit(("model", deployment.upstream, deployment.model), deployment.model_slots))
-        name = f"node {deployment.node}" if units else f"credential {deployment.credential}"
+        units, name = 0, f"server {deployment.upstream}"
+        if deployment.credential is not None:
+            units, name = rule.remote_call_units * UNIT, f"credential {deployment.credential}"
+            limits.append(self.credential(deployment.credential).limit)
+        elif rule.holds(deployment):
+            units = pool.capacity // deployment.slots if deployment.slots else rule.local_call_units * UNIT
+        name = f"node {deployment.node}" if units else name
         queue = self._queues.setdefault(name, FairQueue(name, rule.queue_length_max))
-        return Gate(deployment, queue, pool, units, tuple(limits))
+        queue.length_max = rule.queue_length_max
+        slots = rule.slots_of(deployment) or self.settings.aimd.cap_max
+        # Calls keep their places at a gate that has not changed.
+        known = self._gates.get(deployment)
+        if known and (known.queue, known.units, known.slots) == (queue, units, slots):
+            return known
+        return Gate(deployment, queue, pool, units, tuple(limits), slots)
 
     def _limit(self, key: tuple[str, ...], capacity: int) -> Limit:
         limit = self._limits.setdefault(key, Limit(capacity))
@@ -172,11 +206,12 @@ def _slots(gates: Sequence[Gate]) -> int | None:
     taken: Counter[Limit] = Counter()
     slots = 0
     for gate in sorted(gates, key=lambda gate: gate.units):
-        count = min([units_left // gate.units, *(limit.capacity - taken[limit] for limit in gate.limits)])
+        in_pool = units_left // gate.units if gate.units else UNLIMITED
+        count = min([in_pool, *(limit.capacity - taken[limit] for limit in gate.limits)])
         taken.update(dict.fromkeys(gate.limits, count))
         units_left -= count * gate.units
         slots += count
-    return slots
+    return min(slots, COUNT_MAX)
 
 
 class Slot:

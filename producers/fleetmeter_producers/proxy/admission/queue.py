@@ -2,19 +2,21 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.refusal import Refusal
 
-_arrivals = itertools.count()
+_arrivals, _turns = itertools.count(), itertools.count(1)
 
 
 @dataclass(eq=False)
 class Limit:
     capacity: int
     used: int = 0
+    # Orders servers by when each last got a call.
+    last_turn: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +27,14 @@ class Gate:
     queue: "FairQueue"
     pool: Limit
     units: int
+    # The first is the server's own.
     limits: tuple[Limit, ...]
+    # How many calls it would let in if it were alone, against which its load is measured.
+    slots: int
+
+    @property
+    def server(self) -> Limit:
+        return self.limits[0]
 
     def has_slot(self) -> bool:
         for limit in self.limits:  # noqa: SIM110 - all() over a generator costs every call half a microsecond more
@@ -34,16 +43,14 @@ class Gate:
         return True
 
     def has_units(self) -> bool:
-        return self.pool.used + self.units <= self.pool.capacity
+        return not self.units or self.pool.used + self.units <= self.pool.capacity
 
-    def try_enter(self) -> bool:
-        """Take a place now, if one is free that no waiting call is due."""
-        if not self.has_slot() or not self.has_units() or self.queue.saving_units:
-            return False
-        self.enter()
-        return True
+    def is_open(self) -> bool:
+        """Whether a place is free that no waiting call is due."""
+        return self.has_slot() and self.has_units() and not self.queue.saving_units
 
     def enter(self) -> None:
+        self.limits[0].last_turn = next(_turns)
         self.pool.used += self.units
         for limit in self.limits:
             limit.used += 1
@@ -57,15 +64,32 @@ class Gate:
 class Waiter:
     """A call that waits at several gates at once. `turn` gives the one that it has entered, or why it must go."""
 
-    def __init__(self, tenant: str, gates: Sequence[Gate], *, for_peer: bool) -> None:
+    def __init__(self, tenant: str, find_gates: Callable[[], Sequence[Gate]], *, for_peer: bool) -> None:
         self.tenant = tenant
         self.for_peer = for_peer
         self._taken = False
         self.arrival = next(_arrivals)
         self.turn: asyncio.Future[Gate | Refusal] = asyncio.get_running_loop().create_future()
-        self.gates = [gate for gate in gates if gate.queue.add(self, gate)]
+        self.gates: list[Gate] = []
+        self._find_gates = find_gates
+        self.line_up()
+
+    def line_up(self) -> None:
+        """Stand at the gates that the call may use now. It keeps its place at those where it stood already."""
+        if self.turn.done():
+            return
+        try:
+            gates = self._find_gates()
+        except Refusal as refusal:
+            self.end(refusal)
+            return
+        before = self.gates
+        for gate in before:
+            if gate not in gates:
+                gate.queue.remove(self, gate)
+        self.gates = [gate for gate in gates if gate in before or gate.queue.add(self, gate)]
         if gates and not self.gates:
-            self.turn.set_result(gates[0].queue.full_refusal())
+            self.end(gates[0].queue.full_refusal())
 
     def take(self) -> Gate | None:
         """The gate that the call has entered, if it has. Leaving it is then the caller's task."""
@@ -93,19 +117,19 @@ class Waiter:
 
 
 class FairQueue:
-    """The calls that wait for one node or one credential. Tenants take turns, and each one's calls keep their order."""
+    """The calls that wait for a server, pool or credential. Tenants take turns, and each one's calls keep order."""
 
     def __init__(self, name: str, length_max: int) -> None:
         self.name = name
         # True while the call whose turn it is lacks only units. Smaller calls may not pass it, or it would starve.
         self.saving_units = False
         self.length = 0
-        self._length_max = length_max
+        self.length_max = length_max
         # Tenants in the order of their turns. The innermost dict is an ordered set.
         self._lines: dict[str, dict[Gate, dict[Waiter, None]]] = {}
 
     def add(self, waiter: Waiter, gate: Gate) -> bool:
-        if self.length >= self._length_max and not self._make_room_for(waiter.tenant):
+        if self.length >= self.length_max and not self._make_room_for(waiter.tenant):
             return False
         self._lines.setdefault(waiter.tenant, {}).setdefault(gate, {})[waiter] = None
         self.length += 1
@@ -138,7 +162,7 @@ class FairQueue:
         return ((waiter, gate) for lines in self._lines.values() for gate, line in lines.items() for waiter in line)
 
     def full_refusal(self) -> Refusal:
-        message = f"The queue for {self.name} is full, with {self._length_max} calls waiting. Try again shortly."
+        message = f"The queue for {self.name} is full, with {self.length_max} calls waiting. Try again shortly."
         return Refusal(429, "queue_full", message, retry_after_s=1)
 
     def _heads_with_a_slot(self) -> Iterator[tuple[Waiter, Gate]]:

@@ -34,7 +34,7 @@ class Reservations:
         self.settled: dict[str, Call | None] = {}
         self._link = link
         self._failed_at = 0.0
-        self._waiting_max = max(waiting_max, 1)
+        self.waiting_max = waiting_max
         self._waiting: Counter[str] = Counter()
         self._turns: WeakValueDictionary[Account, asyncio.Semaphore] = WeakValueDictionary()
 
@@ -48,8 +48,8 @@ class Reservations:
         deadline: float,
     ) -> tuple[Reservation, set[Deployment]]:
         """Wait for a reservation that covers any of the deployments. Also return those that have no price."""
-        if self._waiting[caller.tenant] >= self._waiting_max:
-            message = f"{self._waiting_max} calls of tenant {caller.tenant} are waiting for its budget already."
+        if self._waiting[caller.tenant] >= (waiting_max := max(self.waiting_max, 1)):
+            message = f"{waiting_max} calls of tenant {caller.tenant} are waiting for its budget already."
             raise Refusal(429, "queue_full", message, retry_after_s=1)
         request = ReservationRequest(
             id=secrets.token_hex(12),

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 import httptools
 
 from fleetmeter_producers.proxy.http import Headers, headers_from
+from fleetmeter_producers.proxy.http.tunnel import Tunnel
+from fleetmeter_transport.tls import client_context
 
 IDLE_MAX_S = 30
 FETCH_BYTES_MAX = 16 * 2**20
@@ -131,12 +133,14 @@ class ServerConnection(asyncio.Protocol):
 class Origin:
     """One scheme, host and port."""
 
-    def __init__(self, url: str, *, connect_timeout_s: float, ca_file: str | None = None) -> None:
+    def __init__(
+        self, url: str, *, connect_timeout_s: float, ca_file: str | None = None, tunnel: Tunnel | None = None
+    ) -> None:
         parts = urlsplit(url)
-        self._tls = ssl.create_default_context(cafile=ca_file) if parts.scheme == "https" else None
+        self._tls = client_context(ca_file) if parts.scheme == "https" else None
         self._host, self._port = parts.hostname or "", parts.port or (443 if self._tls else 80)
         self._authority = parts.netloc.encode()
-        self._connect_timeout_s = connect_timeout_s
+        self._connect_timeout_s, self._tunnel = connect_timeout_s, tunnel
         self._idle: dict[ServerConnection, float] = {}
 
     def head(self, method: bytes, target: bytes, headers: bytes, length: int | None = None) -> bytes:
@@ -150,10 +154,15 @@ class Origin:
             connection, _ = self._idle.popitem()
             if not connection.transport.is_closing():
                 return connection
+        loop, connection = asyncio.get_running_loop(), ServerConnection(self._idle)
         async with asyncio.timeout(self._connect_timeout_s):
-            _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: ServerConnection(self._idle), self._host, self._port, ssl=self._tls
-            )
+            if self._tunnel and self._tls:
+                secured = await loop.start_tls(
+                    await self._tunnel.open(), connection, self._tls, server_hostname=self._host
+                )
+                connection.connection_made(cast(asyncio.Transport, secured))
+            else:
+                await loop.create_connection(lambda: connection, self._host, self._port, ssl=self._tls)
         return connection
 
     async def fetch(self, target: bytes, headers: bytes, body: bytes | None = None) -> tuple[int, bytes]:

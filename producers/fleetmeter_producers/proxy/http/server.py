@@ -1,6 +1,7 @@
 """The side that clients call. A client that hangs up cancels its request's task."""
 
 import asyncio
+import ssl
 from collections import deque
 from collections.abc import Callable, Coroutine
 from http.client import responses
@@ -11,13 +12,14 @@ import httptools
 
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy.http import HEAD_BYTES_MAX, Headers, header_lines, headers_from
+from fleetmeter_producers.proxy.http.memory import RequestMemory
 
 # Longer than the SDKs and load balancers keep an idle connection, so that it is they who close it.
 IDLE_MAX_S = 120
 # Beyond this much unsent, the reply's source is paused.
 UNSENT_BYTES_MAX = 64 * 2**10
-# A longer body is read only if the server's `screen` passes its headers, so that a stranger cannot fill the memory.
-UNSCREENED_BYTES_MAX = 2**20
+# A longer body is read only if its headers name a tenant that has room for it, so that nobody can fill the memory.
+UNCOUNTED_BYTES_MAX = 64 * 2**10
 READ_BYTES_MAX = 2**20
 
 _STATUS_LINES = {
@@ -35,10 +37,12 @@ class Request:
         "connection",
         "fault",
         "headers",
+        "held_bytes",
         "keep_alive",
         "method",
         "state",
         "target",
+        "tenant",
     )
 
     def __init__(self, connection: "ClientConnection") -> None:
@@ -49,6 +53,14 @@ class Request:
         # Why the request could not be read whole, if it could not.
         self.fault: Refusal | None = None
         self.state = "unanswered"
+        # What the body counts for in the server's RequestMemory, and against whom.
+        self.held_bytes, self.tenant = 0, ""
+
+    def forget_body(self) -> None:
+        self.body = b""
+        if self.held_bytes:
+            self.connection.server.memory.give_back(self.tenant, self.held_bytes)
+            self.held_bytes = 0
 
     @property
     def path(self) -> str:
@@ -65,7 +77,7 @@ class Request:
             headers += b"content-length: %d\r\n" % length
         elif self._chunked:
             headers += b"transfer-encoding: chunked\r\n"
-        closing = b"" if self.keep_alive else b"connection: close\r\n"
+        closing = b"" if self.keep_alive and not self.connection.server.closing else b"connection: close\r\n"
         self._head = b"%b%b%b\r\n" % (_STATUS_LINES[status], headers, closing)
         self.state = "begun"
 
@@ -102,7 +114,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         self.takes_chunks = True
         # Told True when the client falls behind, and False when it has caught up.
         self.on_backlog: Callable[[bool], None] | None = None
-        self._server = server
+        self.server = server
         self.loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._requests: deque[Request] = deque()
@@ -112,14 +124,16 @@ class ClientConnection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(UNSENT_BYTES_MAX)
-        self._server.connections.add(self)
+        self.server.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        for request in (*self._requests, self._request):
+            request.forget_body()
         self._requests.clear()
         self._expect_request()
         # The parser and the request refer back to this object, and would keep it until the next collection.
         del self._parser, self._request
-        self._server.connections.discard(self)
+        self.server.connections.discard(self)
         if self.task:
             # A task that is cancelled before its first step never runs, and its call would leave no row.
             self.loop.call_soon(self.task.cancel)
@@ -136,10 +150,10 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._start_next()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._server.read_buffer
+        return self.server.read_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._parse(self._server.read_buffer[:nbytes])
+        self._parse(self.server.read_buffer[:nbytes])
 
     def _parse(self, data: bytes | memoryview) -> None:
         if self._deaf:
@@ -196,7 +210,6 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._body = b""
         self._names_and_values: list[bytes] = []
         self._bytes_since_body = 0
-        self._screened = False
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with each request, and httptools then skips the body. Read it again without."""
@@ -210,14 +223,16 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._parse(head + rest)
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._server.body_bytes_max):
+        request, memory = self._request, self.server.memory
+        if size > (limit := memory.settings.request_bytes_max):
             self._stop(Refusal(413, "request_too_large", f"The request is larger than {limit} bytes."))
-        if size > UNSCREENED_BYTES_MAX and not self._screened:
-            self._screened = True
+        if size > UNCOUNTED_BYTES_MAX and size > request.held_bytes:
             try:
-                self._server.screen(self._request.headers)
+                request.tenant = request.tenant or self.server.tenant_of(request.headers)
+                memory.take(request.tenant, size - request.held_bytes)
             except Refusal as refusal:
                 self._stop(refusal)
+            request.held_bytes = size
 
     def _stop(self, fault: Refusal) -> None:
         self._refuse(fault)
@@ -239,42 +254,44 @@ class ClientConnection(asyncio.BufferedProtocol):
     def _start_next(self) -> None:
         if self._requests and not self.task and not self._backlogged and not self.transport.is_closing():
             self.task = self.loop.create_task(self._answer(self._requests.popleft()))
-            self._server.tasks.add(self.task)
+            self.server.tasks.add(self.task)
             if not self._requests:
                 self.transport.resume_reading()
 
     async def _answer(self, request: Request) -> None:
         try:
-            await self._server.handler(request)
+            await self.server.handler(request)
         finally:
+            request.forget_body()
             assert self.task
-            self._server.tasks.discard(self.task)
+            self.server.tasks.discard(self.task)
             self.task = self.on_backlog = None
             self.active_at = monotonic()
             if request.fault and not self.transport.is_closing():
                 # Closing on a client that is still sending would reset the connection and lose the answer.
-                self.transport.write_eof()
-            elif request.keep_alive and request.state == "answered" and not self._server.closing:
+                # TLS cannot close one direction, so there the client closes, as the answer tells it to.
+                if self.transport.can_write_eof():
+                    self.transport.write_eof()
+            elif request.keep_alive and request.state == "answered" and not self.server.closing:
                 self._start_next()
             else:
                 self.transport.close()
 
 
 class HttpServer:
-    def __init__(self, handler: Handler, screen: Callable[[Headers], object], body_bytes_max: int) -> None:
-        self.screen = screen
-        self.handler = handler
-        self.body_bytes_max = body_bytes_max
+    def __init__(self, handler: Handler, tenant_of: Callable[[Headers], str], memory: RequestMemory) -> None:
+        self.handler, self.tenant_of, self.memory = handler, tenant_of, memory
         self.connections: set[ClientConnection] = set()
         self.tasks: set[asyncio.Task[None]] = set()
+        # From now on each reply closes its connection.
         self.closing = False
         # All connections read into this, which saves a copy of each prompt. The parser keeps nothing of it.
         self.read_buffer = memoryview(bytearray(READ_BYTES_MAX))
         self._listener: asyncio.Server | None = None
 
-    async def listen(self, host: str, port: int) -> int:
+    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
         loop = asyncio.get_running_loop()
-        self._listener = await loop.create_server(lambda: ClientConnection(self), host, port, backlog=4096)
+        self._listener = await loop.create_server(lambda: ClientConnection(self), host, port, backlog=4096, ssl=tls)
         return int(self._listener.sockets[0].getsockname()[1])
 
     def close_idle(self, idle_s: float = IDLE_MAX_S) -> None:
@@ -282,18 +299,20 @@ class HttpServer:
         for connection in [each for each in self.connections if not each.task and each.active_at <= before]:
             connection.transport.abort()
 
-    async def close(self, grace_s: float) -> None:
-        """Take no more requests, and cancel those that are still running after `grace_s`."""
+    async def close(self, flush_s: float) -> None:
+        """Take no more requests, and cancel those that are still running."""
         self.closing = True
         if self._listener:
             self._listener.close()
-        for connection in [each for each in self.connections if not each.task]:
-            connection.transport.close()
-        if self.tasks:
-            await asyncio.wait(self.tasks, timeout=grace_s)
         for task in self.tasks:
             task.cancel()
         await asyncio.gather(*self.tasks, return_exceptions=True)
+        for connection in list(self.connections):
+            connection.transport.close()
+        # The end of a reply may still be on its way to a slow client.
+        give_up_at = monotonic() + flush_s
+        while monotonic() < give_up_at and any(each.transport.get_write_buffer_size() for each in self.connections):
+            await asyncio.sleep(0.01)
         self.close_idle(0)
 
 
