@@ -8,20 +8,13 @@ import pytest
 from fleetmeter_control.coordinator.fleet import Addresses, peer_url
 from tests.support.books import price
 from tests.support.fleets import budget, remote, statuses
-from tests.support.proxies import CHAT, ScriptedServer, chat_reply, eventually
+from tests.support.proxies import CHAT, ScriptedServer, chat_reply, eventually, hold_replies, json_reply, vllm
 
 
 @pytest.fixture
 async def other():
     async with ScriptedServer() as server:
         yield server
-
-
-def hold_replies(*servers):
-    answer = asyncio.Event()
-    for server in servers:
-        server.reply = chat_reply(after=answer)
-    return answer
 
 
 async def test_eight_calls_to_one_of_two_nodes_run_four_on_each_and_are_recorded_once(fleet, server, other):
@@ -132,7 +125,7 @@ async def test_a_call_goes_only_to_a_node_that_takes_its_format(fleet, server, o
 async def test_a_job_stays_on_its_node_through_whichever_proxy_it_comes(fleet, server, other):
     first, second = await fleet.add_proxy(server.url), await fleet.add_proxy(other.url)
     await fleet.chat(second, job="agent")
-    await eventually(lambda: first.admission._placements._nodes)
+    await eventually(lambda: first.admission.affinity._jobs)
     for _ in range(3):
         await fleet.chat(first, job="agent")
     await fleet.chat(first, job="another")
@@ -144,7 +137,7 @@ async def test_a_dead_server_and_then_a_dead_proxy_are_routed_around(fleet, serv
         second = await fleet.add_proxy(doomed.url)
         first = await fleet.add_proxy(server.url)
         await fleet.chat(second, job="agent")
-    await eventually(lambda: first.admission._placements._nodes)
+    await eventually(lambda: first.admission.affinity._jobs)
     assert [(await fleet.chat(proxy, job="agent")).status for proxy in (first, second)] == [200, 200]
 
     # With the coordinator down too, nobody tells the first proxy that the second is gone.
@@ -152,7 +145,10 @@ async def test_a_dead_server_and_then_a_dead_proxy_are_routed_around(fleet, serv
     await fleet.stop_proxy(second)
     assert await statuses(fleet.begin(12, first)) == [200] * 12
     fleet.book()
-    assert fleet.books.rows("SELECT node, count(*) FROM calls GROUP BY 1 ORDER BY 1") == [("node-1", 1), ("node-2", 14)]
+    assert fleet.books.rows("SELECT node, count(*) FROM calls WHERE outcome = 'ok' GROUP BY 1 ORDER BY 1") == [
+        ("node-1", 1),
+        ("node-2", 14),
+    ]
 
 
 async def test_a_peers_cloud_account_is_no_overflow_for_a_local_model(fleet, server, other):
@@ -183,10 +179,61 @@ async def test_nodes_are_listed_with_their_load_and_their_last_sign_of_life(flee
     await listed(2, 3, True)
     answer.set()
     await statuses(calls)
-    await fleet.stop_proxy(proxy)
+    fleet.proxies.remove(proxy)
+    await proxy.__aexit__(OSError, None, None)
     await listed(0, 0, False)
     [row] = await fleet.get("/v1/nodes")
     assert (row["node"], row["models"], row["slots"]) == ("node-1", ["sim"], 2)
+
+
+async def test_a_node_that_is_stopped_leaves_the_fleet_and_the_others_say_how_their_servers_are(fleet, server):
+    server.reply = json_reply({}, status=500)
+    async with vllm() as healthy:
+        proxy = await fleet.add_proxy(server.url, healthy.url)
+        await fleet.stop_proxy(await fleet.add_proxy(healthy.url))
+        assert await statuses(fleet.begin(8, proxy)) == [200] * 8
+        while proxy.upstreams.servers["upstream-1"].health.state != "resting":
+            await fleet.chat(proxy)
+        while (rows := await fleet.get("/v1/nodes"))[0]["servers"][0]["state"] != "resting":
+            await asyncio.sleep(0.02)
+    assert [row["node"] for row in rows] == ["node-1"]
+    assert [(each["kind"], each["state"], each["slots"]) for each in rows[0]["servers"]] == [
+        ("other", "resting", 4),
+        ("vllm", "up", 256),
+    ]
+
+
+async def test_a_sick_nodes_calls_go_to_the_healthy_one_and_the_tenant_pays_once(fleet, server, other):
+    await fleet.decide(price(model="sim", per_second="1", per_million_output="10000"), budget("1000000"))
+    server.reply = json_reply({}, status=500, after=0.01)
+    sick, healthy = await fleet.add_proxy(server.url), await fleet.add_proxy({"url": other.url, "slots": 1})
+    for proxy in (healthy, sick):
+        assert await statuses(fleet.begin(10, proxy, max_tokens=5)) == [200] * 10
+    fleet.book()
+    query = "SELECT node, outcome, count(DISTINCT id), bool_or(cost > 0) FROM calls GROUP BY ALL ORDER BY 1"
+    assert fleet.books.rows(query) == [("node-1", "error", len(server.received), False), ("node-2", "ok", 20, True)]
+    assert await fleet.balance() == fleet.books.value("SELECT sum(cost) FROM calls")
+
+
+async def test_a_peers_only_server_is_still_tried_while_it_rests(fleet, server):
+    entry = await fleet.add_proxy()
+    await fleet.add_proxy(server.url)
+    server.replies = [json_reply({}, status=500)] * 4
+    assert [(await fleet.chat(entry)).status for _ in range(5)] == [500] * 4 + [200]
+
+
+async def test_replicas_on_two_nodes_share_the_load_long_before_one_is_full(fleet):
+    async with vllm() as near, vllm() as far:
+        entry = await fleet.add_proxy(near.url)
+        await fleet.add_proxy(far.url)
+        await eventually(lambda: entry.admission.peers.free_slots)
+        answer, calls = hold_replies(near, far), []
+        while len(calls) < 24:
+            calls.extend(fleet.begin(1, entry))
+            await eventually(lambda: near.in_flight + far.in_flight == len(calls))
+        assert (near.in_flight, far.in_flight) == (14, 10)
+        answer.set()
+        await statuses(calls)
 
 
 HEAD, GPU_1, GPU_2 = (
@@ -201,6 +248,7 @@ HEAD, GPU_1, GPU_2 = (
     [
         pytest.param("http://0.0.0.0:8400", GPU_1, GPU_2, "http://10.0.0.1:8400", id="where it calls from"),
         pytest.param("http://0.0.0.0:8400", HEAD, GPU_2, "http://10.0.0.9:8400", id="on the coordinator's machine"),
+        pytest.param("https://0.0.0.0:8400", GPU_1, GPU_2, "https://10.0.0.1:8400", id="with TLS"),
         pytest.param("http://127.0.0.1:8400", HEAD, GPU_2, None, id="loopback of another machine"),
         pytest.param("http://127.0.0.1:8400", GPU_1, GPU_1, "http://127.0.0.1:8400", id="loopback of the same"),
         pytest.param("https://gpu-1.internal", GPU_1, HEAD, "https://gpu-1.internal", id="as advertised"),

@@ -8,8 +8,12 @@ from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission import Admission, Ask, Caller
+from fleetmeter_producers.wire.formats import FORMATS
+from fleetmeter_producers.wire.request import parse_request
 from tests.support.fleets import Fleet, remote, statuses
 from tests.support.proxies import chat_reply, eventually, json_reply
+
+REQUEST = parse_request(FORMATS["/v1/chat/completions"], b'{"model": "smol"}')
 
 
 def deployment(**fields):
@@ -27,9 +31,7 @@ class Door:
     async def knock(self, *deployments, tenant="acme", count=1):
         async def one():
             try:
-                ticket = await self.admission.admit(
-                    Caller(tenant), Ask("smol", "chat", deployments, b"{}", monotonic())
-                )
+                ticket = await self.admission.admit(Caller(tenant), Ask(REQUEST, lambda: deployments, monotonic()))
                 self.entered.append((tenant, ticket))
             except Refusal as refusal:
                 self.refused.append((tenant, refusal.status))
@@ -52,7 +54,16 @@ class Door:
         pytest.param({}, [deployment()], 4, id="48 units at 12 a call"),
         pytest.param({"units": 100, "local_call_units": 30}, [deployment()], 3, id="configured units"),
         pytest.param({}, [deployment(slots=7)], 7, id="slots that do not divide the pool"),
-        pytest.param({}, [deployment(slots=8, server_slots=2)], 2, id="no more than the server has"),
+        pytest.param({}, [deployment(slots=8, server_slots=2)], 8, id="the settings go before the server"),
+        pytest.param({}, [deployment(server_slots=20)], 20, id="as many as the server runs"),
+        pytest.param(
+            {},
+            [deployment(slots=9), deployment(upstream="b", slots=9), deployment(upstream="c")],
+            22,
+            id="each its own",
+        ),
+        pytest.param({"units": 48}, [deployment(server_slots=20)], 4, id="a stated pool holds every server"),
+        pytest.param({"units": 48}, [deployment(slots=9), deployment(upstream="b", slots=9)], 9, id="and their slots"),
         pytest.param(
             {}, [deployment(model_slots=1), deployment(model="other", model_slots=1)], 2, id="one for each model"
         ),
@@ -90,7 +101,7 @@ async def test_a_call_for_a_busy_model_holds_up_none_for_a_free_one(tmp_path):
 
 
 async def test_small_calls_do_not_starve_one_that_takes_the_whole_node(tmp_path):
-    door = Door(tmp_path)
+    door = Door(tmp_path, pool={"units": 48})
     await door.knock(deployment())
     await door.knock(deployment(upstream="big", slots=1), tenant="big")
     await door.knock(deployment(), count=3)

@@ -19,6 +19,12 @@ async def server():
 
 
 @pytest.fixture
+async def other():
+    async with ScriptedServer() as server:
+        yield server
+
+
+@pytest.fixture
 async def proxy(tmp_path, server):
     async with RunningProxy(tmp_path, server.url) as proxy:
         yield proxy
@@ -26,7 +32,7 @@ async def proxy(tmp_path, server):
 
 @pytest.fixture
 async def http():
-    async with aiohttp.ClientSession(auto_decompress=False) as session:
+    async with aiohttp.ClientSession(auto_decompress=False, connector=aiohttp.TCPConnector(limit=0)) as session:
         yield session
 
 

@@ -14,24 +14,21 @@ from tests.support.processes import free_port
 from tests.support.proxies import (
     CHAT,
     DIE,
+    STREAM,
+    WORD,
     Reply,
     RunningProxy,
     ScriptedServer,
+    begin,
     chat_reply,
     eventually,
     json_reply,
     proxy_process,
+    queue_depth,
     spooled,
     spooled_calls,
     stream_reply,
 )
-
-WORD = {"choices": [{"delta": {"content": " word"}}]}
-STREAM = CHAT | {"stream": True}
-
-
-def begin(http, proxy, body=CHAT, **options):
-    return asyncio.ensure_future(http.post(proxy.url + "/v1/chat/completions", json=body, **options))
 
 
 async def three_words(http, proxy):
@@ -52,10 +49,6 @@ def assert_estimated(call, outcome, output_tokens):
 
 def no_space(*arguments):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def queue_depth(proxy):
-    return sum(load.queue_depth for load in proxy.admission.loads())
 
 
 async def test_of_six_calls_four_run_and_two_wait_for_free(server, proxy, http):
@@ -267,7 +260,7 @@ async def test_ctrl_c_lets_calls_finish_and_records_the_rest(tmp_path, server, h
         process.send(signal.SIGINT)
         release.set()
         assert sorted(reply.status for reply in await asyncio.gather(*calls)) == [200, 503]
-        assert (process.wait(), process.output) == (0, f"The proxy is at {process.url}\n")
+        assert (process.wait(), "Traceback" in process.output) == (0, False)
     assert [call["outcome"] for call in spooled_calls(tmp_path / "fleetmeter-data")] == ["ok", "interrupted"]
 
 

@@ -1,6 +1,8 @@
 """The official SDKs, through the proxy, against a real llama.cpp and a real Ollama."""
 
+import contextlib
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import ollama
@@ -125,3 +127,18 @@ def test_a_hang_up_frees_llama_cpps_slot(front, llama_server):
     assert (call["outcome"], call["model"], call["tokens_estimated"]) == ("cancelled", MODEL, True)
     assert call["output_tokens"] >= 3
     wait_until(is_idle, timeout_s=30)
+
+
+def test_llama_cpp_with_eight_slots_runs_eight_calls(tmp_path):
+    endless = ASK | {"max_tokens": 900, "stream": True, "extra_body": {"ignore_eos": True}}
+    with (
+        llama_cpp(slots=8) as url,
+        in_background(RunningProxy(tmp_path, url)) as proxy,
+        contextlib.ExitStack() as stack,
+    ):
+        client = gpt(proxy)
+        with ThreadPoolExecutor(8) as threads:
+            for stream in threads.map(lambda _: client.chat.completions.create(**endless), range(8)):
+                next(stack.enter_context(stream))
+        with urllib.request.urlopen(url + "/metrics") as reply:
+            assert b"requests_processing 8" in reply.read()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import ssl
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,8 +59,7 @@ class RunningProxy(Proxy):
     """`async with RunningProxy(tmp_path, server.url, pool={...}) as proxy`, which has heard from its upstreams."""
 
     def __init__(self, data, *upstreams, **sections):
-        self.settings = data if isinstance(data, Settings) else proxy_settings(data, *upstreams, **sections)
-        super().__init__(self.settings)
+        super().__init__(data if isinstance(data, Settings) else proxy_settings(data, *upstreams, **sections))
 
     async def __aenter__(self):
         await super().__aenter__()
@@ -150,6 +150,9 @@ class ScriptedServer:
         self.reply = chat_reply()
         self.gets = {"/v1/models": {"data": [{"id": model} for model in models]}} | (gets or {})
         self.received = []
+        # While this is cleared the server answers no check.
+        self.thawed = asyncio.Event()
+        self.thawed.set()
         self.in_flight = self.in_flight_max = 0
         self._port, self._tls = port, tls
         self._server = web.Server(self._handle, handler_cancellation=True, access_log=None)
@@ -166,6 +169,7 @@ class ScriptedServer:
 
     async def _handle(self, request):
         if request.method == "GET":
+            await self.thawed.wait()
             return web.json_response(self.gets.get(request.path), status=200 if request.path in self.gets else 404)
         headers = {name.lower(): value for name, value in request.headers.items()}
         received = Received(request.path_qs, headers, await request.content.read())
@@ -194,3 +198,61 @@ class ScriptedServer:
             else:
                 await (step.wait() if isinstance(step, asyncio.Event) else asyncio.sleep(step))
         return response
+
+
+def vllm(*cards, **options):
+    """A server that lists its models as vLLM does. A card is a dict of what differs from the base model's."""
+    listed = [{"id": "sim", "owned_by": "vllm", "root": "/weights/sim", "parent": None} | card for card in ({}, *cards)]
+    return ScriptedServer(gets={"/v1/models": {"data": listed}}, **options)
+
+
+def sglang(*adapters, slots_by_rank=()):
+    """A server that lists its models as SGLang does, and like it also on Ollama's path."""
+    listed = [{"id": name, "owned_by": "sglang", "root": name, "parent": "sim"} for name in adapters]
+    gets = {
+        "/v1/models": {"data": [{"id": "sim", "owned_by": "sglang", "root": "sim", "parent": None}, *listed]},
+        "/api/tags": {"models": [{"name": "sim"}]},
+    }
+    loads = [{"dp_rank": rank, "max_running_requests": slots} for rank, slots in enumerate(slots_by_rank)]
+    return ScriptedServer(gets=gets | ({"/v1/loads": {"loads": loads}} if loads else {}))
+
+
+def hold_replies(*servers):
+    """The servers answer once the event is set."""
+    answer = asyncio.Event()
+    for server in servers:
+        server.reply = chat_reply(after=answer)
+    return answer
+
+
+def begin(http, proxy, body=CHAT, path="/v1/chat/completions", **options):
+    return asyncio.ensure_future(http.post(proxy.url + path, json=body, **options))
+
+
+def queue_depth(proxy):
+    return sum(load.queue_depth for load in proxy.admission.loads())
+
+
+def certificate(folder, authority, name="127.0.0.1"):
+    """Write a certificate, its key and its authority's own, and return the first two as settings."""
+    issued = authority.issue_cert(name)
+    folder.mkdir(parents=True, exist_ok=True)
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    issued.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    issued.private_key_pem.write_to_path(folder / "key.pem")
+    return {"cert_file": str(folder / "cert.pem"), "key_file": str(folder / "key.pem")}
+
+
+def trusting(authority):
+    context = ssl.create_default_context()
+    authority.configure_trust(context)
+    return context
+
+
+WORD = {"choices": [{"delta": {"content": " word"}}]}
+STREAM = CHAT | {"stream": True}
+LAST_EVENTS = (
+    {"choices": [{"delta": {}, "finish_reason": "stop"}]},
+    {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 5}},
+    b"data: [DONE]\n\n",
+)

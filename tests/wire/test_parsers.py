@@ -123,7 +123,7 @@ def test_an_infinite_log_probability_does_not_hide_the_usage():
 @pytest.mark.parametrize(
     ("path", "event", "status"),
     [
-        (CHAT, {"error": {"message": "Context size has been exceeded.", "code": 500}}, None),
+        (CHAT, {"error": {"message": "Context size has been exceeded.", "code": 500}}, 500),
         (CHAT, {"error": {"type": "server_error", "code": "server_is_overloaded"}}, 503),
         ("/v1/responses", {"type": "error", "message": "Something broke."}, None),
         ("/v1/responses", {"type": "error", "code": "slow_down"}, 429),

@@ -82,7 +82,7 @@ class MeteredCall:
         self._throttle: Throttle | None = None
         self._reply_headers: Headers = {}
         self._turned_away: int | None = None
-        self._held_up = self._ended = self._crowded = False
+        self._held_up = self._ended = False
 
     def read(self, request: ModelRequest) -> None:
         self._request, known = request, self._known
@@ -132,7 +132,6 @@ class MeteredCall:
             self._repeated_share = self._server.prompts.repeated_share(
                 self._deployment.model, b"".join(self._request.prompt)
             )
-        self._crowded = self._ticket is not None and self._ticket.waits_in_server
         self._sent_at = monotonic()
         if not self.note():
             self._sent_at = None
@@ -252,7 +251,12 @@ class MeteredCall:
         if not (meter and (timings := meter.reading.timings) and self._sent_at):
             return 0
         before_output_s = (meter.first_output_at or now) - self._sent_at
-        if timings.queued_ms is None and self._crowded and timings.prompt_ms is not None:
+        if (
+            timings.queued_ms is None
+            and self._ticket
+            and self._ticket.waits_in_server
+            and timings.prompt_ms is not None
+        ):
             # llama.cpp reports no wait. With all its slots taken, the wait is what its timings leave unexplained.
             worked_ms = timings.prompt_ms + (0 if meter.streamed else timings.decode_ms or 0)
             return max(before_output_s - worked_ms / 1000, 0)

@@ -17,7 +17,7 @@ from fleetmeter_producers.proxy.admission.reservations import Reservations
 class Ticket(Slot):
     """Permission to send a call to `deployment`. It must be finished, whatever becomes of the call."""
 
-    __slots__ = ("_open", "_reservation", "_reservations", "deployment", "queued_s")
+    __slots__ = ("_open", "_reservation", "_reservations", "deployment", "queued_s", "waits_in_server")
 
     def __init__(
         self, pools: Pools, gate: Gate, reservations: Reservations, reservation: Reservation | None, arrived: float
@@ -27,11 +27,8 @@ class Ticket(Slot):
         self._open = True
         self.deployment = gate.deployment
         self.queued_s = self.since - arrived
-
-    @property
-    def waits_in_server(self) -> bool:
-        """Whether the settings' `slots` have let in more calls than the server says that it runs."""
-        return self.gate.server.used > (self.deployment.server_slots or self.gate.server.used)
+        # The settings' `slots` may let in more calls than the server says that it runs.
+        self.waits_in_server = gate.server.used > (self.deployment.server_slots or gate.server.used)
 
     def finish(self, call: Call | None = None, throttle: Throttle | None = None) -> None:
         """Give the slot back, and count the events that were spooled for the call. Only the first finish counts."""
