@@ -197,6 +197,7 @@ async def test_a_node_that_is_stopped_leaves_the_fleet_and_the_others_say_how_th
         while (rows := await fleet.get("/v1/nodes"))[0]["servers"][0]["state"] != "resting":
             await asyncio.sleep(0.02)
     assert [row["node"] for row in rows] == ["node-1"]
+    assert "resting" in await (await fleet.http.get(fleet.url + "/v1/nodes?format=csv")).text()
     assert [(each["kind"], each["state"], each["slots"]) for each in rows[0]["servers"]] == [
         ("other", "resting", 4),
         ("vllm", "up", 256),

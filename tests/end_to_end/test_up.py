@@ -1,12 +1,15 @@
+import os
+import pty
 import signal
 import socket
+import subprocess
 
 import httpx
 import psutil
 import pytest
 
 from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
-from tests.support.processes import free_port, is_listening, wait_until
+from tests.support.processes import DEADLINE_S, FLEETMETER, free_port, is_listening, wait_until
 from tests.support.proxies import CHAT, in_background
 from tests.support.sites import Site, kafka_section
 
@@ -92,3 +95,28 @@ def test_an_unreachable_broker_gives_one_line(site, upstream_url):
 def test_a_wrong_config_gives_one_line(site, config, cause):
     (site.folder / "fleetmeter.toml").write_text(f"{config}\n")
     assert cause in site.refusal("up")
+
+
+def test_up_says_what_it_found_and_outlives_a_sighup(site, upstream_url):
+    ports = ("--proxy-port", free_port(), "--api-port", free_port())
+    with site.start("up", "--upstream", upstream_url, "--slots", 9, *ports) as up:
+        up.wait_for_output("Ready.")
+        assert f"{upstream_url.removeprefix('http://')}: llama.cpp, 9 slots, serving sim" in up.output
+        up.send(signal.SIGHUP)
+        for role in ("proxy", "api"):
+            up.wait_for_output(f"{role}: Reloaded the settings.")
+        assert up.stop() == 0
+
+
+def test_the_sighup_of_a_closed_terminal_stops_a_process(site, upstream_url):
+    terminal, programs_end = pty.openpty()
+    command = [*FLEETMETER, "proxy", "--upstream", upstream_url, "--port", "0"]
+    with subprocess.Popen(command, cwd=site.folder, stdin=programs_end, stdout=subprocess.PIPE, text=True) as proxy:
+        try:
+            next(line for line in proxy.stdout if line.startswith("The proxy is at"))
+            os.close(terminal)
+            proxy.send_signal(signal.SIGHUP)
+            assert proxy.wait(DEADLINE_S) == 0
+        finally:
+            proxy.kill()
+            os.close(programs_end)

@@ -100,7 +100,9 @@ class MeteredCall:
         if deployment is not self._deployment:
             self._known.slots = self._known.hardware = self._known.quantization = None
             server.describe(self._known, deployment, None)
-        self._known.adapter = server.findings.adapter(self._request.model) if self._request else None
+            # An adapter's name is never the model's own.
+            if self._request and (self._request.model != deployment.model or self._known.adapter):
+                self._known.adapter = server.findings.adapter(self._request.model)
         self._known.upstream = deployment.upstream if ticket else None
         self._deployment, self._server, self._ticket, self._sent_at = deployment, server, ticket, None
 
@@ -118,9 +120,10 @@ class MeteredCall:
         self._ended = False
         self._known.status = self._sent_at = self._meter = self._throttle = self._turned_away = None
 
-    def fail_over(self, status: int) -> None:
+    def fail_over(self, status: int, *, is_last: bool) -> None:
         """Record this attempt as a call of its own. It has no seconds and no tokens, so it is free at any price."""
-        call = replace(self._known, id=_new_id(), outcome="error", status=status, ended_at=datetime.now(UTC))
+        call_id = self.id if is_last else _new_id()
+        call = replace(self._known, id=call_id, outcome="error", status=status, ended_at=datetime.now(UTC))
         ticket, self._ticket = self._ticket, None
         self._record(call, Timing(id=call.id), ticket)
         self._known.retry_of, self._known.upstream = call.id, None

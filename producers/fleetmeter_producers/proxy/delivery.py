@@ -5,7 +5,6 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from fleetmeter_core.deployments import ServerId
 from fleetmeter_producers.proxy.admission import Admission, Ask, Caller, Forward, NoServer, Ticket
 from fleetmeter_producers.proxy.call import MeteredCall, disk_full
 from fleetmeter_producers.proxy.client_reply import ClientReply
@@ -67,23 +66,27 @@ class Delivery:
 
     async def _send(self, ticket: Ticket) -> AttemptFailed | None:
         """Return a failure after which the call should go elsewhere, and raise any other."""
-        call, server = self._call, self._upstreams.servers[ticket.deployment.upstream]
+        call, ask, server = self._call, self._ask, self._upstreams.servers[ticket.deployment.upstream]
         call.aim(ticket.deployment, server, ticket)
         if ticket.queued_s > DISK_CHECK_STALE_S and not self._recorder.has_room():
             raise disk_full()
-        self._note_attempt(ticket.deployment.server)
+        ask.note_attempt(ticket.deployment)
         try:
-            await self._relay_to(server)
+            if ask.request.added_usage and server.takes_stream_options is not False:
+                await self._relay_with_usage(server)
+            else:
+                await self._relay(server, ask.request.original)
         except AttemptFailed as failure:
             if not failure.is_servers_fault:
                 raise
             if isinstance(failure, Unreachable):
-                self._ask.sends -= 1
+                ask.sends -= 1
                 call.take_back()
             server.note_failure(unreachable=isinstance(failure, Unreachable))
             if not self._can_fail_over():
                 raise
-            call.fail_over(failure.status)
+            # If no attempt follows on any node, this row is the one whose id the client is given.
+            call.fail_over(failure.status, is_last=not self._has_other_server())
             if self._caller.call_id:
                 call.hand_over()
                 raise
@@ -93,12 +96,9 @@ class Delivery:
                 server.health.note_success(ticket.since)
         return None
 
-    async def _relay_to(self, server: Server) -> None:
+    async def _relay_with_usage(self, server: Server) -> None:
         """A stream is asked for its usage, and asked again without that if the server does not know the option."""
         request = self._ask.request
-        if not (request.added_usage and server.takes_stream_options is not False):
-            await self._relay(server, request.original)
-            return
         try:
             await self._relay(server, request.body)
             server.takes_stream_options = True
@@ -117,7 +117,7 @@ class Delivery:
 
     async def _forward(self, forward: Forward) -> AttemptFailed | None:
         call, request = self._call, self._ask.request
-        self._note_attempt(forward.deployment.server)
+        self._ask.note_attempt(forward.deployment)
         headers = header_lines(forward.headers(call.id, has_other_server=self._has_other_server()).items())
         peer = Destination("another node", forward.origin, headers, None, PEER_STALL_TIMEOUT_S, inf)
         relay = Relay(self._reply, peer, None, lambda: forward.is_lost() and self._has_other_server())
@@ -140,10 +140,6 @@ class Delivery:
             if not relay.sent:
                 call.take_back()
         return None
-
-    def _note_attempt(self, server: ServerId) -> None:
-        self._ask.tried += (server,)
-        self._ask.sends += 1
 
     def _can_fail_over(self) -> bool:
         # A forwarded call goes back to the proxy that it came from, which counts its attempts.

@@ -123,7 +123,7 @@ class Gateway:
             # The proxy that forwards a call keeps it alive, and needs to see the status of a failure.
             if parsed.streamed and not caller.call_id:
                 reply.keep_alive(self.settings.keep_alive_s, b"x-fleetmeter-call-id: %b\r\n" % call.id.encode())
-            if deployments := await self._route(parsed):
+            if deployments := self._upstreams.serving(parsed.model, format.name) or await self._route(parsed):
                 call.aim(deployments[0], self._upstreams.servers[deployments[0].upstream])
             ask = Ask(parsed, partial(self._deployments, parsed), call.arrived_at)
             await Delivery(self._admission, self._upstreams, self._books.recorder, reply, caller, ask, call).run()
@@ -144,15 +144,11 @@ class Gateway:
         )
 
     async def _route(self, parsed: ModelRequest) -> Sequence[Deployment]:
-        """This proxy's deployments for the request, after asking the servers again if that could change them."""
+        """For a model that no server which is up lists. The servers are asked again, if that could change anything."""
         upstreams, model, format = self._upstreams, parsed.model, parsed.format.name
         if deployments := upstreams.listing(model, format):
-            servers = [upstreams.servers[deployment.upstream] for deployment in deployments]
-            for server in servers:
-                if server.up:
-                    return deployments
             # A model named in the settings is known before its server's slots are.
-            await upstreams.ask(servers)
+            await upstreams.ask([upstreams.servers[deployment.upstream] for deployment in deployments])
         elif self._admission.peers_serve(model, format):
             return ()
         elif upstreams.worth_asking():
@@ -166,7 +162,7 @@ class Gateway:
     async def _count_tokens(self, reply: ClientReply, caller: Caller, format: Format) -> None:
         request = reply.request
         parsed = _parse(request, format)
-        deployments = await self._route(parsed)
+        deployments = self._upstreams.serving(parsed.model, format.name) or await self._route(parsed)
         if not deployments:
             raise Refusal(404, "model_not_found", f"No server of this node serves the model {parsed.model!r}.")
         deployment = (self._admission.pools.ready(deployments) or deployments)[0]

@@ -290,6 +290,14 @@ class Upstreams:
         """The deployments of the servers that list this model, in the order of the settings."""
         return self._by_name.get((model, format), ())
 
+    def serving(self, model: str, format: str) -> Sequence[Deployment]:
+        """The same, if any of those servers is up."""
+        deployments = self.listing(model, format)
+        for deployment in deployments:
+            if self.servers[deployment.upstream].health.up:
+                return deployments
+        return ()
+
     def worth_asking(self) -> bool:
         """Whether newer lists could change where an unlisted name goes, or what a model just pulled is called."""
         return len(self.servers) != 1 or any(

@@ -144,7 +144,7 @@ class Admission:
             or ask.tried
             or caller.tenant in policy.budgets_by_tenant
             or caller.tenant in policy.providers_by_tenant
-            or self.peers.routes(request.model, request.format.name)
+            or (self.peers.deployments and self.peers.routes(request.model, request.format.name))
         ):
             return None
         deployments = ask.deployments()

@@ -44,6 +44,10 @@ class Ask:
     tried: tuple[ServerId, ...] = ()
     sends: int = 0
 
+    def note_attempt(self, deployment: Deployment) -> None:
+        self.tried += (deployment.server,)
+        self.sends += 1
+
 
 def caller_of(headers: Headers, policy: Policy) -> Caller:
     if not policy.keyed:

@@ -93,6 +93,9 @@ class Pools:
         return gate
 
     def free_gate(self, deployments: Sequence[Deployment], warm: Sequence[ServerId] = ()) -> Gate | None:
+        if len(deployments) == 1:
+            gate = self.gate(deployments[0])
+            return gate if gate.is_open() else None
         return choose([self.gate(deployment) for deployment in deployments], warm)
 
     def try_enter(self, deployments: Sequence[Deployment], warm: Sequence[ServerId] = ()) -> Gate | None:

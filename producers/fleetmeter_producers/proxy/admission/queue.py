@@ -47,7 +47,7 @@ class Gate:
 
     def is_open(self) -> bool:
         """Whether a place is free that no waiting call is due."""
-        return self.has_slot() and self.has_units() and not self.queue.saving_units
+        return self.has_slot() and (not self.units or (self.has_units() and not self.queue.saving_units))
 
     def enter(self) -> None:
         self.limits[0].last_turn = next(_turns)

@@ -13,8 +13,8 @@ WARM_LEAD_MAX = 16
 def choose(gates: Sequence[Gate], warm: Sequence[ServerId]) -> Gate | None:
     """`gates` are in the order of the settings. Another provider is no replica, and gets only what overflows."""
     free = [gate for gate in gates if gate.is_open()]
-    if len(free) < 2:
-        return free[0] if free else None
+    if not free:
+        return None
     first = free[0].deployment
     replicas = [
         gate
