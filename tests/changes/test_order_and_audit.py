@@ -101,7 +101,7 @@ def test_every_command_that_changes_the_books_is_in_the_audit(cli, monkeypatch):
         "import u.csv",
         "import u.csv --undo",
         "billing set --issuer Platform",
-        "node n --model smol --gpus 0.5",
+        "node n --model big --gpus 0.5",
         "close 2026-11",
     ):
         cli(f"{command} --reason r")

@@ -1,6 +1,7 @@
 """Books that format 1 wrote say what they said then: before the migration, after it, and wherever it was killed."""
 
 import json
+import re
 import signal
 import sys
 import tarfile
@@ -68,7 +69,9 @@ def run(command, exit_code=0):
 
 def assert_whole():
     said = json.loads(Path("said.json").read_text())
-    assert {command: run(command) for command in said["reports"]} == said["reports"]
+    for command, then in said["reports"].items():
+        # `gpus` has gained the cards' readings, of which these books have none.
+        assert re.sub(r',\s*"(measured_utilization|unmetered_gpu_seconds|kwh\w*)":\s*null', "", run(command)) == then
     assert "correction" not in run("export --month 2026-12")
     policy = policy_of(Ledger(load_settings()).snapshot())
     assert policy.holder({b"x-api-key": said["keys"]["kept"].encode()}).tenant == "a"
@@ -93,11 +96,22 @@ def test_reading_writes_nothing_to_the_ledger(old):
 def test_the_same_import_again_migrates_and_adds_nothing(old):
     assert run(IMPORT).startswith("5 rows: 0 stored, 5 repeated, 0 rejected.")
     assert stored_format() == "2"
+    assert not Ledger(load_settings()).snapshot().files("gpu_share")
     assert not (old / "fleetmeter-data/billing.json").exists()
     assert_whole()
     assert json.loads(run("billing show --format json"))[0]["timezone"] == "Europe/Berlin"
     prices = [json.loads(row["before"] or "{}") for row in json.loads(run("audit --type price --format json"))]
     assert [price.get("per_million_input") for price in prices] == [None, "2"]
+
+
+def test_a_month_closed_with_equal_shares_keeps_them_when_it_is_corrected(old):
+    books, of_b = Books(old / "fleetmeter-data"), "SELECT sum(gpu_seconds) FROM gpu_cost WHERE tenant = 'b'"
+    run("rebuild")
+    assert books.value(of_b) == 1200
+    assert "correction" not in run("export --month 2026-12")
+    times = {"sent_at": "2026-11-10T10:30:00Z", "ended_at": "2026-11-10T10:45:00Z"}
+    books.store(call(tenant="c", input_tokens=1, output_tokens=1, **times))
+    assert books.value(of_b) == 750
 
 
 def test_old_and_new_files_are_read_compacted_and_rebuilt_together(old, monkeypatch):

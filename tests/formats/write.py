@@ -13,13 +13,15 @@ from fleetmeter_streams import maintenance
 from fleetmeter_streams.embedded import drain
 from fleetmeter_transport.spool import SpoolWriter, spool_partitions
 from fleetmeter_warehouse.ledger.table import FORMAT_VERSION
-from tests.support.books import Books, call, ndjson, timing
+from tests.support.books import Books, call, ndjson, timing, utc
 from tests.support.processes import fleetmeter
+from tests.support.samples import gpu_sample, server_sample
 
 COMMANDS = [
     "provider model local smol --per-second 0.0004 --capabilities tools --context-window 128k --from 2026-11-01",
     "provider model openai big --per-million-input 5 --per-million-output 25 --from 2026-11-01",
     "node gpu-1 --per-gpu-hour 4.40 --from 2026-11-30T10:00 --until 2026-11-30T12:00",
+    "node gpu-1 --model smol --gpus 1 --from 2026-11-30",
     "budget set --tenant a --limit 5 --per month",
     "tenant b --data local",
     "key create --tenant a --name kept --user ada --tag project=atlas",
@@ -49,6 +51,8 @@ def write(folder):
         *half_hour("packed-b", "b", "2026-11-30T10:15:00Z", "2026-11-30T10:45:00Z"),
         call(id="remote", tenant="a", input_tokens=200_000, output_tokens=10_000, **remote),
         call(id="throttle", type="throttle", status=429, **remote),
+        gpu_sample(utc("2026-11-30T10:00"), utilization=0.5, power_watts=300),
+        server_sample(utc("2026-11-30T10:00")),
         call(id="undone", import_id="mistake"),
         {"type": "void", "import_id": "mistake"},
         b"not JSON",

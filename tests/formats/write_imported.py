@@ -1,6 +1,6 @@
-"""Writes format-1-imported.tar.gz: python -m tests.formats.write_imported PROGRAM
+"""Writes format-1-imported.tar.gz: python -m tests.formats.write_imported PYTHON
 
-PROGRAM is the `fleetmeter` of commit 582b62e. The archive holds books in euros with an import, keys and a closed
+PYTHON has the Fleetmeter of commit 582b62e. The archive holds books in euros with an import, keys and a closed
 month, and beside them what that program said of them.
 """
 
@@ -20,6 +20,7 @@ USAGE = """ended_at,seconds,tenant,job,input_tokens,output_tokens,user,tags
 2026-12-02T09:00:00Z,5,b,chat,700000,300,cy,
 """
 IMPORT = "import usage.csv --set node=gpu-1 --set provider=local --set model=smol"
+COMPACTING_AT_ONCE = "import fleetmeter.cli, fleetmeter_warehouse.upkeep as u; u.QUIET_MS = 0; fleetmeter.cli.main()"
 CHANGES = [
     "provider model local smol --per-million-input 2 --per-million-output 10 --from 2026-10-01",
     "provider model local smol --per-million-input 3 --from 2026-10-01",
@@ -37,10 +38,10 @@ REPORTS = [
 ]
 
 
-def write(program, folder):
+def write(python, folder):
     def run(command):
         return subprocess.run(
-            [program, *command.split()], cwd=folder, check=True, capture_output=True, text=True
+            [python, "-c", COMPACTING_AT_ONCE, *command.split()], cwd=folder, check=True, capture_output=True, text=True
         ).stdout
 
     (folder / "usage.csv").write_text(USAGE)

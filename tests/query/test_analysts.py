@@ -91,6 +91,7 @@ def worked_example(tmp_path_factory):
         throttle("t2"),
         throttle("t3", out_of_money=True),
     )
+    books.step.settle()
     return books
 
 

@@ -9,6 +9,7 @@ from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Database, Reader
 from tests.support.books import Books, call, utc
 from tests.support.samples import gpu_sample
+from tests.support.statements import node_cost
 
 START = utc("2026-12-01T22:00:00")
 
@@ -21,7 +22,8 @@ def at(seconds):
 def read(tmp_path):
     def readings(*events, since=None, until=None, daily=False):
         books = Books(tmp_path, billing={"timezone": "Europe/Budapest"})
-        assert not books.store(*events).rejects
+        costs = (node_cost("2026-01-01T00:00", node=node) for node in {event["node"] for event in events})
+        assert not books.store(*events, *costs).rejects
         with Reader(Database(books.ledger)) as reader:
             found = node_readings(reader, TimeRange(since, until), daily=daily)
         return {key if daily else key[1]: pytest.approx(astuple(readings)) for key, readings in found.items()}

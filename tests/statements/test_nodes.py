@@ -1,9 +1,12 @@
 """Nodes as fleets have them: several servers, parts of a GPU, monthly rates and servers that span nodes."""
 
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 
+from tests.support.books import utc
+from tests.support.samples import gpu_sample
 from tests.support.statements import columns, ran, rows_of
 
 DAY = "--from 2026-10-01 --until 2026-10-02"
@@ -106,3 +109,19 @@ def test_a_record_that_makes_no_sense_is_refused(cli, options, message):
 def test_a_range_in_the_future_is_called_that(cli):
     cli("node gpu-1 --per-gpu-hour 3 --from 2026-10-01")
     assert "in the future" in cli("gpus --since 2099-01-01")
+
+
+def test_the_cards_energy_is_shared_as_the_cost_is_and_only_while_there_is_one(cli):
+    cli.books.store(
+        ran("a", "2026-10-01T10:00", "2026-10-01T10:30", input_tokens=2_000_000),
+        ran("b", "2026-10-01T10:30", "2026-10-01T10:40", input_tokens=500_000),
+        # 400 W for three hours, and fully used in all of the first.
+        *(
+            gpu_sample(utc("2026-10-01T10:00") + timedelta(minutes=at), 300, power_watts=400, utilization=int(at < 60))
+            for at in range(0, 180, 5)
+        ),
+    )
+    cli("node gpu-1 --per-gpu-hour 3 --from 2026-10-01T10:00 --until 2026-10-01T12:00")
+    assert columns(cli.rows("gpus --by tenant"), "kwh", "kwh_per_million_tokens") == [(0.6, 0.3), (0.2, 0.4)]
+    [node] = cli.rows("gpus")
+    assert (node["measured_utilization"], node["unmetered_gpu_seconds"]) == (0.5, pytest.approx(1200, abs=5))

@@ -28,7 +28,7 @@ def ran(tenant, since, until, **fields):
 
 
 def two_tenants(day="2026-10-01"):
-    """Two hours of one GPU, with two calls that overlap for a quarter of an hour, and give too little to be weighed by."""
+    """Two hours of one GPU, with two calls that overlap for a quarter hour, and share it equally."""
     return (
         node_cost(f"{day}T10:00", f"{day}T12:00"),
         ran("a", f"{day}T10:00", f"{day}T10:30", output_tokens=100_000),

@@ -50,6 +50,10 @@ class GpuCostRow(Dimensions):  # type: ignore[misc]
     cost: Money = Field(description="Busy and idle together")
     tokens: int = Field(description="Input and output")
     cost_per_million_tokens: Money | None = Field(description="With idle time included")
+    measured_utilization: float | None = Field(description="The cards' own mean, from 0 to 1. Null without samples")
+    unmetered_gpu_seconds: float | None = Field(description="At least this much work was done with no metered call")
+    kwh: float | None = Field(description="The cards' energy, busy and idle, shared as the cost is")
+    kwh_per_million_tokens: float | None
 
 
 class GpuWorkRow(Dimensions):  # type: ignore[misc]

@@ -23,7 +23,8 @@ _TABLE_PLACES = {
     "idle_cost": 2,
     "cost": 2,
     "cost_per_million_tokens": 4,
-    **dict.fromkeys(("prompt_gpu_seconds", "decode_gpu_seconds", "equal_gpu_seconds"), 1),
+    **dict.fromkeys(("measured_utilization", "kwh", "kwh_per_million_tokens"), 3),
+    **dict.fromkeys(("unmetered_gpu_seconds", "prompt_gpu_seconds", "decode_gpu_seconds", "equal_gpu_seconds"), 1),
     **dict.fromkeys(("ms_per_prompt_token", "ns_per_prompt_token_pair", "ms_per_step", "us_per_context_token"), 3),
 }
 _EXPLANATION = """
@@ -52,13 +53,14 @@ def command(
     fleetmeter gpus --since 2026-12-01 --explain --tenant acme
     """
     from fleetmeter_warehouse.reports.selection import Selection
-    from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_report
+    from fleetmeter_warehouse.reports.statements.gpu_cost import READINGS, gpu_report
 
     rows = gpu_report(reader, Selection(period, filters), by, explain=explain)
     if output_format != "table":
         print_rows(rows, output_format, period.zone)
     elif len(rows):
-        print_rows(_rounded(rows), output_format, period.zone)
+        unmeasured = [name for name in READINGS if name in rows.column_names and rows[name].null_count == len(rows)]
+        print_rows(_rounded(rows.drop_columns(unmeasured)), output_format, period.zone)
         if explain:
             click.echo(_EXPLANATION)
     elif period.since and period.since >= datetime.now(UTC):

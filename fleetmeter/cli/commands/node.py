@@ -48,8 +48,7 @@ def command(settings: "Settings", name: str, **options: Any) -> None:
     changed = _record(settings, name, given) if given else True
     ledger = open_ledger(settings)
     snapshot = ledger.snapshot()
-    named = {"node": given.get("head", name)} | {key: given[key] for key in ("model",) if key in given}
-    misses = [line for dimension, value in named.items() for line in near_misses(ledger, dimension, [value])]
+    misses = near_misses(ledger, "node", [given.get("head", name)])
     say(*_history_lines(snapshot, name), *[UNCHANGED] * (not changed), *misses)
     is_first = sum(cost.node == name for cost in snapshot.controls(NodeCost)) == 1
     if is_first and "since" not in given and given.keys() & {"per_gpu_hour", "per_month"}:

@@ -13,6 +13,7 @@ from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.service import Proxy
 from fleetmeter_producers.proxy.summary import server_summary
+from fleetmeter_producers.sampler import sampling
 
 # A stream takes two sockets, and the usual limit of 1,024 files would stop at 500 streams.
 OPEN_FILES_WANTED = 65_536
@@ -66,24 +67,25 @@ async def _serve(settings: Settings, on_ready: Callable[[str, list[str], Reload]
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, lambda: (proxy.hurry if stop.is_set() else stop).set())
     shipping = None
-    async with proxy:
-        if settings.kafka.servers:
-            from fleetmeter_transport.shipper import ship
+    with sampling(lambda: proxy.settings):
+        async with proxy:
+            if settings.kafka.servers:
+                from fleetmeter_transport.shipper import ship
 
-            shipping = asyncio.create_task(ship(settings, stop_shipping))
-            # It ends early only with an error that no retry mends.
-            shipping.add_done_callback(lambda _: stop.set())
-        # The modules live for good, and a collection that went through them would hold every stream up.
-        gc.freeze()
-        on_ready(
-            proxy.url,
-            await _summaries(proxy),
-            lambda new: asyncio.run_coroutine_threadsafe(_reload(proxy, new), loop).result(),
-        )
-        await stop.wait()
-        if shipping and shipping.done():
-            shipping.result()
-    # Only now are the last calls in the spool.
+                shipping = asyncio.create_task(ship(settings, stop_shipping))
+                # It ends early only with an error that no retry mends.
+                shipping.add_done_callback(lambda _: stop.set())
+            # The modules live for good, and a collection that went through them would hold every stream up.
+            gc.freeze()
+            on_ready(
+                proxy.url,
+                await _summaries(proxy),
+                lambda new: asyncio.run_coroutine_threadsafe(_reload(proxy, new), loop).result(),
+            )
+            await stop.wait()
+            if shipping and shipping.done():
+                shipping.result()
+    # Only now are the last calls and samples in the spool.
     stop_shipping.set()
     if shipping:
         await shipping

@@ -1,6 +1,6 @@
 """What the control events say that bears on the split of a stretch of time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple, Self, TypeVar
 
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
-        costs, servers = list(_held(snapshot.controls(NodeCost))), list(_held(snapshot.controls(ServerGpus)))
+        costs, servers = _held(snapshot.controls(NodeCost)), _held(snapshot.controls(ServerGpus))
         ends = {(at_us, cost.node) for cost, *times in costs for at_us in times}
         ends |= {(at_us, server.node) for server, *times in servers for at_us in times}
         closings = snapshot.controls(Closing)
@@ -77,11 +77,13 @@ def overlaps(stretches: Iterable[tuple[int, int]], from_us: int, to_us: int) -> 
     return any(start_us < to_us and end_us > from_us for start_us, end_us in stretches)
 
 
-def _held(records: Sequence[Record]) -> Iterator[tuple[Record, int, int]]:
-    for timeline in timelines(records).values():
-        for record, until in periods(timeline):
-            if until != record.valid_from:
-                yield record, *_times(record.valid_from, until)
+def _held(records: Sequence[Record]) -> list[tuple[Record, int, int]]:
+    return [
+        (record, *_times(record.valid_from, until))
+        for timeline in timelines(records).values()
+        for record, until in periods(timeline)
+        if until != record.valid_from
+    ]
 
 
 def _times(since: datetime, until: datetime | None) -> tuple[int, int]:

@@ -34,7 +34,10 @@ class Readings:
 
 
 def node_readings(reader: Reader, period: TimeRange, *, daily: bool) -> dict[tuple[date | None, str], Readings]:
-    """By day of the billing zone, or None, and by node. A sample at an end of the range counts in proportion."""
+    """By day of the billing zone, or None, and by node, while it had a cost.
+
+    A sample at an end of the range counts in proportion.
+    """
     snapshot = reader.snapshot
     files = sample_files(snapshot, "gpu_sample", period)
     if not files:

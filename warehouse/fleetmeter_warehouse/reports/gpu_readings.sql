@@ -4,8 +4,8 @@ WITH cut AS (
         node, source = 'dcgm' AS from_dcgm, utilization,
         coalesce(energy_joules * 1e6 / nullif(epoch_us(ended_at) - epoch_us(started_at), 0), power_watts) AS watts,
         -- Two proxies on one machine both sample its cards, so a sample counts only from where the earlier ones end.
-        greatest(epoch_us(started_at), $since_us::BIGINT, max(epoch_us(ended_at)) OVER earlier) AS start_us,
-        least(epoch_us(ended_at), $until_us::BIGINT) AS end_us
+        greatest(epoch_us(started_at), $since_us::BIGINT, max(epoch_us(ended_at)) OVER earlier) AS from_us,
+        least(epoch_us(ended_at), $until_us::BIGINT) AS to_us
     FROM {samples}
     WINDOW earlier AS (
         PARTITION BY hash(node, gpu) ORDER BY started_at, ended_at ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
@@ -14,14 +14,17 @@ WITH cut AS (
 stretches AS MATERIALIZED (
     -- A node's cards are read together, so they share their times.
     SELECT
-        node, start_us, end_us,
+        node,
+        -- Only while the node had a cost, which is the time whose tokens they are set against.
+        greatest(from_us, epoch_us(valid_from)) AS start_us,
+        least(to_us, epoch_us(valid_until)) AS end_us,
         (end_us - start_us) / 1e6 AS seconds,
         bool_or(from_dcgm) AS from_dcgm,
         sum(watts) AS watts,
         count(utilization) AS gpus,
         sum(utilization) AS utilization,
         list(CASE WHEN utilization >= $working_min THEN utilization ELSE 0 END) AS working
-    FROM cut
+    FROM cut JOIN {node_cost_periods} USING (node)
     WHERE start_us < end_us
     GROUP BY node, start_us, end_us
 ),

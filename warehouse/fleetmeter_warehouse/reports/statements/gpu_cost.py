@@ -1,7 +1,7 @@
 """The `gpu_cost` view over a range, with idle time shared out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from itertools import groupby
@@ -13,6 +13,7 @@ from fleetmeter_core.dimensions import DIMENSIONS
 from fleetmeter_core.events.finance import Payer
 from fleetmeter_core.price_book import MILLION, from_picos
 from fleetmeter_warehouse.reports.file_groups import added_up
+from fleetmeter_warehouse.reports.gpu_readings import Readings, node_readings
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.reports.selection import Selection, parse_by
@@ -25,6 +26,9 @@ GROUPS = ("day", *DIMENSIONS)
 IDLE = Payer()
 SECONDS = pa.decimal128(38, 6)
 
+# The columns that come from the cards' own readings.
+READINGS = ("measured_utilization", "unmetered_gpu_seconds", "kwh", "kwh_per_million_tokens")
+
 Labels = tuple[str | None, ...]
 _KEYS = ("day", "node", *Payer._fields)
 _MEASURES = [
@@ -36,6 +40,7 @@ _MEASURES = [
     ("cost", MONEY),
     ("tokens", pa.int64()),
     ("cost_per_million_tokens", MONEY),
+    *((name, pa.float64()) for name in READINGS),
 ]
 
 
@@ -83,15 +88,27 @@ def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Tabl
     period, daily, filters = selection.period, "day" in by, selection.filters
     labels = sorted({*keys, *filters.columns}.difference(_KEYS))
     groups: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
-    for share in node_shares(reader, period, daily=daily, labels=labels):
+    measured: dict[tuple[Any, ...], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    shares, readings = (
+        list(node_shares(reader, period, daily=daily, labels=labels)),
+        node_readings(reader, period, daily=daily),
+    )
+    whole_us = Counter[tuple[date | None, str]]()
+    for share in shares:
+        whole_us[share.day, share.node] += share.microseconds
+    for share in shares:
         named = dict(zip((*_KEYS, *labels), (share.day, share.node, *share.payer, *share.labels), strict=True))
         if (share.payer != IDLE or share.idle_microseconds) and filters.pass_one(named):
-            sums = groups[tuple(named[key] for key in keys)]
+            sums = groups[group := tuple(named[key] for key in keys)]
             sums.update(idle_us=share.idle_microseconds, idle_picos=share.idle_picos)
             if share.payer != IDLE:
                 sums.update(busy_us=share.microseconds, busy_picos=share.picos, tokens=share.tokens)
+            if (node := (share.day, share.node)) in readings:
+                own_us = share.idle_microseconds + share.microseconds * (share.payer != IDLE)
+                _add_readings(measured[group], readings[node], own_us / max(whole_us[node], 1), share.tokens)
     schema = pa.schema([*((key, pa.date32() if key == "day" else pa.string()) for key in keys), *_MEASURES])
-    rows = [dict(zip(schema.names, (*key, *_measures(sums)), strict=True)) for key, sums in groups.items()]
+    values = ((*key, *_measures(sums), *_readings(measured.get(key, {}))) for key, sums in groups.items())
+    rows = [dict(zip(schema.names, row, strict=True)) for row in values]
     table = pa.Table.from_pylist(rows, schema)
     return table.sort_by([(key, "ascending") for key in keys]) if keys else table
 
@@ -121,6 +138,27 @@ def _rows(reader: Reader, period: TimeRange, daily: bool, labels: Sequence[str])
         (day, node, Payer(tenant, provider, model), tuple(rest[:-3]), *map(int, rest[-3:]))
         for day, node, tenant, provider, model, *rest in zip(*columns, strict=True)
     ]
+
+
+def _add_readings(sums: dict[str, float], readings: Readings, part: float, tokens: int) -> None:
+    """A node's readings are shared as its cost is. A figure that no card gave gets no entry."""
+    if readings.kwh is not None:
+        sums["kwh"] += part * readings.kwh
+        sums["tokens"] += tokens
+    if readings.utilization is not None:
+        sums["sampled_s"] += part * readings.sampled_gpu_seconds
+        sums["working_s"] += part * readings.sampled_gpu_seconds * readings.utilization
+        sums["unmetered_s"] += part * (readings.unmetered_gpu_seconds or 0)
+
+
+def _readings(sums: Mapping[str, float]) -> tuple[float | None, ...]:
+    values = (
+        sums["working_s"] / sums["sampled_s"] if sums.get("sampled_s") else None,
+        sums.get("unmetered_s"),
+        sums.get("kwh"),
+        sums["kwh"] * MILLION / sums["tokens"] if sums.get("tokens") else None,
+    )
+    return tuple(value and round(value, 6) for value in values)
 
 
 def _measures(sums: Counter[str]) -> tuple[Any, ...]:
