@@ -38,7 +38,7 @@ class Source:
     node: str
     event: type[Event]
     # What it reads: the library, a URL or an upstream.
-    target: object
+    target: str
     period_s: float
     interval_s: float
     open: Callable[[], AbstractContextManager[Read]] = field(compare=False)
@@ -62,7 +62,7 @@ def sources(settings: Settings) -> list[Source]:
     scraped = partial(Source, period_s=min(SCRAPE_PERIOD_S, interval_s), interval_s=interval_s)
     local = [upstream for upstream in settings.upstream if upstream.is_local]
     found = [
-        scraped(each.node or settings.node, ServerSample, each, open=_stateless(partial(read_server, each)))
+        scraped(each.node or settings.node, ServerSample, repr(each), open=_stateless(partial(read_server, each)))
         for each in local
     ]
     own_node = node_of_own_cards(settings, is_this_machine)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from fleetmeter_core.events.finance import Closing, NodeCost, ServerGpus
 from fleetmeter_core.history import periods, timelines
@@ -11,8 +11,6 @@ from fleetmeter_warehouse.gpu.split import QUARTER_US
 from fleetmeter_warehouse.ledger import Snapshot
 
 _NEVER_US = 2**62
-
-Record = TypeVar("Record", NodeCost, ServerGpus)
 
 
 class Claim(NamedTuple):
@@ -45,8 +43,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
         costs, servers = _held(snapshot.controls(NodeCost)), _held(snapshot.controls(ServerGpus))
-        ends = {(at_us, cost.node) for cost, *times in costs for at_us in times}
-        ends |= {(at_us, server.node) for server, *times in servers for at_us in times}
+        ends = {(at_us, record.node) for record, *times in (*costs, *servers) for at_us in times}
         closings = snapshot.controls(Closing)
         return cls(
             tuple(Claim(it.node, it.model, it.upstream, it.head, it.gpus, *times) for it, *times in servers),
@@ -77,13 +74,10 @@ def overlaps(stretches: Iterable[tuple[int, int]], from_us: int, to_us: int) -> 
     return any(start_us < to_us and end_us > from_us for start_us, end_us in stretches)
 
 
-def _held(records: Sequence[Record]) -> list[tuple[Record, int, int]]:
-    return [
-        (record, *_times(record.valid_from, until))
-        for timeline in timelines(records).values()
-        for record, until in periods(timeline)
-        if until != record.valid_from
-    ]
+def _held(records: Sequence[Any]) -> list[tuple[Any, int, int]]:
+    """Each dated record that ever holds, with the start and the end of that time."""
+    held = [period for timeline in timelines(records).values() for period in periods(timeline)]
+    return [(record, *_times(record.valid_from, until)) for record, until in held if until != record.valid_from]
 
 
 def _times(since: datetime, until: datetime | None) -> tuple[int, int]:
