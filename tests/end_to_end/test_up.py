@@ -115,6 +115,8 @@ def test_the_sighup_of_a_closed_terminal_stops_a_process(site, upstream_url):
         try:
             next(line for line in proxy.stdout if line.startswith("The proxy is at"))
             os.close(terminal)
+            # The kernel hangs a terminal up before it sends the signal.
+            wait_until(lambda: not os.isatty(programs_end), "the hang-up")
             proxy.send_signal(signal.SIGHUP)
             assert proxy.wait(DEADLINE_S) == 0
         finally:
