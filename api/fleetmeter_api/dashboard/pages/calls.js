@@ -36,7 +36,7 @@ function searchForm() {
       h("input", {
         name: "search",
         type: "search",
-        placeholder: "Id, tenant, job, user, key or model",
+        placeholder: "Id, tenant, user or any name",
         value: setting("search"),
       }),
     ),
