@@ -26,11 +26,11 @@ setup: .venv/dev.stamp
 # Brings constraints.txt in line with pyproject.toml. To take newer versions too: make pins ARGS=--upgrade
 pins: $(BIN)/pip
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --quiet --no-annotate \
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.15 --quiet --no-annotate \
 		--custom-compile-command "make pins" --output-file constraints.txt $(ARGS)
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Fleetmeter needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15) and "Fleetmeter needs Python 3.15 or newer. Name one: make PYTHON=python3.15")'
 	$(PYTHON) -m venv .venv
 
 .venv/runtime.stamp: pyproject.toml constraints.txt | $(BIN)/pip

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import Depends, Query, Request, Response
@@ -18,7 +18,6 @@ from fleetmeter_warehouse.reports.formats import cell_text, encode_json, to_arro
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, parse_range, quoted
 from fleetmeter_warehouse.reports.reader import Answer, Reader, Report
 
-Row = TypeVar("Row")
 Format = Literal["json", "csv", "arrow"]
 Money = Annotated[str, Field(pattern=r"^-?\d+(\.\d+)?$", examples=["12.480000000000"])]
 
@@ -26,7 +25,7 @@ REPORT_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosnif
 MEDIA_TYPES = {"json": "application/json", "csv": "text/csv", "arrow": "application/vnd.apache.arrow.stream"}
 
 
-class Rows(BaseModel, Generic[Row]):
+class Rows[Row](BaseModel):
     """CSV and Arrow hold `data` alone, with the other fields in headers such as Fleetmeter-As-Of."""
 
     data: list[Row]

@@ -66,7 +66,7 @@ class Pipeline:
 
 
 class PipelineWatch:
-    def __init__(self, settings: Settings, ledger: Ledger, topic: "Topic | None") -> None:
+    def __init__(self, settings: Settings, ledger: Ledger, topic: Topic | None) -> None:
         self._settings = settings
         self._ledger = ledger
         self._topic = topic

@@ -31,7 +31,7 @@ def keyed_records(body: bytes) -> list[Record]:
     for text in BytesIO(body.removeprefix(b"\xef\xbb\xbf").removesuffix(b"\n") + b"\n"):
         try:
             line = _decode(text)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
             line = _KeyFields()
         key = CONTROL_KEY if line.type in CONTROL_TYPES else line.credential or line.node or UNKEYED
         if line.type == "call":

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, TypeVar
 
 import duckdb
 from fastapi import HTTPException
@@ -12,8 +11,6 @@ from fastapi import HTTPException
 from fleetmeter_core.settings.api import ApiSettings
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.reports.reader import Database, Reader, TooLarge
-
-Result = TypeVar("Result")
 
 WAITING_REPORTS_MAX = 256
 
@@ -28,7 +25,7 @@ class ReportRunner:
         self._admitted_max = limits.reports_at_once + WAITING_REPORTS_MAX
         self._admitted = 0
 
-    async def run(self, work: Callable[[Reader], Result]) -> Result:
+    async def run[Result](self, work: Callable[[Reader], Result]) -> Result:
         """The time limit covers the wait for a thread."""
         if self._admitted >= self._admitted_max:
             raise _busy()
@@ -52,13 +49,13 @@ class ReportRunner:
                 ended.exception()
 
 
-class _Job(Generic[Result]):
-    def __init__(self, database: Database, work: Callable[[Reader], Result]) -> None:
+class _Job[Result]:
+    def __init__[Result](self, database: Database, work: Callable[[Reader], Result]) -> None:
         self._database = database
         self._work = work
         self._reader: Reader | None = None
 
-    def run(self) -> Result:
+    def run[Result](self) -> Result:
         with Reader(self._database) as self._reader:
             try:
                 return self._work(self._reader)

@@ -71,7 +71,7 @@ class _Connection(HttpToolsProtocol):
     # How much more may come before a head ends or a body goes on.
     _room_bytes = HEAD_BYTES_MAX
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         while data and not self.transport.is_closing():
             part, data = data[: self._room_bytes], data[self._room_bytes :]
             self._room_bytes -= len(part)

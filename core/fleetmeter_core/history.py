@@ -5,23 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.finance import NodeCost, ServerGpus
 from fleetmeter_core.events.prices import Price
 
-Control = TypeVar("Control", bound=ControlEvent)
-Dated = TypeVar("Dated", Price, NodeCost, ServerGpus)
 Subject = tuple[Any, ...]
 
 
-def latest(events: Iterable[Control]) -> dict[Subject, Control]:
+def latest[Control: ControlEvent](events: Iterable[Control]) -> dict[Subject, Control]:
     """The event that holds for each subject."""
     return {event.subject: event for event in sorted(events, key=lambda event: event.order)}
 
 
-def timelines(events: Iterable[Dated]) -> dict[Subject, list[Dated]]:
+def timelines[Dated: (Price, NodeCost, ServerGpus)](events: Iterable[Dated]) -> dict[Subject, list[Dated]]:
     """Each subject's records by date. A record is corrected, and left out, by a later one with its `valid_from`."""
     standing: dict[Subject, dict[datetime, Dated]] = defaultdict(dict)
     for event in sorted(events, key=lambda event: (event.valid_from, event.order)):
@@ -29,14 +27,14 @@ def timelines(events: Iterable[Dated]) -> dict[Subject, list[Dated]]:
     return {subject: list(by_date.values()) for subject, by_date in standing.items()}
 
 
-def periods(timeline: Sequence[Dated]) -> Iterator[tuple[Dated, datetime | None]]:
+def periods[Dated: (Price, NodeCost, ServerGpus)](timeline: Sequence[Dated]) -> Iterator[tuple[Dated, datetime | None]]:
     """Each record, and when it stops holding: at the next one, or at its own end if that is sooner."""
     for record, following in zip_longest(timeline, timeline[1:]):
         ends = (getattr(record, "valid_until", None), following.valid_from if following else None)
         yield record, min(filter(None, ends), default=None)
 
 
-def record_at(timeline: Sequence[Dated], at: datetime) -> Dated | None:
+def record_at[Dated: (Price, NodeCost, ServerGpus)](timeline: Sequence[Dated], at: datetime) -> Dated | None:
     count = bisect_right(timeline, at, key=lambda record: record.valid_from)
     if not count:
         return None

@@ -11,15 +11,16 @@ import msgspec
 
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.admission import Budget, DataRule, Key, KeyRevocation, Period, Role
+from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.prices import Price
-from fleetmeter_core.history import Control, latest
+from fleetmeter_core.history import latest
 from fleetmeter_core.keys import Headers, digest_of, presented_secrets
 from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.refusal import Refusal
 
 
 class ControlSource(Protocol):
-    def controls(self, kind: type[Control], /) -> Sequence[Control]:
+    def controls[Control: ControlEvent](self, kind: type[Control], /) -> Sequence[Control]:
         """Every control event of this kind, in `set_at` order."""
 
 

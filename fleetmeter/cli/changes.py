@@ -1,17 +1,14 @@
 """What the commands that change the books share: --reason, and who is acting."""
 
-from __future__ import annotations
-
 import getpass
 import os
 import platform
-from typing import TYPE_CHECKING
 
 import click
 
-if TYPE_CHECKING:
-    from fleetmeter_control.operations.store import LedgerWriter
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.ledgers import open_ledger
+lazy from fleetmeter_control.operations.store import LedgerWriter
+lazy from fleetmeter_core.settings import Settings
 
 UNCHANGED = "The ledger already has this, so nothing changed."
 _META_KEY = "fleetmeter.reason"
@@ -30,8 +27,6 @@ def open_writer(
     settings: Settings, *, create: bool = True, dry_run: bool = False, any_billing: bool = False
 ) -> LedgerWriter:
     """Without `create`, a folder that holds no ledger is an error."""
-    from fleetmeter.ledgers import open_ledger
-    from fleetmeter_control.operations.store import LedgerWriter
 
     if not create:
         open_ledger(settings)
@@ -42,7 +37,7 @@ def open_writer(
 def _actor() -> str:
     try:
         login = os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):
+    except KeyError, OSError:
         # A container's user may have a number and no name.
         login = str(os.getuid())
     return os.environ.get("FLEETMETER_ACTOR") or f"{login}@{platform.node()}"

@@ -3,14 +3,17 @@
 import codecs
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from fleetmeter.cli.options import Command
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.ledgers import billing_of
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_producers.imports.cells import Conventions
+lazy from fleetmeter_producers.imports.fields import Layout
+lazy from fleetmeter_producers.imports.source import Source
+lazy from fleetmeter_warehouse.reports.ranges import parse_zone
 
 
 def file_options(function: Command) -> Command:
@@ -31,12 +34,7 @@ def file_options(function: Command) -> Command:
     @click.option("--encoding", default="utf-8", show_default=True, callback=_encoding, help="Such as cp1252.")
     @click.option("--sheet", help="A workbook's sheet.  [default: the one with the columns]")
     @functools.wraps(function)
-    def run(settings: "Settings", file: Path, tz: str | None, **options: Any) -> Any:
-        from fleetmeter.ledgers import billing_of
-        from fleetmeter_producers.imports.cells import Conventions
-        from fleetmeter_producers.imports.fields import Layout
-        from fleetmeter_producers.imports.source import Source
-        from fleetmeter_warehouse.reports.ranges import parse_zone
+    def run(settings: Settings, file: Path, tz: str | None, **options: Any) -> Any:
 
         take, billing = options.pop, billing_of(settings)
         zone = parse_zone(tz or billing.timezone)

@@ -7,6 +7,7 @@ import click
 
 from fleetmeter.cli.options import Command
 from fleetmeter_core.dimensions import DIMENSIONS
+lazy from fleetmeter_warehouse.reports.selection import Filters
 
 
 def filter_options(function: Command) -> Command:
@@ -15,7 +16,6 @@ def filter_options(function: Command) -> Command:
     @click.option("--tag", multiple=True, metavar="NAME=VALUE", help="Only this tag. Each filter may be repeated.")
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
-        from fleetmeter_warehouse.reports.selection import Filters
 
         given = {name: options.pop(name) for name in (*DIMENSIONS, "tag")}
         return function(*arguments, filters=Filters.of(given), **options)

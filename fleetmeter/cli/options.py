@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+lazy from fleetmeter.config import load_settings
+
 Command = Callable[..., Any]
 
 PORT = click.IntRange(1, 65_535)
@@ -29,7 +31,6 @@ def with_settings(function: Command) -> Command:
 
     @functools.wraps(function)
     def run(**options: Any) -> Any:
-        from fleetmeter.config import load_settings
 
         return function(load_settings(**given_options()), **options)
 

@@ -1,26 +1,25 @@
 """What the report commands share: their options, a reader, and printing rows."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re
 import sys
 from collections.abc import Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy from decimal import Decimal
+lazy from zoneinfo import ZoneInfo
 
 import click
+lazy import pyarrow as pa
+lazy from rich.cells import cell_len
 
 from fleetmeter.cli.options import Command
-
-if TYPE_CHECKING:
-    from zoneinfo import ZoneInfo
-
-    import pyarrow as pa
-
-    from fleetmeter_core.settings import Settings
-    from fleetmeter_warehouse.reports.reader import Reader
+lazy from fleetmeter.ledgers import open_ledger, warn_of_unread_events
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_warehouse.reports.formats import cell_text, csv_parts, is_numeric, json_parts, plain_rows
+lazy from fleetmeter_warehouse.reports.ranges import parse_range
+lazy from fleetmeter_warehouse.reports.reader import Database, Reader
 
 # What could move a terminal's cursor, or reorder the text around it.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -40,7 +39,6 @@ def ranged_report(function: Command) -> Command:
     @click.option("--tz", metavar="ZONE", help="Such as Europe/Budapest.  [default: the billing zone]")
     @functools.wraps(function)
     def run(settings: Settings, since: str | None, until: str | None, tz: str | None, **options: Any) -> Any:
-        from fleetmeter_warehouse.reports.ranges import parse_range
 
         with reading(settings) as reader:
             return function(reader, period=parse_range(since, until, tz or reader.snapshot.billing.timezone), **options)
@@ -51,8 +49,6 @@ def ranged_report(function: Command) -> Command:
 @contextlib.contextmanager
 def reading(settings: Settings) -> Iterator[Reader]:
     """A reader of the newest snapshot, with no limits."""
-    from fleetmeter.ledgers import open_ledger, warn_of_unread_events
-    from fleetmeter_warehouse.reports.reader import Database, Reader
 
     ledger = open_ledger(settings)
     warn_of_unread_events(settings, ledger)
@@ -62,7 +58,6 @@ def reading(settings: Settings) -> Iterator[Reader]:
 
 def print_rows(rows: pa.Table | pa.RecordBatchReader, output_format: str, zone: ZoneInfo) -> None:
     """CSV and JSON can be printed from a stream of any length."""
-    from fleetmeter_warehouse.reports.formats import csv_parts, json_parts
 
     if output_format == "table":
         click.echo(table_text(rows, zone))
@@ -74,9 +69,6 @@ def print_rows(rows: pa.Table | pa.RecordBatchReader, output_format: str, zone: 
 
 def table_text(rows: pa.Table, zone: ZoneInfo) -> str:
     """Aligned columns that are never cut or wrapped, with the numbers to the right."""
-    from rich.cells import cell_len
-
-    from fleetmeter_warehouse.reports.formats import is_numeric, plain_rows
 
     columns = list(zip(*plain_rows(rows, zone), strict=True)) or [()] * rows.num_columns
     padded = []
@@ -106,14 +98,12 @@ def harmless_lines(text: str) -> str:
 
 
 def _text(value: object) -> str:
-    from fleetmeter_warehouse.reports.formats import cell_text
 
     return "-" if value is None else harmless(cell_text(value))
 
 
 def _numbers(values: tuple[Any, ...]) -> list[str]:
     """With as many places as the column needs. Only floats are rounded, to six figures or two places."""
-    from decimal import Decimal
 
     def exact(value: Any) -> Decimal:
         return Decimal((f"{value:.6g}" if abs(value) < 1e4 else f"{value:.2f}") if isinstance(value, float) else value)

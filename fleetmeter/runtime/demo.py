@@ -117,7 +117,7 @@ def _config_text(data: Path, urls: list[str], proxy_port: int, api_port: int) ->
         _table("", data=str(data), node=GATEWAY),
         _table("[proxy]", port=proxy_port, shutdown_grace_s=0),
         _table("[api]", port=api_port, banner=BANNER),
-        *map(_upstream_table, SERVERS, urls),
+        *map(_upstream_table, SERVERS, urls, strict=False),
     ]
     return "\n".join(tables)
 

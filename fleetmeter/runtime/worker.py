@@ -11,6 +11,9 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_streams import embedded
 from fleetmeter_streams.step import Step
 from fleetmeter_transport.spool import spool_partitions
+lazy from fleetmeter_streams.kafka.app import run_on_kafka
+lazy from fleetmeter_transport.kafka import check_reachable
+lazy from fleetmeter_transport.shipper import ship_all, shipping
 
 
 def work_embedded(settings: Settings, *, drain: bool) -> None:
@@ -25,10 +28,6 @@ def work_embedded(settings: Settings, *, drain: bool) -> None:
 
 def work_on_kafka(settings: Settings, *, drain: bool, accept_loss: bool) -> None:
     """It also ships any spool in its own data folder, such as one left from running embedded."""
-    # An embedded worker starts sooner without Faust.
-    from fleetmeter_streams.kafka.app import run_on_kafka
-    from fleetmeter_transport.kafka import check_reachable
-    from fleetmeter_transport.shipper import ship_all, shipping
 
     check_reachable(settings.kafka)
     step, shipped = Step(settings), threading.Event()

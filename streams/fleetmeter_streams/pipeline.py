@@ -78,7 +78,7 @@ class Sender:
     chunks: Sequence[Chunk] = ()
 
     @classmethod
-    def named(cls, origin: str, actor: str | None = None) -> "Sender":
+    def named(cls, origin: str, actor: str | None = None) -> Sender:
         return cls(lambda record, line: f"{origin}, line {line}", actor=actor)
 
 

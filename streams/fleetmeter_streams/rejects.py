@@ -45,7 +45,7 @@ def known_fields(source: bytes | Event | Mapping[str, Any]) -> str | None:
     if isinstance(source, bytes):
         try:
             source = msgspec.structs.asdict(_decode_known(source))
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return None
     values = msgspec.to_builtins(source)
     kept = {

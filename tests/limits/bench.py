@@ -26,7 +26,7 @@ class Trial(NamedTuple):
     name: str
     # A pattern for what `run` returns.
     expected: str
-    run: Callable[["Bench"], str]
+    run: Callable[[Bench], str]
 
 
 TRIALS: list[Trial] = []

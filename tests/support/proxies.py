@@ -179,7 +179,7 @@ class ScriptedServer:
         self.in_flight_max = max(self.in_flight_max, self.in_flight)
         try:
             return await self._play(request, received, reply(received) if callable(reply) else reply)
-        except (asyncio.CancelledError, ConnectionError):
+        except asyncio.CancelledError, ConnectionError:
             received.hung_up = True
             raise asyncio.CancelledError from None
         finally:

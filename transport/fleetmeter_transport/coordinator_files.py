@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import msgspec
 
@@ -12,15 +11,13 @@ from fleetmeter_core.policy import Policy
 from fleetmeter_core.settings import Settings
 from fleetmeter_transport.disk import replace_durably
 
-Content = TypeVar("Content")
-
 
 class Access(msgspec.Struct, frozen=True):
     url: str
     token: str
 
 
-class PrivateFile(Generic[Content]):
+class PrivateFile[Content]:
     """A JSON file that only its owner may read. It is replaced whole, so a reader never sees half of it."""
 
     def __init__(self, path: Path, decode: Callable[[bytes], Content]) -> None:

@@ -14,7 +14,7 @@ class Certificate:
         self._current = self.context
         self.context.sni_callback = self._present_current
 
-    def renew(self, new: "Certificate") -> None:
+    def renew(self, new: Certificate) -> None:
         self._current = new.context
 
     def _present_current(self, connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import hmac
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -25,8 +24,6 @@ from fleetmeter_core.coordination import (
 from fleetmeter_core.keys import presented_secrets
 from fleetmeter_core.refusal import Refusal
 
-Body = TypeVar("Body")
-
 
 @contextlib.asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -40,7 +37,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 router = APIRouter(lifespan=_lifespan)
 
 
-def _add_route(
+def _add_route[Body](
     path: str, body_type: type[Body], answer: Callable[[Coordinator, Body, Request], Awaitable[object]]
 ) -> None:
     decode = msgspec.json.Decoder(body_type).decode

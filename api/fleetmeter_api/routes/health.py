@@ -82,7 +82,7 @@ async def health(request: Request, response: Response) -> Health:
     """503 while Kafka or the ledger is unavailable, or events have stood still for a minute. Idle is healthy."""
     try:
         problem = (await request.app.state.pipeline.look()).problem
-    except (FleetmeterError, OSError):
+    except FleetmeterError, OSError:
         problem = "The ledger or the spool cannot be read."
     response.status_code = 503 if problem else 200
     return Health(healthy=problem is None, problem=problem)

@@ -12,7 +12,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from fleetmeter_control.coordinator.journal import ReservationJournal
@@ -25,8 +25,6 @@ from fleetmeter_core.price_book import PriceBook, to_picos
 # A settled call that has not reached the ledger by then was lost with its node's disk.
 SETTLED_KEPT = timedelta(days=31)
 CLOSED_KEPT_MAX = 65_536
-
-Key = TypeVar("Key")
 
 
 class LedgerCheck(NamedTuple):
@@ -168,7 +166,7 @@ class Balances:
         _add(self._pending if settled.sure else self._unsure, periods, sign * settled.picos)
 
 
-def _add(totals: Counter[Key], keys: Iterable[Key], amount: int) -> None:
+def _add[Key](totals: Counter[Key], keys: Iterable[Key], amount: int) -> None:
     for key in keys:
         totals[key] += amount
         if not totals[key]:

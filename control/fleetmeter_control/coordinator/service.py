@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from pathlib import Path
 from time import monotonic
-from typing import TypeVar
 
 import duckdb
 import pyarrow as pa
@@ -44,7 +43,6 @@ from fleetmeter_warehouse.reports.spend import Spend
 WATCH_INTERVAL_S = 0.5
 IN_FORCE_WAIT_S = 6 * HEARTBEAT_INTERVAL_S
 
-Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +176,7 @@ class Coordinator:
             snapshot.billing.zone,
         )
 
-    async def _in_thread(self, work: Callable[[], Result]) -> Result:
+    async def _in_thread[Result](self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
 

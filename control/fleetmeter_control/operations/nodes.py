@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from fleetmeter_control.operations.store import LedgerWriter, checked
 from fleetmeter_core.errors import FleetmeterError
@@ -11,7 +11,6 @@ from fleetmeter_core.events.capacity import Profile
 from fleetmeter_core.events.finance import GPU_PLACES, NodeCost, ServerGpus
 from fleetmeter_core.history import began_when_made, node_cost_at, record_at, timelines
 
-Record = TypeVar("Record", NodeCost, ServerGpus)
 # None keeps the end that the record before has.
 End = datetime | Literal["never"] | None
 
@@ -63,7 +62,7 @@ def store_profile(writer: LedgerWriter, profile: Profile) -> None:
     writer.store_changes([profile])
 
 
-def _new_records(
+def _new_records[Record: (NodeCost, ServerGpus)](
     writer: LedgerWriter,
     kind: type[Record],
     subject: Mapping[str, Any],
@@ -93,7 +92,7 @@ def _new_records(
     return [record for record in records if record.decision not in standing]
 
 
-def _store_new(writer: LedgerWriter, records: list[Record]) -> bool:
+def _store_new[Record: (NodeCost, ServerGpus)](writer: LedgerWriter, records: list[Record]) -> bool:
     if records:
         writer.store_changes(records)
     return bool(records)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
+lazy import asyncio
 
 import msgspec
 
@@ -14,13 +15,15 @@ from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.fields import encode_lines
 from fleetmeter_core.events.finance import NodeCost, ServerGpus
-from fleetmeter_core.history import Control, replaced_by
+from fleetmeter_core.history import replaced_by
 from fleetmeter_core.records import CONTROL_KEY, Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.step import Reject, Result, Sender, Step
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.ranges import BadParameter
+lazy from fleetmeter_transport.kafka import Topic, check_reachable
+lazy from fleetmeter_transport.shipper import publish
 
 _FIELD_IN_ERROR = re.compile(r"(.*) - at `\$\.(\w+)[^`]*`")
 
@@ -44,9 +47,6 @@ class LedgerWriter:
     ) -> None:
         self._kafka = settings.kafka if settings.kafka.servers else None
         if self._kafka:
-            # Kafka's client is slow to import, and most commands run without it.
-            from fleetmeter_transport.kafka import check_reachable
-
             check_reachable(self._kafka)
         self.dry_run = dry_run
         self._step = Step(settings, dry_run=dry_run, any_billing=any_billing)
@@ -106,7 +106,7 @@ class LedgerWriter:
                 self._kafka = None
 
 
-def checked(event_type: type[Control], **fields: Any) -> Control:
+def checked[Control: ControlEvent](event_type: type[Control], **fields: Any) -> Control:
     """An event from a person's values. Raises BadParameter, with the field's name where one is at fault."""
     try:
         return msgspec.convert(fields, event_type)
@@ -122,10 +122,6 @@ def _split_sources(snapshot: Snapshot) -> object:
 
 
 def _publish(settings: KafkaSettings, records: Iterable[Record]) -> None:
-    import asyncio
-
-    from fleetmeter_transport.kafka import Topic
-    from fleetmeter_transport.shipper import publish
 
     async def send() -> None:
         async with Topic(settings) as topic:

@@ -109,7 +109,7 @@ class Evidence:
     throttling: Sequence[Throttling] = ()
     kv_caches: Sequence[KvCache] = ()
 
-    def has_hardware_of(self, other: "Evidence") -> bool:
+    def has_hardware_of(self, other: Evidence) -> bool:
         if not self.hardware or not other.hardware or self.hardware.casefold() != other.hardware.casefold():
             return False
         return not self.gpus or not other.gpus or self.gpus == other.gpus

@@ -89,7 +89,7 @@ class Curve:
     def error(self, calls: int) -> float:
         return math.sqrt(self.variance / calls + ERROR_MIN**2)
 
-    def with_work(self, work: Work, rates: Work) -> "Curve":
+    def with_work(self, work: Work, rates: Work) -> Curve:
         """The speeds that this server would have had if its calls had caused that mix of work."""
 
         def gain(own: Work, concurrency: float) -> float:

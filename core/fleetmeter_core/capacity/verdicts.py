@@ -65,7 +65,7 @@ class _Crowding(NamedTuple):
 
 
 class _Peer(NamedTuple):
-    case: "_Case"
+    case: _Case
     speeds: Comparison
 
 
@@ -114,7 +114,7 @@ class _Case:
         self.peers: list[_Peer] = []
         self.far_ahead: list[_Peer] = []
 
-    def meet(self, cases: Sequence["_Case"]) -> None:
+    def meet(self, cases: Sequence[_Case]) -> None:
         others = (case for case in cases if case is not self and min(case.curve.calls, self.curve.calls) >= CALLS_MIN)
         self.peers = [_Peer(case, compare(self.curve, case.curve)) for case in others]
         self.peers.sort(key=lambda peer: math.log(peer.speeds.tps / peer.speeds.other_tps) + peer.speeds.error)

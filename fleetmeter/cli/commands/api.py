@@ -1,19 +1,28 @@
 import os
-from typing import TYPE_CHECKING
+lazy import logging
 
 import click
+lazy from msgspec.structs import replace
 
 from fleetmeter.cli.options import PORT, given_options, with_settings
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.config import load_settings
+lazy from fleetmeter.ledgers import refresh_catalog
+lazy from fleetmeter.runtime.reloads import Reloads
+lazy from fleetmeter.runtime.signals import stop_on_signals
+lazy from fleetmeter_api import auth
+lazy from fleetmeter_api.app import create_app
+lazy from fleetmeter_api.server import listen, serve
+lazy from fleetmeter_core.coordination import url_at
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_transport.shipper import shipping
+lazy from fleetmeter_transport.tls import certificate_of
 
 
 @click.command("api")
 @click.option("--host", help="The address to listen on. Beyond loopback it needs keys.  [default: 127.0.0.1]")
 @click.option("--port", type=PORT, help="The port to listen on.  [default: 8401]")
 @with_settings
-def command(settings: "Settings", host: str | None, port: int | None) -> None:
+def command(settings: Settings, host: str | None, port: int | None) -> None:
     """Serve the API and the dashboard.
 
     \b
@@ -22,25 +31,10 @@ def command(settings: "Settings", host: str | None, port: int | None) -> None:
     # Arrow's own allocator keeps a heap for each report's thread, and faults pages in anew: twice the CPU a report.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
-    import logging
-
-    from msgspec.structs import replace
-
-    from fleetmeter.config import load_settings
-    from fleetmeter.ledgers import refresh_catalog
-    from fleetmeter.runtime.reloads import Reloads
-    from fleetmeter.runtime.signals import stop_on_signals
-    from fleetmeter_api import auth
-    from fleetmeter_api.app import create_app
-    from fleetmeter_api.server import listen, serve
-    from fleetmeter_core.coordination import url_at
-    from fleetmeter_transport.shipper import shipping
-    from fleetmeter_transport.tls import certificate_of
-
-    def with_options(read: "Settings") -> "Settings":
+    def with_options(read: Settings) -> Settings:
         return replace(read, api=replace(read.api, host=host or read.api.host, port=port or read.api.port))
 
-    def renew_certificate(new: "Settings") -> list[str]:
+    def renew_certificate(new: Settings) -> list[str]:
         if certificate and (renewed := certificate_of(new.api)):
             certificate.renew(renewed)
         return []

@@ -1,13 +1,10 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import format_option, print_rows, ranged_report, say
-
-if TYPE_CHECKING:
-    from fleetmeter_warehouse.reports.ranges import TimeRange
-    from fleetmeter_warehouse.reports.reader import Reader
+lazy from fleetmeter_warehouse.reports.audit import audit
+lazy from fleetmeter_warehouse.reports.ranges import TimeRange
+lazy from fleetmeter_warehouse.reports.reader import Reader
 
 
 @click.command("audit")
@@ -18,8 +15,8 @@ if TYPE_CHECKING:
 @with_settings
 @ranged_report
 def command(
-    reader: "Reader",
-    period: "TimeRange",
+    reader: Reader,
+    period: TimeRange,
     change_type: str | None,
     actor: str | None,
     search: str | None,
@@ -31,7 +28,6 @@ def command(
     fleetmeter audit --since 168h
     fleetmeter audit --type budget --search acme --format csv
     """
-    from fleetmeter_warehouse.reports.audit import audit
 
     rows = audit(reader, period, change_type, actor, search)
     if output_format != "table":

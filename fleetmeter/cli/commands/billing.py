@@ -1,13 +1,11 @@
-from typing import TYPE_CHECKING
-
 import click
+lazy import pyarrow as pa
 
 from fleetmeter.cli.changes import UNCHANGED, open_writer, reason_option
 from fleetmeter.cli.options import common_options, with_settings
 from fleetmeter.cli.output import format_option, print_rows, reading, say
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter_control.operations.billing import set_billing
+lazy from fleetmeter_core.settings import Settings
 
 
 @click.group("billing")
@@ -24,13 +22,12 @@ def command() -> None:
 @command.command("show")
 @format_option
 @with_settings
-def show(settings: "Settings", output_format: str) -> None:
+def show(settings: Settings, output_format: str) -> None:
     """Show the books' currency, zone and issuer.
 
     \b
     fleetmeter billing show --format json
     """
-    import pyarrow as pa
 
     with reading(settings) as reader:
         billing = reader.snapshot.billing
@@ -43,13 +40,12 @@ def show(settings: "Settings", output_format: str) -> None:
 @click.option("--issuer", help="Who issues the statements.")
 @reason_option
 @with_settings
-def set_fields(settings: "Settings", **fields: str | None) -> None:
+def set_fields(settings: Settings, **fields: str | None) -> None:
     """Change them for everyone. Months that are closed keep theirs.
 
     \b
     fleetmeter billing set --currency EUR --timezone Europe/Berlin --reason "Books move to the Berlin office"
     """
-    from fleetmeter_control.operations.billing import set_billing
 
     if not any(value is not None for value in fields.values()):
         raise click.UsageError("Give --currency, --timezone or --issuer.")

@@ -1,14 +1,17 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from fleetmeter.cli.changes import UNCHANGED, open_writer, reason_option
 from fleetmeter.cli.options import common_options, with_settings
 from fleetmeter.cli.output import format_option, print_rows, reading, say
-
-if TYPE_CHECKING:
-    from fleetmeter_core.events.admission import Period
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.cli.price_text import amount
+lazy from fleetmeter_control.operations.budgets import remove_budget, set_budget
+lazy from fleetmeter_core.budgets import name_of
+lazy from fleetmeter_core.events.admission import Period
+lazy from fleetmeter_core.policy import policy_of
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_core.text import money_text
+lazy from fleetmeter_warehouse.reports.budgets import booked_budget_rows
+lazy from fleetmeter_warehouse.reports.near_misses import near_misses
 
 tenant_option = click.option("--tenant", required=True, help="Whose budget it is.")
 job_option = click.option("--job", help="One of the tenant's jobs, as its calls name it in X-Fleetmeter-Job.")
@@ -38,17 +41,12 @@ def command() -> None:
 @per_option
 @reason_option
 @with_settings
-def set_limit(settings: "Settings", tenant: str, job: str | None, per: "Period", limit: str) -> None:
+def set_limit(settings: Settings, tenant: str, job: str | None, per: Period, limit: str) -> None:
     """Set a budget, or change its limit. What was already spent in the period counts.
 
     \b
     fleetmeter budget set --tenant acme --job nightly --limit 5 --per day
     """
-    from fleetmeter.cli.price_text import amount
-    from fleetmeter_control.operations.budgets import set_budget
-    from fleetmeter_core.budgets import name_of
-    from fleetmeter_core.text import money_text
-    from fleetmeter_warehouse.reports.near_misses import near_misses
 
     if (number := amount(limit, "--limit")) is None:
         raise click.UsageError("--limit needs an amount. `fleetmeter budget remove` lifts a budget.")
@@ -65,14 +63,12 @@ def set_limit(settings: "Settings", tenant: str, job: str | None, per: "Period",
 @per_option
 @reason_option
 @with_settings
-def remove(settings: "Settings", tenant: str, job: str | None, per: "Period") -> None:
+def remove(settings: Settings, tenant: str, job: str | None, per: Period) -> None:
     """Lift a budget.
 
     \b
     fleetmeter budget remove --tenant acme --per month
     """
-    from fleetmeter_control.operations.budgets import remove_budget
-    from fleetmeter_core.budgets import name_of
 
     with open_writer(settings, create=False) as writer:
         lifted = remove_budget(writer, tenant, job, per)
@@ -83,14 +79,12 @@ def remove(settings: "Settings", tenant: str, job: str | None, per: "Period") ->
 @click.option("--tenant", help="Only this tenant's budgets.")
 @format_option
 @with_settings
-def list_budgets(settings: "Settings", tenant: str | None, output_format: str) -> None:
+def list_budgets(settings: Settings, tenant: str | None, output_format: str) -> None:
     """Show each budget, and what the ledger says is spent of it.
 
     \b
     fleetmeter budget list --format json
     """
-    from fleetmeter_core.policy import policy_of
-    from fleetmeter_warehouse.reports.budgets import booked_budget_rows
 
     with reading(settings) as reader:
         budgets = [budget for budget in policy_of(reader.snapshot).budgets if tenant in (None, budget.tenant)]

@@ -1,13 +1,13 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import say
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.cli.statement_text import statement_text
+lazy from fleetmeter.ledgers import warn_of_unread_events
+lazy from fleetmeter_control.operations.months import close_month
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_warehouse.reports.statements.breakdown import whole_lines
 
 
 @click.command("close")
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Show the totals and the silent nodes, and leave the month open.")
 @reason_option
 @with_settings
-def command(settings: "Settings", month: str, dry_run: bool) -> None:
+def command(settings: Settings, month: str, dry_run: bool) -> None:
     """Freeze a month's statement for good.
 
     Late calls and later price changes become corrections in the next open month.
@@ -23,10 +23,6 @@ def command(settings: "Settings", month: str, dry_run: bool) -> None:
     \b
     fleetmeter close 2026-12
     """
-    from fleetmeter.cli.statement_text import statement_text
-    from fleetmeter.ledgers import warn_of_unread_events
-    from fleetmeter_control.operations.months import close_month
-    from fleetmeter_warehouse.reports.statements.breakdown import whole_lines
 
     with open_writer(settings, create=False, dry_run=dry_run) as writer:
         warn_of_unread_events(settings, writer.ledger)

@@ -1,6 +1,7 @@
 import click
 
 from fleetmeter.cli.options import PORT, common_options
+lazy from fleetmeter.runtime.demo import run_demo
 
 
 @click.command("demo")
@@ -17,6 +18,5 @@ def command(then_exit: bool, proxy_port: int, api_port: int) -> None:
     \b
     fleetmeter demo
     """
-    from fleetmeter.runtime.demo import run_demo
 
     run_demo(then_exit=then_exit, proxy_port=proxy_port, api_port=api_port)

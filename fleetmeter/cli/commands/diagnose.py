@@ -1,13 +1,10 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import format_option, print_rows, ranged_report, say, table_text
-
-if TYPE_CHECKING:
-    from fleetmeter_warehouse.reports.ranges import TimeRange
-    from fleetmeter_warehouse.reports.reader import Reader
+lazy from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
+lazy from fleetmeter_warehouse.reports.ranges import TimeRange
+lazy from fleetmeter_warehouse.reports.reader import Reader
 
 _SHOWN = ["node", "model", "verdict", "calls", "decode_tps", "queued_ms", "concurrency", "prefill_share"]
 _BAR_WIDTH = 24
@@ -21,7 +18,7 @@ _BAR_WIDTH = 24
 @with_settings
 @ranged_report
 def command(
-    reader: "Reader", period: "TimeRange", node: str | None, model: str | None, chart: bool, output_format: str
+    reader: Reader, period: TimeRange, node: str | None, model: str | None, chart: bool, output_format: str
 ) -> None:
     """Say why each local model on each node is slow, and what to do.
 
@@ -30,7 +27,6 @@ def command(
     \b
     fleetmeter diagnose --since 24h
     """
-    from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 
     rows = diagnosis(reader, period, node, model)
     if output_format != "table":

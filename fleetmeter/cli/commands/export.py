@@ -1,18 +1,18 @@
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from fleetmeter.cli.filter_options import filter_options
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import harmless_lines, reading, say
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
-    from fleetmeter_warehouse.reports.selection import Filters
-    from fleetmeter_warehouse.reports.statements.exports import Format
-    from fleetmeter_warehouse.reports.statements.rows import Idle
+lazy from fleetmeter.cli.statement_text import statement_text
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_warehouse.reports.selection import Filters, parse_by
+lazy from fleetmeter_warehouse.reports.statements.breakdown import break_down
+lazy from fleetmeter_warehouse.reports.statements.exports import Format, export, file_name
+lazy from fleetmeter_warehouse.reports.statements.rows import Idle
+lazy from fleetmeter_warehouse.reports.statements.statement import statement
 
 _BINARY = ("xlsx", "parquet")
 
@@ -42,12 +42,12 @@ _BINARY = ("xlsx", "parquet")
 @with_settings
 @filter_options
 def command(
-    settings: "Settings",
+    settings: Settings,
     month: str,
-    file_format: "Format | None",
-    idle: "Idle",
+    file_format: Format | None,
+    idle: Idle,
     by: str,
-    filters: "Filters",
+    filters: Filters,
     output: str | None,
 ) -> None:
     """Write a month's statement: tokens, charges and GPU cost for each tenant and model.
@@ -56,11 +56,6 @@ def command(
     fleetmeter export --month 2026-12 > december.csv
     fleetmeter export --month 2026-12 --idle share --output december.xlsx
     """
-    from fleetmeter.cli.statement_text import statement_text
-    from fleetmeter_warehouse.reports.selection import parse_by
-    from fleetmeter_warehouse.reports.statements.breakdown import break_down
-    from fleetmeter_warehouse.reports.statements.exports import export, file_name
-    from fleetmeter_warehouse.reports.statements.statement import statement
 
     by_suffix: dict[str, Format] = {".xlsx": "xlsx", ".parquet": "parquet", ".json": "json"}
     file_format = file_format or by_suffix.get(Path(output or "").suffix.lower(), "csv")

@@ -1,19 +1,17 @@
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 import click
+lazy import pyarrow as pa
+lazy import pyarrow.compute as pc
 
 from fleetmeter.cli.filter_options import filter_options
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import format_option, print_rows, ranged_report
 from fleetmeter_core.dimensions import DIMENSION_LIST
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from fleetmeter_warehouse.reports.ranges import TimeRange
-    from fleetmeter_warehouse.reports.reader import Reader
-    from fleetmeter_warehouse.reports.selection import Filters
+lazy from fleetmeter_warehouse.reports.ranges import TimeRange
+lazy from fleetmeter_warehouse.reports.reader import Reader
+lazy from fleetmeter_warehouse.reports.selection import Filters, Selection
+lazy from fleetmeter_warehouse.reports.statements.gpu_cost import READINGS, gpu_report
 
 _TABLE_PLACES = {
     "gpu_seconds": 1,
@@ -41,7 +39,7 @@ have no token counts, or their month was closed under that rule."""
 @ranged_report
 @filter_options
 def command(
-    reader: "Reader", period: "TimeRange", filters: "Filters", by: str | None, explain: bool, output_format: str
+    reader: Reader, period: TimeRange, filters: Filters, by: str | None, explain: bool, output_format: str
 ) -> None:
     """Show how busy the GPUs were, and what a million tokens really cost.
 
@@ -52,8 +50,6 @@ def command(
     fleetmeter gpus --since 2026-12-01 --by node,model --format csv
     fleetmeter gpus --since 2026-12-01 --explain --tenant acme
     """
-    from fleetmeter_warehouse.reports.selection import Selection
-    from fleetmeter_warehouse.reports.statements.gpu_cost import READINGS, gpu_report
 
     rows = gpu_report(reader, Selection(period, filters), by, explain=explain)
     if output_format != "table":
@@ -73,8 +69,7 @@ def command(
         click.echo("No node has a cost in this range. Set one with `fleetmeter node NAME --per-gpu-hour 4.40`.")
 
 
-def _rounded(rows: "pa.Table") -> "pa.Table":
-    import pyarrow.compute as pc
+def _rounded(rows: pa.Table) -> pa.Table:
 
     for place, name in enumerate(rows.column_names):
         if name in _TABLE_PLACES:

@@ -1,23 +1,21 @@
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import click
+lazy import numpy as np
 
 from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.file_options import file_options
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import say
 from fleetmeter_core.text import counted
-
-if TYPE_CHECKING:
-    from fleetmeter_control.operations.imports import ImportSummary
-    from fleetmeter_core.settings import Settings
-    from fleetmeter_producers.imports.fields import Layout
-    from fleetmeter_producers.imports.source import Source
-    from fleetmeter_producers.imports.usage import UsageLog
-    from fleetmeter_warehouse.columns import Flags
+lazy from fleetmeter.cli.price_text import signed_money
+lazy from fleetmeter.cli.progress import progress_bar
+lazy from fleetmeter_control.operations.imports import FileImport, ImportSummary, undo
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_producers.imports.fields import Layout
+lazy from fleetmeter_producers.imports.source import Source
+lazy from fleetmeter_producers.imports.usage import UsageLog
+lazy from fleetmeter_warehouse.columns import Flags
 
 _LISTED_MAX = 10
 
@@ -39,8 +37,6 @@ def command(settings: Settings, source: Source, layout: Layout, dry_run: bool, u
         --set tenant=acme --set provider=openai --set model=gpt-5 --set node=history
     fleetmeter import usage.csv --undo
     """
-    from fleetmeter.cli.progress import progress_bar
-    from fleetmeter_control.operations.imports import FileImport
 
     if undo:
         say(_undo(settings, source, layout, dry_run))
@@ -58,8 +54,6 @@ def command(settings: Settings, source: Source, layout: Layout, dry_run: bool, u
 
 
 def _undo(settings: Settings, target: Source, layout: Layout, dry_run: bool) -> str:
-    from fleetmeter.cli.price_text import signed_money
-    from fleetmeter_control.operations.imports import undo
 
     with open_writer(settings, dry_run=dry_run) as writer:
         import_id, calls, result = undo(writer, target, layout)
@@ -91,7 +85,6 @@ def _summary_lines(summary: ImportSummary, dry_run: bool) -> Iterator[str]:
 
 def _runs(is_marked: Flags) -> str:
     """Such as `2-40, 45`."""
-    import numpy as np
 
     edges = np.flatnonzero(np.diff(is_marked, prepend=False, append=False)).reshape(-1, 2)
     runs = [f"{start}-{end - 1}" if end - start > 1 else str(start) for start, end in edges[:_LISTED_MAX].tolist()]

@@ -1,14 +1,14 @@
-from typing import TYPE_CHECKING
-
 import click
+lazy import pyarrow as pa
 
 from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.options import common_options, with_settings
 from fleetmeter.cli.output import format_option, print_rows, reading
-
-if TYPE_CHECKING:
-    from fleetmeter_core.events.admission import Role
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter_control.operations.keys import create_key, revoke_key
+lazy from fleetmeter_core.events.admission import Key, KeyRevocation, Role
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_core.tags import tags_of
+lazy from fleetmeter_warehouse.schema import TAGS, TIME
 
 
 @click.group("key")
@@ -38,7 +38,7 @@ def command() -> None:
 @reason_option
 @with_settings
 def create(
-    settings: "Settings", tenant: str | None, role: "Role", name: str | None, user: str | None, tags: tuple[str, ...]
+    settings: Settings, tenant: str | None, role: Role, name: str | None, user: str | None, tags: tuple[str, ...]
 ) -> None:
     """Create a key and print it. Only its hash is kept, so it cannot be shown again.
 
@@ -47,8 +47,6 @@ def create(
     fleetmeter key create --tenant acme --user user-1042 --tag project=atlas
     fleetmeter key create --role admin
     """
-    from fleetmeter_control.operations.keys import create_key
-    from fleetmeter_core.tags import tags_of
 
     if (role == "tenant") != (tenant is not None):
         raise click.UsageError("Give either --tenant NAME, or --role node, read-only or admin.")
@@ -67,16 +65,12 @@ def create(
 @command.command("list")
 @format_option
 @with_settings
-def list_keys(settings: "Settings", output_format: str) -> None:
+def list_keys(settings: Settings, output_format: str) -> None:
     """Show every key, the revoked ones too.
 
     \b
     fleetmeter key list
     """
-    import pyarrow as pa
-
-    from fleetmeter_core.events.admission import Key, KeyRevocation
-    from fleetmeter_warehouse.schema import TAGS, TIME
 
     with reading(settings) as reader:
         keys = reader.snapshot.controls(Key)
@@ -97,13 +91,12 @@ def list_keys(settings: "Settings", output_format: str) -> None:
 @click.argument("key_id", metavar="ID")
 @reason_option
 @with_settings
-def revoke(settings: "Settings", key_id: str) -> None:
+def revoke(settings: Settings, key_id: str) -> None:
     """Revoke a key, given its id or the key itself. Calls that it has begun run to their end.
 
     \b
     fleetmeter key revoke fm_3fa09c41d2
     """
-    from fleetmeter_control.operations.keys import revoke_key
 
     with open_writer(settings, create=False) as writer:
         key, was_valid = revoke_key(writer, key_id)

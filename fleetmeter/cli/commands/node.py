@@ -1,16 +1,19 @@
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from fleetmeter.cli.changes import UNCHANGED, open_writer, reason_option
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import say
-
-if TYPE_CHECKING:
-    from fleetmeter_core.events.finance import Billing, NodeCost
-    from fleetmeter_core.settings import Settings
-    from fleetmeter_warehouse.ledger import Snapshot
+lazy from fleetmeter.cli.price_text import amount, optional_time, time_text
+lazy from fleetmeter.ledgers import open_ledger
+lazy from fleetmeter_control.operations.nodes import set_node_cost, set_server_gpus
+lazy from fleetmeter_core.events.finance import Billing, NodeCost, ServerGpus
+lazy from fleetmeter_core.history import node_timeline, periods, timelines
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_warehouse.ledger import Snapshot
+lazy from fleetmeter_warehouse.reports.near_misses import near_misses
 
 
 @click.command("node")
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 @click.option("--until", metavar="WHEN", help="When the record ends, or `never`.  [default: as before, or never]")
 @reason_option
 @with_settings
-def command(settings: "Settings", name: str, **options: Any) -> None:
+def command(settings: Settings, name: str, **options: Any) -> None:
     """Record what a node's hardware costs and which servers have its GPUs, and show its history.
 
     A record holds until the next one. Another with the same --from corrects it.
@@ -40,9 +43,6 @@ def command(settings: "Settings", name: str, **options: Any) -> None:
     fleetmeter node gpu-1 --model llama-70b --gpus 6 --from 2026-12-01
     fleetmeter node gpu-1 --until 2027-03-01
     """
-    from fleetmeter.ledgers import open_ledger
-    from fleetmeter_core.events.finance import NodeCost
-    from fleetmeter_warehouse.reports.near_misses import near_misses
 
     given = {option: value for option, value in options.items() if value is not None}
     changed = _record(settings, name, given) if given else True
@@ -55,9 +55,7 @@ def command(settings: "Settings", name: str, **options: Any) -> None:
         click.echo("Time before now has no cost. To count it, run this again with --from and a date.")
 
 
-def _record(settings: "Settings", node: str, given: dict[str, Any]) -> bool:
-    from fleetmeter.cli.price_text import amount, optional_time
-    from fleetmeter_control.operations.nodes import set_node_cost, set_server_gpus
+def _record(settings: Settings, node: str, given: dict[str, Any]) -> bool:
 
     fields, rates = dict(given), sorted(given.keys() & {"per_gpu_hour", "per_month"})
     is_server = bool(given.keys() & {"model", "upstream", "head"})
@@ -77,9 +75,7 @@ def _record(settings: "Settings", node: str, given: dict[str, Any]) -> bool:
         return set_server_gpus(writer, node, **fields) if is_server else set_node_cost(writer, node, **fields)
 
 
-def _history_lines(snapshot: "Snapshot", node: str) -> Iterator[str]:
-    from fleetmeter_core.events.finance import NodeCost, ServerGpus
-    from fleetmeter_core.history import node_timeline, timelines
+def _history_lines(snapshot: Snapshot, node: str) -> Iterator[str]:
 
     costs, billing = node_timeline(snapshot.controls(NodeCost), node), snapshot.billing
     yield f"{node}:" if costs else f"{node} has no cost. Set one with --per-gpu-hour."
@@ -91,9 +87,7 @@ def _history_lines(snapshot: "Snapshot", node: str) -> Iterator[str]:
         yield from _dated_lines(timeline, billing, lambda record: _gpus_text(record.gpus), "no GPUs of its own")
 
 
-def _dated_lines(timeline: Sequence[Any], billing: "Billing", text: Callable[[Any], str], ended: str) -> Iterator[str]:
-    from fleetmeter.cli.price_text import time_text
-    from fleetmeter_core.history import periods
+def _dated_lines(timeline: Sequence[Any], billing: Billing, text: Callable[[Any], str], ended: str) -> Iterator[str]:
 
     for place, (record, until) in enumerate(periods(timeline), start=1):
         yield f"  from {time_text(record.valid_from, billing)}: {text(record)}"
@@ -101,7 +95,7 @@ def _dated_lines(timeline: Sequence[Any], billing: "Billing", text: Callable[[An
             yield f"  from {time_text(until, billing)}: {ended}"
 
 
-def _cost_text(cost: "NodeCost", currency: str) -> str:
+def _cost_text(cost: NodeCost, currency: str) -> str:
     if cost.per_gpu_hour is None:
         return f"{_gpus_text(cost.gpus)} for {cost.per_month:f} {currency} a month"
     return f"{_gpus_text(cost.gpus)} at {cost.per_gpu_hour:f} = {cost.per_hour:f} {currency} an hour"

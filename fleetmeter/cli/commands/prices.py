@@ -1,24 +1,26 @@
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import click
+lazy import pyarrow as pa
+lazy import pyarrow.compute as pc
 
 from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.file_options import file_options
 from fleetmeter.cli.options import common_options, with_settings
 from fleetmeter.cli.output import format_option, print_rows, reading, say
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from fleetmeter_control.operations.store import LedgerWriter
-    from fleetmeter_core.events.finance import Billing
-    from fleetmeter_core.price_changes import PriceChange
-    from fleetmeter_core.settings import Settings
-    from fleetmeter_producers.imports.fields import Layout
-    from fleetmeter_producers.imports.source import Source
+lazy from fleetmeter.cli.price_text import effect_lines, optional_time
+lazy from fleetmeter.ledgers import billing_of
+lazy from fleetmeter_control.operations.list_prices import Adoption
+lazy from fleetmeter_control.operations.prices import set_prices
+lazy from fleetmeter_control.operations.store import LedgerWriter
+lazy from fleetmeter_core.events.finance import Billing
+lazy from fleetmeter_core.price_book import PriceBook
+lazy from fleetmeter_core.price_changes import PriceChange
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_producers.imports.fields import Layout
+lazy from fleetmeter_producers.imports.prices import PriceSheet
+lazy from fleetmeter_producers.imports.source import Source
+lazy from fleetmeter_warehouse.reports.prices import price_list
 
 dry_run_option = click.option("--dry-run", is_flag=True, help="Show the prices, and store nothing.")
 
@@ -45,8 +47,6 @@ def list_prices(settings: Settings, at: str | None, output_format: str) -> None:
     \b
     fleetmeter prices list --at now
     """
-    from fleetmeter.cli.price_text import optional_time
-    from fleetmeter_warehouse.reports.prices import price_list
 
     with reading(settings) as reader:
         billing = reader.snapshot.billing
@@ -75,9 +75,6 @@ def import_prices(settings: Settings, source: Source, layout: Layout, start: str
     \b
     fleetmeter prices import prices.xlsx --map per_million_input="In, $/1M" --set provider=local --from 2026-12-01
     """
-    from fleetmeter.cli.price_text import optional_time
-    from fleetmeter.ledgers import billing_of
-    from fleetmeter_producers.imports.prices import PriceSheet
 
     sheet = PriceSheet(source, layout)
     changes = sheet.changes(optional_time("--from", start, billing_of(settings)))
@@ -111,8 +108,6 @@ def adopt(
     fleetmeter prices adopt
     fleetmeter prices adopt anthropic claude-sonnet-4-5 --from 2026-12-01
     """
-    from fleetmeter.cli.price_text import optional_time
-    from fleetmeter_control.operations.list_prices import Adoption
 
     if listed_as and not provider:
         raise click.UsageError("--listed-as needs a PROVIDER.")
@@ -125,10 +120,6 @@ def adopt(
 
 
 def _store(writer: LedgerWriter, changes: Sequence[PriceChange]) -> None:
-    from fleetmeter.cli.price_text import effect_lines
-    from fleetmeter_control.operations.prices import set_prices
-    from fleetmeter_core.price_book import PriceBook
-    from fleetmeter_warehouse.reports.prices import price_list
 
     done = set_prices(writer, changes)
     if done.records:
@@ -137,7 +128,6 @@ def _store(writer: LedgerWriter, changes: Sequence[PriceChange]) -> None:
 
 
 def _print_table(rows: pa.Table, billing: Billing) -> None:
-    import pyarrow.compute as pc
 
     shown = rows.select([name for name in rows.column_names if name != "set_at" and rows[name].null_count < len(rows)])
     for index, name in enumerate(shown.column_names):

@@ -1,18 +1,22 @@
 import sys
-from typing import TYPE_CHECKING
+lazy import asyncio
+lazy from zoneinfo import ZoneInfo
 
 import click
+lazy import msgspec
+lazy import pyarrow as pa
 
 from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import format_option, print_rows, say
-
-if TYPE_CHECKING:
-    from zoneinfo import ZoneInfo
-
-    from fleetmeter_core.events.capacity import Profile
-    from fleetmeter_core.settings import Settings
-    from fleetmeter_core.settings.proxy import Upstream
+lazy from fleetmeter.cli.progress import progress_bar
+lazy from fleetmeter_control.operations.nodes import store_profile
+lazy from fleetmeter_core.addresses import is_loopback
+lazy from fleetmeter_core.errors import FleetmeterError
+lazy from fleetmeter_core.events.capacity import Profile
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_core.settings.proxy import Upstream, upstreams_at
+lazy from fleetmeter_producers.probe import Limits, Probe
 
 
 @click.command()
@@ -29,7 +33,7 @@ if TYPE_CHECKING:
 @reason_option
 @with_settings
 def command(
-    settings: "Settings",
+    settings: Settings,
     url: str,
     model: str | None,
     seconds: int,
@@ -45,11 +49,6 @@ def command(
     \b
     fleetmeter probe http://127.0.0.1:8080 --hardware H200 --quantization FP8
     """
-    import asyncio
-
-    from fleetmeter.cli.progress import progress_bar
-    from fleetmeter_control.operations.nodes import store_profile
-    from fleetmeter_producers.probe import Limits, Probe
 
     upstream = _upstream(settings, url, described)
     # A ledger that cannot be written should fail before the wait, not after it.
@@ -69,13 +68,8 @@ def command(
     _show(profile, output_format, writer.snapshot.billing.zone)
 
 
-def _upstream(settings: "Settings", url: str, described: dict[str, str | None]) -> "Upstream":
+def _upstream(settings: Settings, url: str, described: dict[str, str | None]) -> Upstream:
     """The configured upstream at that URL, if there is one, with the options on top."""
-    import msgspec
-
-    from fleetmeter_core.addresses import is_loopback
-    from fleetmeter_core.errors import FleetmeterError
-    from fleetmeter_core.settings.proxy import Upstream, upstreams_at
 
     def base(address: str) -> str:
         return address.rstrip("/").removesuffix("/v1")
@@ -96,9 +90,7 @@ def _upstream(settings: "Settings", url: str, described: dict[str, str | None]) 
     return upstream
 
 
-def _show(profile: "Profile", output_format: str, zone: "ZoneInfo") -> None:
-    import msgspec
-    import pyarrow as pa
+def _show(profile: Profile, output_format: str, zone: ZoneInfo) -> None:
 
     levels = [
         msgspec.structs.asdict(level) | {"total_tps": round(level.concurrency * level.decode_tps, 3)}

@@ -1,19 +1,21 @@
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy from datetime import UTC, datetime
 
 import click
 
 from fleetmeter.cli.changes import open_writer, reason_option
 from fleetmeter.cli.options import common_options, with_settings
 from fleetmeter.cli.output import say
-
-if TYPE_CHECKING:
-    from fleetmeter_core.events.finance import Billing
-    from fleetmeter_core.price_book import PriceBook
-    from fleetmeter_core.price_changes import PriceChange
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.cli.price_text import amount, effect_lines, optional_time, record_lines, time_text
+lazy from fleetmeter_control.operations.prices import set_prices
+lazy from fleetmeter_core.errors import FleetmeterError
+lazy from fleetmeter_core.events.finance import Billing
+lazy from fleetmeter_core.price_book import PriceBook, Scope
+lazy from fleetmeter_core.price_changes import PriceChange, capabilities_in, charges_alike
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_core.times import time_zone
+lazy from fleetmeter_producers.imports.cells import Conventions
 
 
 @click.group("provider")
@@ -59,10 +61,6 @@ def record_model(
     fleetmeter provider model local smol --capabilities tools --context-window 128k --per-second 0.0004
     fleetmeter provider model openai gpt-5 --per-million-input 1.25 --per-million-output 10 --from 2026-12-01
     """
-    from fleetmeter.cli.price_text import effect_lines, optional_time
-    from fleetmeter_control.operations.prices import set_prices
-    from fleetmeter_core.price_book import Scope
-    from fleetmeter_core.price_changes import PriceChange
 
     stated = {name: _value(name, text) for name, text in options.items() if text is not None}
     threshold = stated.pop("above_input_tokens", None)
@@ -76,11 +74,6 @@ def record_model(
 
 
 def _value(name: str, text: str) -> Any:
-    from fleetmeter.cli.price_text import amount
-    from fleetmeter_core.errors import FleetmeterError
-    from fleetmeter_core.price_changes import capabilities_in
-    from fleetmeter_core.times import time_zone
-    from fleetmeter_producers.imports.cells import Conventions
 
     option = f"--{name.replace('_', '-')}"
     if name == "capabilities":
@@ -94,10 +87,6 @@ def _value(name: str, text: str) -> Any:
 
 
 def _description(change: PriceChange, book: PriceBook, billing: Billing) -> Iterator[str]:
-    from datetime import UTC, datetime
-
-    from fleetmeter.cli.price_text import record_lines, time_text
-    from fleetmeter_core.price_changes import charges_alike
 
     price = book.record_at(change.scope, change.valid_from or datetime.now(UTC))
     assert price

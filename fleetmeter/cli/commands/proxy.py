@@ -1,12 +1,15 @@
-from typing import TYPE_CHECKING
+lazy import logging
 
 import click
+lazy from msgspec.structs import replace
 
 from fleetmeter.cli.options import given_options, with_settings
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
-    from fleetmeter_producers.proxy.process import Reload
+lazy from fleetmeter.config import load_settings, with_upstreams
+lazy from fleetmeter.runtime.reloads import Reloads
+lazy from fleetmeter.runtime.signals import reload_on_hangup
+lazy from fleetmeter.runtime.supervisor import SERVER_LINE
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_producers.proxy.process import Reload, run_proxy
 
 slots_option = click.option(
     "--slots",
@@ -22,27 +25,18 @@ slots_option = click.option(
 @click.option("--host", help="The address to listen on. Any but loopback needs keys.  [default: 127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65_535), metavar="PORT", help="The port to listen on.  [default: 8400]")
 @with_settings
-def command(settings: "Settings", urls: tuple[str, ...], slots: int | None, host: str | None, port: int | None) -> None:
+def command(settings: Settings, urls: tuple[str, ...], slots: int | None, host: str | None, port: int | None) -> None:
     """Run a node's proxy, which relays and meters calls. With Kafka it also ships their events.
 
     \b
     fleetmeter proxy --upstream http://127.0.0.1:8080 --kafka 10.0.0.5:9092
     """
-    import logging
 
-    from msgspec.structs import replace
-
-    from fleetmeter.config import load_settings, with_upstreams
-    from fleetmeter.runtime.reloads import Reloads
-    from fleetmeter.runtime.signals import reload_on_hangup
-    from fleetmeter.runtime.supervisor import SERVER_LINE
-    from fleetmeter_producers.proxy.process import run_proxy
-
-    def with_options(read: "Settings") -> "Settings":
+    def with_options(read: Settings) -> Settings:
         listening = replace(read.proxy, host=host or read.proxy.host, port=read.proxy.port if port is None else port)
         return with_upstreams(replace(read, proxy=listening), urls, slots)
 
-    def on_ready(url: str, servers: list[str], reload: "Reload") -> None:
+    def on_ready(url: str, servers: list[str], reload: Reload) -> None:
         reloads.start(reload)
         click.echo("".join(f"{SERVER_LINE}{server}\n" for server in servers) + f"The proxy is at {url}")
 

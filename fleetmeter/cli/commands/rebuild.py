@@ -1,25 +1,21 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from fleetmeter.cli.options import with_settings
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.cli.progress import progress_bar
+lazy from fleetmeter.ledgers import open_ledger
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_streams.rebuild import rebuild
+lazy from fleetmeter_streams.step import Step
+lazy from fleetmeter_warehouse.ledger import by_day
 
 
 @click.command()
 @with_settings
-def command(settings: "Settings") -> None:
+def command(settings: Settings) -> None:
     """Derive costs, aggregates and caps again from the stored events.
 
     It is safe while traffic flows, and when stopped halfway.
     """
-    from fleetmeter.cli.progress import progress_bar
-    from fleetmeter.ledgers import open_ledger
-    from fleetmeter_streams.rebuild import rebuild
-    from fleetmeter_streams.step import Step
-    from fleetmeter_warehouse.ledger import by_day
 
     day_count = len(by_day(open_ledger(settings).snapshot().files("call")))
     step, days = Step(settings), []

@@ -1,16 +1,14 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from fleetmeter.cli.options import with_settings
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.runtime.reloads import reload_all
+lazy from fleetmeter_core.errors import FleetmeterError
+lazy from fleetmeter_core.settings import Settings
 
 
 @click.command("reload")
 @with_settings
-def command(settings: "Settings") -> None:
+def command(settings: Settings) -> None:
     """Make the proxy and the API on this data folder read their settings again. No call is dropped.
 
     Settings that are wrong change nothing. SIGHUP does the same, and answers in the process's log.
@@ -18,8 +16,6 @@ def command(settings: "Settings") -> None:
     \b
     fleetmeter reload
     """
-    from fleetmeter.runtime.reloads import reload_all
-    from fleetmeter_core.errors import FleetmeterError
 
     failures = []
     for role, answer in reload_all(settings):

@@ -1,21 +1,18 @@
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy from zoneinfo import ZoneInfo
 
 import click
+lazy import pyarrow as pa
 
 from fleetmeter.cli.filter_options import filter_options
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import format_option, harmless, print_rows, ranged_report, table_text
 from fleetmeter_core.dimensions import DIMENSION_LIST
-
-if TYPE_CHECKING:
-    from zoneinfo import ZoneInfo
-
-    import pyarrow as pa
-
-    from fleetmeter_warehouse.reports.ranges import TimeRange
-    from fleetmeter_warehouse.reports.reader import Reader
-    from fleetmeter_warehouse.reports.selection import Filters
+lazy from fleetmeter_warehouse.reports.capacity.retries import parse_groups, retries
+lazy from fleetmeter_warehouse.reports.ranges import TimeRange
+lazy from fleetmeter_warehouse.reports.reader import Reader
+lazy from fleetmeter_warehouse.reports.selection import Filters, Selection
 
 
 @click.command()
@@ -24,7 +21,7 @@ if TYPE_CHECKING:
 @with_settings
 @ranged_report
 @filter_options
-def command(reader: "Reader", period: "TimeRange", by: str, filters: "Filters", output_format: str) -> None:
+def command(reader: Reader, period: TimeRange, by: str, filters: Filters, output_format: str) -> None:
     """Show what retries cost, and flag a server whose retries stopped reusing its cache.
 
     Without --since it looks at the week up to the newest call.
@@ -32,8 +29,6 @@ def command(reader: "Reader", period: "TimeRange", by: str, filters: "Filters", 
     \b
     fleetmeter retries --since 24h --by model,node
     """
-    from fleetmeter_warehouse.reports.capacity.retries import parse_groups, retries
-    from fleetmeter_warehouse.reports.selection import Selection
 
     groups = parse_groups(by)
     answer = retries(reader, Selection(period, filters), groups)
@@ -52,8 +47,7 @@ def command(reader: "Reader", period: "TimeRange", by: str, filters: "Filters", 
             click.echo(_warning(cache, period.zone))
 
 
-def _readable(rows: list[dict[str, Any]], groups: Sequence[str]) -> "pa.Table":
-    import pyarrow as pa
+def _readable(rows: list[dict[str, Any]], groups: Sequence[str]) -> pa.Table:
 
     def rounded(value: Any, places: int) -> Any:
         return None if value is None else round(value, places)
@@ -74,7 +68,7 @@ def _readable(rows: list[dict[str, Any]], groups: Sequence[str]) -> "pa.Table":
     )
 
 
-def _warning(cache: dict[str, Any], zone: "ZoneInfo") -> str:
+def _warning(cache: dict[str, Any], zone: ZoneInfo) -> str:
     stack = harmless(f"Retries of {cache['model']} on {cache['node']}")
     if since := cache["cache_stopped_since"]:
         return (

@@ -1,18 +1,17 @@
 import contextlib
 from dataclasses import fields
 from decimal import Decimal, InvalidOperation
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import click
 
 from fleetmeter.cli.options import Command, with_settings
 from fleetmeter.cli.output import format_option, print_rows, ranged_report, say
 from fleetmeter_core.capacity.question import Question
-
-if TYPE_CHECKING:
-    from fleetmeter_warehouse.reports.capacity.size import Sizing
-    from fleetmeter_warehouse.reports.ranges import TimeRange
-    from fleetmeter_warehouse.reports.reader import Reader
+lazy from fleetmeter_warehouse.reports.capacity.queries import table_of
+lazy from fleetmeter_warehouse.reports.capacity.size import Sizing, size
+lazy from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange
+lazy from fleetmeter_warehouse.reports.reader import Reader
 
 
 def amount(text: str) -> Decimal:
@@ -41,7 +40,7 @@ def _question_options(function: Command) -> Command:
 @format_option
 @with_settings
 @ranged_report
-def command(reader: "Reader", period: "TimeRange", output_format: str, **options: Any) -> None:
+def command(reader: Reader, period: TimeRange, output_format: str, **options: Any) -> None:
     """Work out how many nodes a workload needs, and what they cost.
 
     Speeds come from `fleetmeter probe` or from recorded calls. Without --since those are the week's up to the newest.
@@ -50,9 +49,6 @@ def command(reader: "Reader", period: "TimeRange", output_format: str, **options
     fleetmeter size --agents 40 --first-token-s 2 --per-gpu-hour 4.40
     fleetmeter size --growth 3 --against openai/gpt-5
     """
-    from fleetmeter_warehouse.reports.capacity.queries import table_of
-    from fleetmeter_warehouse.reports.capacity.size import Sizing, size
-    from fleetmeter_warehouse.reports.ranges import BadParameter
 
     try:
         sizing = size(reader, period, Question(**options))
@@ -64,7 +60,7 @@ def command(reader: "Reader", period: "TimeRange", output_format: str, **options
         print_rows(table_of(Sizing, [sizing]), output_format, period.zone)
 
 
-def _lines(sizing: "Sizing", currency: str) -> list[str]:
+def _lines(sizing: Sizing, currency: str) -> list[str]:
     stack = sizing.model + f" ({sizing.quantization})" * bool(sizing.quantization)
     stack += f" on {sizing.hardware}" * bool(sizing.hardware)
     figures = {

@@ -1,14 +1,15 @@
 import os
 import sys
-from typing import TYPE_CHECKING
 
 import click
 
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import format_option
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.cli.shell import Shell
+lazy from fleetmeter.ledgers import billing_of
+lazy from fleetmeter_core.errors import FleetmeterError
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_warehouse.reports.ranges import parse_zone
 
 
 @click.command("sql")
@@ -16,17 +17,13 @@ if TYPE_CHECKING:
 @click.option("--tz", metavar="ZONE", help="The zone of dates and times.  [default: the billing zone]")
 @format_option
 @with_settings
-def command(settings: "Settings", query: str | None, tz: str | None, output_format: str) -> None:
+def command(settings: Settings, query: str | None, tz: str | None, output_format: str) -> None:
     """Ask DuckDB about the views. Without QUERY, read statements from a pipe or a prompt.
 
     \b
     fleetmeter sql "SELECT tenant, sum(cost) FROM calls GROUP BY tenant"
     fleetmeter sql --format csv < question.sql
     """
-    from fleetmeter.cli.shell import Shell
-    from fleetmeter.ledgers import billing_of
-    from fleetmeter_core.errors import FleetmeterError
-    from fleetmeter_warehouse.reports.ranges import parse_zone
 
     shell = Shell(settings, output_format, parse_zone(tz or billing_of(settings).timezone))
     if query is None and sys.stdin.isatty():

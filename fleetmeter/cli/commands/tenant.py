@@ -1,14 +1,15 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from fleetmeter.cli.changes import UNCHANGED, open_writer, reason_option
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import say
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.ledgers import open_ledger
+lazy from fleetmeter_control.operations.tenants import set_data_rule
+lazy from fleetmeter_core.policy import policy_of
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_warehouse.reports.near_misses import near_misses
 
 ANY, LOCAL = "any", "local"
 
@@ -17,7 +18,7 @@ ANY, LOCAL = "any", "local"
 @click.argument("tenant")
 @reason_option
 @with_settings
-def command(settings: "Settings", tenant: str, providers: list[str]) -> None:
+def command(settings: Settings, tenant: str, providers: list[str]) -> None:
     """Say where a tenant's prompts may go, or show it. Local models are always allowed, and the rest get 403.
 
     \b
@@ -25,10 +26,6 @@ def command(settings: "Settings", tenant: str, providers: list[str]) -> None:
     fleetmeter tenant acme --data anthropic,openai
     fleetmeter tenant acme --data any
     """
-    from fleetmeter.ledgers import open_ledger
-    from fleetmeter_control.operations.tenants import set_data_rule
-    from fleetmeter_core.policy import policy_of
-    from fleetmeter_warehouse.reports.near_misses import near_misses
 
     changed = True
     if providers:

@@ -1,12 +1,12 @@
-from typing import TYPE_CHECKING
-
 import click
+lazy from msgspec.structs import replace
 
 from fleetmeter.cli.commands.proxy import slots_option
 from fleetmeter.cli.options import PORT, given_options, with_settings
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.config import with_upstreams
+lazy from fleetmeter.runtime.signals import reload_on_hangup, stop_on_signals
+lazy from fleetmeter.runtime.supervisor import supervised
+lazy from fleetmeter_core.settings import Settings
 
 
 @click.command("up")
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @click.option("--api-port", type=PORT, metavar="PORT", help="Where the dashboard and the API are.  [default: 8401]")
 @with_settings
 def command(
-    settings: "Settings",
+    settings: Settings,
     upstream_urls: tuple[str, ...],
     slots: int | None,
     proxy_port: int | None,
@@ -35,11 +35,6 @@ def command(
     \b
     fleetmeter up --upstream http://127.0.0.1:8080
     """
-    from msgspec.structs import replace
-
-    from fleetmeter.config import with_upstreams
-    from fleetmeter.runtime.signals import reload_on_hangup, stop_on_signals
-    from fleetmeter.runtime.supervisor import supervised
 
     settings = replace(
         settings,

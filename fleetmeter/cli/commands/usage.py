@@ -1,17 +1,15 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from fleetmeter.cli.filter_options import filter_options
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import format_option, print_rows, ranged_report
 from fleetmeter_core.dimensions import DIMENSION_LIST
-
-if TYPE_CHECKING:
-    from fleetmeter_warehouse.reports.buckets import Bucket
-    from fleetmeter_warehouse.reports.ranges import TimeRange
-    from fleetmeter_warehouse.reports.reader import Reader
-    from fleetmeter_warehouse.reports.selection import Filters
+lazy from fleetmeter.cli.usage_text import usage_text
+lazy from fleetmeter_warehouse.reports.buckets import Bucket
+lazy from fleetmeter_warehouse.reports.ranges import TimeRange
+lazy from fleetmeter_warehouse.reports.reader import Reader
+lazy from fleetmeter_warehouse.reports.selection import Filters, Selection, parse_by
+lazy from fleetmeter_warehouse.reports.usage import usage
 
 
 @click.command("usage")
@@ -23,13 +21,13 @@ if TYPE_CHECKING:
 @ranged_report
 @filter_options
 def command(
-    reader: "Reader",
-    period: "TimeRange",
+    reader: Reader,
+    period: TimeRange,
     by: str,
-    bucket: "Bucket | None",
+    bucket: Bucket | None,
     top: int | None,
     output_format: str,
-    filters: "Filters",
+    filters: Filters,
 ) -> None:
     """Show calls, tokens and cost, and how fast each model ran.
 
@@ -38,9 +36,6 @@ def command(
     fleetmeter usage --by user,tag.project --tag env=prod
     fleetmeter usage --since 2026-12-01 --by job --tenant acme --bucket day --format csv
     """
-    from fleetmeter.cli.usage_text import usage_text
-    from fleetmeter_warehouse.reports.selection import Selection, parse_by
-    from fleetmeter_warehouse.reports.usage import usage
 
     keys = parse_by(by)
     if output_format == "table":

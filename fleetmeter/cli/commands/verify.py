@@ -1,37 +1,32 @@
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+lazy from itertools import chain
 
 import click
 
 from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import say
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.ledgers import open_ledger
+lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_core.text import counted
+lazy from fleetmeter_streams.kafka.losses import losses_ahead
+lazy from fleetmeter_streams.verify import differences, gaps_ahead
+lazy from fleetmeter_transport.spool import spool_partitions
+lazy from fleetmeter_warehouse.reports.ranges import parse_time
 
 
 @click.command()
 @with_settings
 @click.option("--since", metavar="WHEN", help="Check only from a date, a time, or 168h ago.")
-def command(settings: "Settings", since: str | None) -> None:
+def command(settings: Settings, since: str | None) -> None:
     """Check the books, and exit with 1 if anything is wrong.
 
     Each event must be stored once, each aggregate must equal its calls, each cost must equal its price, and no
     record of Kafka or the spool may have been skipped.
     """
-    from itertools import chain
-
-    from fleetmeter.ledgers import open_ledger
-    from fleetmeter_core.text import counted
-    from fleetmeter_streams.verify import differences, gaps_ahead
-    from fleetmeter_transport.spool import spool_partitions
-    from fleetmeter_warehouse.reports.ranges import parse_time
 
     ledger = open_ledger(settings)
     start = None if since is None else parse_time("since", since, ledger.snapshot().billing.zone, datetime.now(UTC))
     if settings.kafka.servers:
-        from fleetmeter_streams.kafka.losses import losses_ahead
-
         gaps = losses_ahead(ledger, settings.kafka)
     else:
         gaps = list(gaps_ahead(ledger, spool_partitions(settings.spool_dir)))

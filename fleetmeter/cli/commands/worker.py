@@ -1,11 +1,8 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from fleetmeter.cli.options import with_settings
-
-if TYPE_CHECKING:
-    from fleetmeter_core.settings import Settings
+lazy from fleetmeter.runtime.worker import work_embedded, work_on_kafka
+lazy from fleetmeter_core.settings import Settings
 
 
 @click.command("worker")
@@ -16,7 +13,7 @@ if TYPE_CHECKING:
     help="Note in `rejects` that Kafka lost records before they were read, drain what is left, then exit.",
 )
 @with_settings
-def command(settings: "Settings", drain: bool, accept_loss: bool) -> None:
+def command(settings: Settings, drain: bool, accept_loss: bool) -> None:
     """Check, deduplicate and price events, and store them in the ledger.
 
     It reads Kafka if there is one, and otherwise the spool in the data folder. Workers on one Kafka and one ledger
@@ -25,7 +22,6 @@ def command(settings: "Settings", drain: bool, accept_loss: bool) -> None:
     \b
     fleetmeter worker --kafka kafka.internal:9092
     """
-    from fleetmeter.runtime.worker import work_embedded, work_on_kafka
 
     if settings.kafka.servers:
         work_on_kafka(settings, drain=drain or accept_loss, accept_loss=accept_loss)

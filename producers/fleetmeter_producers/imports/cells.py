@@ -105,7 +105,7 @@ class Conventions:
             return None
         try:
             time = self._written_time(text)
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             if self.time_format:
                 raise ValueError(f"is not a time like {self.time_format}") from None
             example = "'days since 1899-12-30' in a spreadsheet" if _is_number(text) else "'%d/%m/%y %H:%M'"
@@ -115,7 +115,7 @@ class Conventions:
     def lacks_zone(self, cell: str) -> bool:
         try:
             return self._written_time(_plain(cell)).tzinfo is None
-        except (ValueError, OverflowError, Ambiguous):
+        except ValueError, OverflowError, Ambiguous:
             return False
 
     def _number(self, cell: str, unless_shown: dict[str, str | None]) -> Decimal | None:

@@ -121,7 +121,7 @@ def _read(source: Source, header: _Header, places: Sequence[int]) -> Iterator[Ce
             ) from None
 
 
-def _check_last_row(source: Source, numbering: "_Numbering") -> None:
+def _check_last_row(source: Source, numbering: _Numbering) -> None:
     """Arrow takes a quote that is never closed to hold the rest of the file."""
     if numbering.line > numbering.row_line:
         last_row = islice(source.text_lines(), numbering.row_line - 1, None)

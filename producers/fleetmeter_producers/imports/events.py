@@ -30,7 +30,7 @@ def holds_events(source: Source) -> bool:
 def _is_event(line: str) -> bool:
     try:
         heading = msgspec.json.decode(line, type=_Heading)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     return heading.type in CONTROL_TYPES or (heading.type in MEASURED_TYPES and bool(heading.id))
 

@@ -64,5 +64,5 @@ def _cells(source: Source, name: str, values: pa.Array) -> pa.Array:
         return pa.array([None if cell is None else json.dumps(cell, default=str) for cell in cells], pa.string())
     try:
         return values.cast(pa.string())
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+    except pa.ArrowInvalid, pa.ArrowNotImplementedError:
         raise source.refusal(f"column {name!r} holds {values.type}, which no field can take.") from None

@@ -1,11 +1,8 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
-def read_ahead(items: Iterator[Item]) -> Iterator[Item]:
+def read_ahead[Item](items: Iterator[Item]) -> Iterator[Item]:
     """Make each item in another thread while the caller works on the one before."""
     # The first may take long, and Ctrl-C only stops the main thread.
     item = next(items, None)

@@ -36,7 +36,7 @@ _UNCOUNTED_CALLS_MAX = 64
 
 
 class Metrics:
-    def __init__(self, gauges: "Gauges") -> None:
+    def __init__(self, gauges: Gauges) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         registry.register(gauges)

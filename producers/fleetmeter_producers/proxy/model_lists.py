@@ -1,7 +1,6 @@
 """What clients ask about the fleet's models, in the shapes that the three SDKs read. None of it is relayed."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -12,8 +11,6 @@ from fleetmeter_producers.proxy.admission import FleetModel
 from fleetmeter_producers.proxy.discovery import Json
 from fleetmeter_producers.proxy.failures import Unreachable
 from fleetmeter_producers.proxy.upstreams import Server, Upstreams
-
-Found = TypeVar("Found")
 
 _ONE_MODEL = "/v1/models/"
 # Not `system`, `messages` or `modelfile`, which hold the operator's own prompts and the paths of the server's files.
@@ -88,7 +85,7 @@ def _version(servers: Sequence[Server]) -> Json:
     raise Refusal(404, "unknown_path", "No server of this node is an Ollama.")
 
 
-def _named(name: str, by_name: dict[str, Found]) -> Found:
+def _named[Found](name: str, by_name: dict[str, Found]) -> Found:
     if found := by_name.get(name) or by_name.get(f"{name}:latest"):
         return found
     raise Refusal(404, "model_not_found", f"No node serves the model {name[:NAME_LENGTH_MAX]!r}.")

@@ -38,7 +38,7 @@ class Watch:
         self.relays: set[Relay] = set()
         self._ticking = False
 
-    def add(self, relay: "Relay") -> None:
+    def add(self, relay: Relay) -> None:
         self.relays.add(relay)
         if not self._ticking:
             self._tick()

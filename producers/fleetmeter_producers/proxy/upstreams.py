@@ -57,7 +57,7 @@ class _Setup(NamedTuple):
 
 class Server:
     def __init__(
-        self, upstream: Upstream, settings: Settings, on_change: Callable[[], None], before: "Server | None" = None
+        self, upstream: Upstream, settings: Settings, on_change: Callable[[], None], before: Server | None = None
     ) -> None:
         """`before` is the same server under the last settings. What is known of it carries over."""
         beside = (
@@ -220,7 +220,7 @@ class Server:
             log.warning("The upstream at %s answers %d. Check its `api_key_env`.", self.upstream.url, status)
         try:
             return msgspec.json.decode(body) if status == 200 else None
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return None
 
     def _runs(self, deployment: Deployment) -> bool:

@@ -63,5 +63,5 @@ def _ask(function: Callable[..., Any], *arguments: object) -> Any:
     """None for a figure that this card or this driver does not give. Some drivers' names for a card are not text."""
     try:
         return function(*arguments)
-    except (pynvml.NVMLError, UnicodeDecodeError):
+    except pynvml.NVMLError, UnicodeDecodeError:
         return None

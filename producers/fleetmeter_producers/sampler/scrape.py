@@ -34,7 +34,7 @@ def scrape(url: str, names: Iterable[str], *, key: str | None = None, ca_file: s
             connection.request("GET", path, headers={"authorization": f"Bearer {key}"} if key else {})
             answer = connection.getresponse()
             return parse(answer.read(BODY_BYTES_MAX), names) if answer.status == 200 else []
-    except (http.client.HTTPException, ValueError):
+    except http.client.HTTPException, ValueError:
         # Such an error may quote the key, so it goes no further.
         return []
 

@@ -98,6 +98,6 @@ def is_this_machine(host: str) -> bool:
         family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as unused:
             unused.bind(address)
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         return False
     return True

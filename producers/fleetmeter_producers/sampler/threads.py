@@ -49,7 +49,7 @@ def _supervise(current_settings: Callable[[], Settings], stop: threading.Event) 
         _stop(list(pollers.values()))
 
 
-def _stop(pollers: list["_Poller"]) -> None:
+def _stop(pollers: list[_Poller]) -> None:
     deadline = time.monotonic() + STOP_WAIT_MAX_S
     for poller in pollers:
         poller.stop.set()

@@ -26,7 +26,7 @@ _CLOUD_FAULT_SHARE = 0.004
 _RULE = AimdSettings()
 
 # A process yields the time at which it wants to go on, in seconds since 1970.
-Process = Generator[float, None, None]
+Process = Generator[float]
 
 
 @dataclass

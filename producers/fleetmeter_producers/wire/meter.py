@@ -90,6 +90,6 @@ class Meter:
     def _read(self, document: bytes) -> bool:
         try:
             return self._parser.read(document)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             # It is still the client's to judge, and a count that is missed is estimated.
             return False

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -14,8 +14,6 @@ TOKEN_CHARACTERS_MAX = 16
 
 _DURATION_MAX_MS = DURATION_MAX.total_seconds() * 1000
 _NUMBERS = (int, float)
-
-Shape = TypeVar("Shape")
 
 
 class ServerTimings(msgspec.Struct, gc=False):
@@ -70,7 +68,7 @@ class Parser:
         raise NotImplementedError
 
 
-def decoder(shape: type[Shape]) -> Callable[[bytes], Shape]:
+def decoder[Shape](shape: type[Shape]) -> Callable[[bytes], Shape]:
     """Decode only the fields of `shape`, which costs a token's event about a microsecond."""
     strict = msgspec.json.Decoder(shape).decode
 

@@ -162,7 +162,7 @@ def _user(fields: dict[str, msgspec.Raw]) -> str | None:
         if name in fields and len(fields[name]) <= CONTROL_BYTES_MAX:
             try:
                 found = decode(fields[name])
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 continue
             found = found.user_id if isinstance(found, _Metadata) else found
             if found is not None and (user := str(found).strip()):

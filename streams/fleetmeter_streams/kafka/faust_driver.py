@@ -218,7 +218,7 @@ class _Consumer(driver.Consumer):
                     await self.sleep(RETRY_INTERVAL_S)
                     return {}
             return await super()._getmany(active_partitions, timeout)
-        except (errors.OffsetOutOfRangeError, errors.NoOffsetForPartitionError, errors.IllegalStateError):
+        except errors.OffsetOutOfRangeError, errors.NoOffsetForPartitionError, errors.IllegalStateError:
             # The rewind tells a loss from a stale position or a rebalance.
             intake.rewind_wanted = True
             return {}

@@ -90,7 +90,7 @@ class _Claim:
         read = await asyncio.to_thread(self._partition.read, start, READ_BYTES_MAX) if self.bytes_waiting else None
         if read is None:
             return False
-        await publish(topic, map(Record, read.keys, read.records))
+        await publish(topic, map(Record, read.keys, read.records, strict=False))
         self._position = read.end
         # A crash here sends these records again, and the stream counts them once.
         try:

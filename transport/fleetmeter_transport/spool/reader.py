@@ -158,7 +158,7 @@ class SpoolPartition:
                     return taken
                 try:
                     header = _decode_header(line)
-                except (msgspec.DecodeError, UnicodeDecodeError):
+                except msgspec.DecodeError, UnicodeDecodeError:
                     # A header that follows a torn line starts the next record.
                     size = line.find(HEADER_START, 1)
                     if size > 0:

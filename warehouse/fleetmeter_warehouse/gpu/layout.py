@@ -51,7 +51,7 @@ class Layout(NamedTuple):
             tuple(_times(closing.since, closing.until) for closing in closings if closing.gpu_rule == "equal"),
         )
 
-    def within(self, from_us: int, to_us: int) -> "Layout":
+    def within(self, from_us: int, to_us: int) -> Layout:
         """Only what bears on that stretch, and in a form that changes only if that does."""
 
         def clipped(start_us: int, end_us: int) -> tuple[int, int]:

@@ -53,11 +53,11 @@ class Stretch:
         sources = _RULE_VERSION, gpu_split.SCHEMA.names, self.from_us, self.to_us, self.layout
         return hashlib.sha256(repr((sources, sorted(file.name for file in self.files))).encode()).hexdigest()[:24]
 
-    def part(self, from_us: int, to_us: int) -> "Stretch":
+    def part(self, from_us: int, to_us: int) -> Stretch:
         files = running_in(self.store, self.files, from_us, to_us)
         return Stretch(self.store, from_us, to_us, files, self.layout.within(from_us, to_us))
 
-    def hours(self) -> list["Stretch"]:
+    def hours(self) -> list[Stretch]:
         parts = (self.part(at_us, at_us + HOUR_US) for at_us in range(self.from_us, self.to_us, HOUR_US))
         return [hour for hour in parts if hour.files]
 

@@ -21,7 +21,7 @@ def first_billing(settings: Settings) -> Billing:
     path, stated = format_1_file(settings.data_dir), settings.billing.stated
     try:
         stated = msgspec.json.decode(path.read_bytes(), type=BillingSettings).stated
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         pass
     except ValueError as error:
         raise FleetmeterError(f"Cannot read {path}: {error}. Give [billing] in the settings, and delete it.") from None

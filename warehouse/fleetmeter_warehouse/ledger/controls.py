@@ -14,7 +14,7 @@ from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.control import UNORDERED, ControlEvent
 from fleetmeter_core.events.fields import type_name
 from fleetmeter_core.events.prices import Price
-from fleetmeter_core.history import Control, Subject, replaced_by
+from fleetmeter_core.history import Subject, replaced_by
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_warehouse.kinds import control
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore
@@ -28,7 +28,7 @@ class Controls:
         self._store = store
         self._by_type: dict[type, list[Any]] = {}
 
-    def of_type(self, control_type: type[Control]) -> list[Control]:
+    def of_type[Control: ControlEvent](self, control_type: type[Control]) -> list[Control]:
         """In order. A type is decoded only when it is asked for, since closings are large and seldom needed."""
         if control_type not in self._by_type:
             name, decode = type_name(control_type), msgspec.json.Decoder(control_type).decode

@@ -6,8 +6,8 @@ from functools import cached_property
 import pyarrow as pa
 from deltalake import DeltaTable
 
+from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.finance import Billing
-from fleetmeter_core.history import Control
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_warehouse.kinds import summary_kinds
@@ -26,9 +26,7 @@ class Snapshot:
     commit by half an hour.
     """
 
-    def __init__(
-        self, delta: DeltaTable, store: FileStore, first_billing: Billing, previous: "Snapshot | None"
-    ) -> None:
+    def __init__(self, delta: DeltaTable, store: FileStore, first_billing: Billing, previous: Snapshot | None) -> None:
         self.delta = delta
         self.store = store
         self._first_billing = first_billing
@@ -82,7 +80,7 @@ class Snapshot:
     def holds(self, file: DataFile) -> bool:
         return (file.kind, file.name) in self._files_by_name
 
-    def controls(self, control_type: type[Control]) -> list[Control]:
+    def controls[Control: ControlEvent](self, control_type: type[Control]) -> list[Control]:
         """The events of one type, oldest `set_at` first. It is the same list until the control files change."""
         return self.all_controls.of_type(control_type)
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from fleetmeter_warehouse.schema import TAGS
 
-Rows: TypeAlias = pa.Table | pa.RecordBatchReader
+type Rows = pa.Table | pa.RecordBatchReader
 
 # Python's other threads get no turn while one batch is converted.
 ROWS_PER_BATCH = 1_000

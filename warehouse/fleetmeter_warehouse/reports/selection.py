@@ -25,7 +25,7 @@ class Filters:
     values: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
     @classmethod
-    def of(cls, given: Mapping[str, Sequence[str] | None]) -> "Filters":
+    def of(cls, given: Mapping[str, Sequence[str] | None]) -> Filters:
         """`given` has dimensions' names, and may have `tag` with values such as `project=atlas`."""
         passing: dict[str, list[str]] = {}
         for name, values in given.items():

@@ -2,7 +2,7 @@
 
 import asyncio
 import importlib
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -11,7 +11,6 @@ from fleetmeter_transport.tls import client_context
 if TYPE_CHECKING:
     import aiohttp
 
-Reply = TypeVar("Reply")
 
 # Shorter than any server's, so that a request never goes out on a connection that is being closed.
 KEEP_ALIVE_S = 4
@@ -31,7 +30,9 @@ class JsonClient:
         self._tls = client_context(ca_file) if ca_file else None
         self._session: aiohttp.ClientSession | None = None
 
-    async def post(self, url: str, token: str, message: object, reply: type[Reply], *, timeout_s: float) -> Reply:
+    async def post[Reply](
+        self, url: str, token: str, message: object, reply: type[Reply], *, timeout_s: float
+    ) -> Reply:
         session = self._session or await self._open()
         from aiohttp import ClientError
 
@@ -58,7 +59,7 @@ class JsonClient:
         if self._session is not None:
             await self._session.close()
 
-    async def _open(self) -> "aiohttp.ClientSession":
+    async def _open(self) -> aiohttp.ClientSession:
         # The import takes a fifth of a second. A proxy on its own never pays it, and no call in flight waits for it.
         await asyncio.to_thread(importlib.import_module, "aiohttp")
         import aiohttp

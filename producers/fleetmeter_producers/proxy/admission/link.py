@@ -3,15 +3,12 @@
 import asyncio
 import logging
 import os
-from typing import TypeVar
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission.client import JsonClient, NoAnswer
 from fleetmeter_transport.coordinator_files import Access, access_file, policy_file
-
-Reply = TypeVar("Reply")
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +40,7 @@ class CoordinatorLink:
         except FleetmeterError as error:
             raise NoAnswer(str(error)) from error
 
-    async def post(self, path: str, message: object, reply: type[Reply], *, timeout_s: float) -> Reply:
+    async def post[Reply](self, path: str, message: object, reply: type[Reply], *, timeout_s: float) -> Reply:
         if (access := self.find()) is None:
             raise NoAnswer("none is running; start `fleetmeter api`, or set [edge] url")
         return await self._client.post(access.url + path, access.token, message, reply, timeout_s=timeout_s)

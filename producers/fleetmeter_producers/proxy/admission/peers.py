@@ -143,7 +143,7 @@ class Peers:
         arrived: float,
         wait_s: float,
         running_below: int | None = None,
-    ) -> "asyncio.Task[LeasedSlot | None]":
+    ) -> asyncio.Task[LeasedSlot | None]:
         """Ask a peer for a slot. Pass the task to `give_back` unless its slot is used."""
         request = LeaseRequest(
             id=secrets.token_hex(16),
@@ -162,7 +162,7 @@ class Peers:
         task.add_done_callback(lambda _: self._asked.subtract([route.peer.id]))
         return task
 
-    def give_back(self, task: "asyncio.Task[LeasedSlot | None]") -> None:
+    def give_back(self, task: asyncio.Task[LeasedSlot | None]) -> None:
         if not task.cancel() and not task.cancelled() and (leased := task.result()):
             self.release(leased.peer, leased.id)
 

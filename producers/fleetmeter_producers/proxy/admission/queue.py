@@ -24,7 +24,7 @@ class Gate:
     """The way to one deployment. A call takes `units` of the node's pool, and one of each other limit."""
 
     deployment: Deployment
-    queue: "FairQueue"
+    queue: FairQueue
     pool: Limit
     units: int
     # The first is the server's own.

@@ -110,7 +110,7 @@ class Search:
             for task in asking.values():
                 self.peers.give_back(task)
 
-    def _ask_more(self, choices: Choices, waiter: Waiter, asking: "dict[str, asyncio.Task[LeasedSlot | None]]") -> None:
+    def _ask_more(self, choices: Choices, waiter: Waiter, asking: dict[str, asyncio.Task[LeasedSlot | None]]) -> None:
         if [gate.deployment for gate in waiter.gates] != list(choices.own):
             waiter.line_up()
             self.pools.dispatch()
@@ -123,9 +123,7 @@ class Search:
         if not asking and not choices.own:
             raise NoServer(self.model)
 
-    def _ask(
-        self, route: Route, *, wait_s: float, running_below: int | None = None
-    ) -> "asyncio.Task[LeasedSlot | None]":
+    def _ask(self, route: Route, *, wait_s: float, running_below: int | None = None) -> asyncio.Task[LeasedSlot | None]:
         return self.peers.request_lease(
             route, self.caller, self.reservation, arrived=self.arrived, wait_s=wait_s, running_below=running_below
         )
@@ -135,7 +133,7 @@ class Search:
         return Refusal(503, "queue_timeout", message, outcome="queue_timeout", retry_after_s=1)
 
 
-def _take_answer(asking: "dict[str, asyncio.Task[LeasedSlot | None]]") -> LeasedSlot | None:
+def _take_answer(asking: dict[str, asyncio.Task[LeasedSlot | None]]) -> LeasedSlot | None:
     for peer_id in [peer_id for peer_id, task in asking.items() if task.done()]:
         if leased := asking.pop(peer_id).result():
             return leased

@@ -39,7 +39,7 @@ _decode = msgspec.json.Decoder(_Limits).decode
 def token_bound_of(body: bytes, *, generates: bool) -> TokenBound:
     try:
         asked = _decode(body)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return TokenBound(input_tokens=None, output_tokens=None)
     # Completions take a list of prompts, or one prompt as a list of token numbers.
     is_batch = isinstance(asked.prompt, list) and not all(isinstance(part, int) for part in asked.prompt)

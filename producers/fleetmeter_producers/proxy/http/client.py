@@ -31,7 +31,7 @@ class Receiver(Protocol):
 class ServerConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, idle: dict["ServerConnection", float]) -> None:
+    def __init__(self, idle: dict[ServerConnection, float]) -> None:
         self.reused = False
         self._idle = idle
         self._parser = httptools.HttpResponseParser(self)
@@ -115,7 +115,7 @@ class ServerConnection(asyncio.Protocol):
     def _parse(self, data: bytes) -> None:
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except httptools.HttpParserError, httptools.HttpParserUpgrade:
             self._keep_alive = False
             if not self._ended:
                 raise ConnectionError("its answer is not HTTP") from None

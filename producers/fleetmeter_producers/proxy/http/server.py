@@ -45,7 +45,7 @@ class Request:
         "tenant",
     )
 
-    def __init__(self, connection: "ClientConnection") -> None:
+    def __init__(self, connection: ClientConnection) -> None:
         self.connection = connection
         self.method = self.target = self.body = self._head = b""
         self.headers: Headers = {}
@@ -108,7 +108,7 @@ class ClientConnection(asyncio.BufferedProtocol):
     _body: bytes | bytearray
     _bytes_since_body: int
 
-    def __init__(self, server: "HttpServer") -> None:
+    def __init__(self, server: HttpServer) -> None:
         self.task: asyncio.Task[None] | None = None
         self.active_at = monotonic()
         self.takes_chunks = True

@@ -103,7 +103,7 @@ class _Term:
 
     sql: str
 
-    def _with(self, form: str, other: "_Term | int") -> "_Term":
+    def _with(self, form: str, other: _Term | int) -> _Term:
         return _Term(form.format(self.sql, other.sql if isinstance(other, _Term) else other))
 
     __add__ = partialmethod(_with, "({} + {})")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,8 +20,6 @@ from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.rollups import HOUR_US
-
-Key = TypeVar("Key")
 
 PEAK_CALLS_MAX = 3000
 # A level with less of a node's calls is a rare moment, and no count of slots to plan on.
@@ -156,7 +154,7 @@ def _by_work(measured: Profile, server: FittedServer) -> Profile:
     )
 
 
-def _heaviest(weights: Iterable[tuple[Key, float]]) -> Key | None:
+def _heaviest[Key](weights: Iterable[tuple[Key, float]]) -> Key | None:
     totals: defaultdict[Key, float] = defaultdict(float)
     for key, weight in weights:
         totals[key] += weight

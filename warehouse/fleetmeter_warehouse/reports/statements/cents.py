@@ -3,11 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import TypeVar
 
 from fleetmeter_core.events.finance import Payer
-
-Key = TypeVar("Key")
 
 CENT_PICOS = 10**10
 
@@ -21,7 +18,7 @@ def scaled(whole: int, places: int) -> Decimal:
     return Decimal(f"{whole}E-{places}")
 
 
-def apportion(total: int, exact: Mapping[Key, int], unit: int) -> dict[Key, int]:
+def apportion[Key](total: int, exact: Mapping[Key, int], unit: int) -> dict[Key, int]:
     """Each of `exact` in whole `unit`s, adding up to `total`. The largest remainders round up, the first in a tie."""
     if not exact:
         return {}
@@ -40,5 +37,5 @@ def apportion_cents(total: int, picos: Mapping[Payer, int]) -> dict[Payer, int]:
     return {payer: cents for lines in rounded for payer, cents in lines.items()}
 
 
-def in_proportion(total: int, weights: Mapping[Key, int]) -> dict[Key, int]:
+def in_proportion[Key](total: int, weights: Mapping[Key, int]) -> dict[Key, int]:
     return apportion(total, {key: total * weight for key, weight in weights.items()}, sum(weights.values()))

@@ -37,7 +37,7 @@ class Metered(NamedTuple):
     amount: Decimal
 
     @classmethod
-    def of(cls, rate: Rate, quantity: int) -> "Metered":
+    def of(cls, rate: Rate, quantity: int) -> Metered:
         counted = scaled(quantity, 6 if rate.meter == "seconds" else 0)
         return cls(counted, scaled(quantity, 6), scaled(rate.picos, 12), scaled(quantity * rate.picos, 18))
 
