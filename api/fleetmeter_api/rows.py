@@ -13,7 +13,7 @@ from fleetmeter_warehouse.catalog import views
 from fleetmeter_warehouse.kinds import call
 from fleetmeter_warehouse.reports.speed import PERCENTS
 from fleetmeter_warehouse.rollups import FIGURES
-from fleetmeter_warehouse.schema import MONEY, TAGS, TIME
+from fleetmeter_warehouse.schema import COUNTS, MONEY, TAGS, TIME
 
 _TYPES: dict[pa.DataType, Any] = {
     pa.string(): str,
@@ -23,6 +23,7 @@ _TYPES: dict[pa.DataType, Any] = {
     TIME: datetime,
     MONEY: Money,
     TAGS: dict[str, str],
+    COUNTS: dict[str, int],
 }
 _TYPICAL = {"queued_ms": 3.1, "first_token_ms": 212.0, "prompt_tps": 1830.0, "decode_tps": 41.7}
 

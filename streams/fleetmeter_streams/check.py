@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_core.events.control import AMOUNT_MAX
 from fleetmeter_core.events.fields import CLOCK_LEAD_MAX, DURATION_MAX, EARLIEST_TIME, WRONG_CLOCK_LEAD_MAX
 from fleetmeter_core.events.kind import Counts, EventKind
 from fleetmeter_core.events.traffic import CALL, LOCAL_PROVIDER
@@ -14,6 +15,7 @@ from fleetmeter_core.times import MICROSECOND, to_microseconds
 from fleetmeter_streams.decode import Batch
 from fleetmeter_streams.rejects import Unusable, known_fields, unusable_rows
 from fleetmeter_warehouse.columns import Flags, flags, integers
+from fleetmeter_warehouse.schema import MONEY
 
 
 def check(batch: Batch, now: datetime, *, from_log: bool = False) -> None:
@@ -21,7 +23,11 @@ def check(batch: Batch, now: datetime, *, from_log: bool = False) -> None:
     for kind, events in batch.events.items():
         if len(events):
             lead_max = kind.logged_lead_max if from_log else CLOCK_LEAD_MAX
-            faults = [*_time_faults(kind, events, now, lead_max), *kind.checks(_counts_of(events))]
+            faults = [
+                *_time_faults(kind, events, now, lead_max),
+                *kind.checks(_counts_of(events)),
+                *_amount_faults(events),
+            ]
             sound = _without(batch, kind, events, faults)
             batch.events[kind] = _COMPLETIONS[kind](sound) if kind in _COMPLETIONS else sound
     latest = now + WRONG_CLOCK_LEAD_MAX
@@ -54,6 +60,12 @@ def _time_faults(kind: EventKind, events: pa.Table, now: datetime, lead_max: tim
             f"{kind.start} is over {DURATION_MAX.days} days before {kind.time}",
             length_us > DURATION_MAX // MICROSECOND,
         )
+
+
+def _amount_faults(events: pa.Table) -> Iterator[tuple[str, Flags]]:
+    for name, amounts in zip(events.column_names, events.columns, strict=True):
+        if amounts.type == MONEY and amounts.null_count < len(amounts):
+            yield f"{name} must be 0 or more and below {AMOUNT_MAX:,}", flags(pc.less(amounts, 0))
 
 
 def _without(batch: Batch, kind: EventKind, events: pa.Table, faults: Iterable[tuple[str, Flags]]) -> pa.Table:

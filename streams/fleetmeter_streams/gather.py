@@ -6,6 +6,7 @@ costs more than filling it, so each column gathers plain bytes and becomes an ar
 
 import struct
 from collections.abc import Sequence
+from decimal import Decimal
 from functools import reduce
 from operator import iadd
 from typing import Any, Protocol
@@ -14,9 +15,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from fleetmeter_core.events.control import AMOUNT_MAX, MONEY_PLACES
 from fleetmeter_core.events.fields import Event
 from fleetmeter_core.times import EPOCH
-from fleetmeter_warehouse.schema import TAGS, TIME
+from fleetmeter_warehouse.schema import COUNTS, MONEY, TAGS, TIME
 
 # No event may hold either: its numbers are not negative, and its names are not empty.
 _NULL_NUMBER = -(2**63)
@@ -32,7 +34,7 @@ class Columns:
     def __init__(self, schema: pa.Schema, *, any_names: bool) -> None:
         self._schema = schema
         kinds: dict[pa.DataType, type[_Column]] = {TIME: _Times, pa.string(): _Anything if any_names else _Names}
-        kinds[TAGS] = _Tags
+        kinds |= {TAGS: _Maps, COUNTS: _Maps, MONEY: _Amounts}
         self._columns = {column.name: kinds.get(column.type, _Numbers)(column.type) for column in schema}
 
     def add(self, values: dict[str, list[Any]], *sides: Sequence[Event]) -> None:
@@ -82,13 +84,28 @@ class _Times(_Anything):
         return super().array().view(TIME)
 
 
-class _Tags:
-    """Calls share few sets of tags, so each set is converted once. Its entries are put in order of name."""
+class _Amounts(_Anything):
+    """Decoding cannot hold a decimal to a range. One that is no amount becomes -1, which the next stage rejects."""
+
+    def add(self, values: list[Any]) -> None:
+        if _all_null(values):
+            self._parts.append(pa.nulls(len(values), MONEY))
+        else:
+            super().add([None if amount is None else self._rounded(amount) for amount in values])
+
+    @staticmethod
+    def _rounded(amount: Decimal) -> Decimal:
+        return round(amount, MONEY_PLACES) if amount.is_finite() and 0 <= amount < AMOUNT_MAX else Decimal(-1)
+
+
+class _Maps:
+    """Calls share few sets of tags, so each map is converted once. Its entries are put in order of name."""
 
     def __init__(self, arrow_type: pa.DataType) -> None:
-        # Number 0 is no tags.
+        self._type = arrow_type
+        # Number 0 is the empty map.
         self._numbers_by_json: dict[bytes, int] = {b"null": 0, b"{}": 0}
-        self._sets: list[list[tuple[str, str]] | None] = [None]
+        self._sets: list[list[tuple[str, Any]] | None] = [None]
         self._numbers: list[int] = []
 
     def add(self, values: list[Any]) -> None:
@@ -104,8 +121,8 @@ class _Tags:
 
     def array(self) -> pa.Array:
         if len(self._sets) == 1:
-            return pa.nulls(len(self._numbers), TAGS)
-        return pa.array(self._sets, TAGS).take(np.array(self._numbers, np.int32))
+            return pa.nulls(len(self._numbers), self._type)
+        return pa.array(self._sets, self._type).take(np.array(self._numbers, np.int32))
 
 
 class _Numbers:

@@ -13,11 +13,12 @@ from fleetmeter_core.events.kind import EventKind
 TIME = pa.timestamp("us", "UTC")
 MONEY = pa.decimal128(38, MONEY_PLACES)
 TAGS = pa.map_(pa.string(), pa.string())
+COUNTS = pa.map_(pa.string(), pa.int64())
 
 _ARROW_TYPES: dict[type, pa.DataType] = {
     msgspec.inspect.BoolType: pa.bool_(),
     msgspec.inspect.DateTimeType: TIME,
-    msgspec.inspect.DictType: TAGS,
+    msgspec.inspect.DecimalType: MONEY,
     msgspec.inspect.FloatType: pa.float64(),
     msgspec.inspect.IntType: pa.int64(),
     msgspec.inspect.LiteralType: pa.string(),
@@ -59,8 +60,14 @@ def event_columns(event: type[Event]) -> list[pa.Field]:
         value = described.type
         if isinstance(value, msgspec.inspect.UnionType):
             value = value.types[0]
-        columns.append(column(field.name, _ARROW_TYPES[type(value)], described.extra_json_schema["description"]))
+        columns.append(column(field.name, _arrow_type(value), described.extra_json_schema["description"]))
     return columns
+
+
+def _arrow_type(value: msgspec.inspect.Type) -> pa.DataType:
+    if isinstance(value, msgspec.inspect.DictType):
+        return pa.map_(pa.string(), _arrow_type(value.value_type))
+    return _ARROW_TYPES[type(value)]
 
 
 def kind_of(events: EventKind, *derived: pa.Field, dictionary_columns: tuple[str, ...] | None = None) -> Kind:

@@ -9,5 +9,6 @@ KIND = kind_of(
         *DIMENSIONS,
         *("status", "locality", "credential", "operation", "attempt", "hardware", "quantization", "slots"),
         *("import_id", "source", "tags.key_value.key", "tags.key_value.value"),
+        *("served_model", "service_tier", "region", "advisor_model", "reported_currency", "quantities.key_value.key"),
     ),
 )

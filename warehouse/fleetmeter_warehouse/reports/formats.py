@@ -14,7 +14,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_warehouse.schema import TAGS
+from fleetmeter_warehouse.schema import COUNTS, TAGS
 
 type Rows = pa.Table | pa.RecordBatchReader
 
@@ -108,7 +108,7 @@ def _values(name: str, column: pa.Array, zone: ZoneInfo) -> list[Any]:
         return [times[index] for index in encoded.indices.to_pylist()]
     if pa.types.is_interval(column.type):
         return [span and _interval_text(*span) for span in column.to_pylist()]
-    if column.type == TAGS:
+    if column.type in (TAGS, COUNTS):
         return [None if entries is None else dict(entries) for entries in column.to_pylist()]
     if not pa.types.is_decimal(column.type):
         values = column.to_pylist()
