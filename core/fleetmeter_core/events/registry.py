@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events import admission, capacity, finance, imports, prices, samples, traffic
+from fleetmeter_core.events import admission, capacity, chargeback, finance, imports, limits, prices, samples, traffic
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.fields import Event, type_name
 from fleetmeter_core.events.kind import EventKind
@@ -21,6 +21,8 @@ CONTROL_TYPES: dict[str, type[ControlEvent]] = {
         *(admission.Budget, admission.DataRule, admission.Key, admission.KeyRevocation),
         *(finance.Billing, finance.NodeCost, finance.ServerGpus, finance.Closing),
         *(imports.Import, imports.Void),
+        *(chargeback.Adjustment, chargeback.Markup, chargeback.CostCenter),
+        limits.TenantLimits,
         prices.Price,
         capacity.Profile,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from fleetmeter_core.events.fields import (
@@ -19,6 +20,7 @@ from fleetmeter_core.events.fields import (
     doc,
 )
 from fleetmeter_core.events.kind import Counts, EventKind
+from fleetmeter_core.quantities import FurtherQuantities
 from fleetmeter_core.tags import Tags
 
 LOCAL_PROVIDER = "local"
@@ -71,6 +73,24 @@ class Call(Event, tag="call", kw_only=True, gc=False):
         None
     )
     adapter: Annotated[Name | None, doc("The LoRA adapter that ran on top of the model")] = None
+    served_model: Annotated[Name | None, doc("The model that a remote reply names, if `model` is a deployment")] = None
+    service_tier: Annotated[Name | None, doc("How the provider served it, such as priority, flex or batch")] = None
+    region: Annotated[Name | None, doc("Where the provider ran it, if the request chose that")] = None
+    quantities: Annotated[
+        FurtherQuantities | None, doc("What else is billed, by name. Read one as quantities['web_searches']")
+    ] = None
+    advisor_model: Annotated[Name | None, doc("The model whose tokens are the quantities named advisor_...")] = None
+    reported_cost: Annotated[Decimal | None, doc("What the provider says that the call cost")] = None
+    reported_currency: Annotated[Name | None, doc("The currency of reported_cost. Null means USD")] = None
+    summed_calls: Annotated[
+        Tokens | None, doc("Only on a row that sums up many calls: how many, or 0 where its source does not say")
+    ] = None
+    summed_since: Annotated[Time | None, doc("On such a row, when its span began. ended_at is the span's middle")] = (
+        None
+    )
+    prompt_tokens_min: Annotated[
+        Tokens | None, doc("On such a row, a length that each prompt reached. It picks the price's tier")
+    ] = None
 
 
 class Timing(Event, tag="timing", kw_only=True, gc=False):
@@ -103,6 +123,9 @@ class Throttle(Event, tag="throttle", kw_only=True, gc=False):
     ended_at: Annotated[Time, doc("When the answer came")]
     retry_after_ms: Annotated[Milliseconds | None, doc("How long the server asked its callers to wait")] = None
     out_of_money: Annotated[bool, doc("True for a 429 that no wait will mend, which cuts no cap")] = False
+    too_large: Annotated[bool | None, doc("True for a 429 that the request earned by its size, which cuts no cap")] = (
+        None
+    )
 
 
 def _token_checks(counts: Counts) -> Iterator[tuple[str, Any]]:
@@ -114,6 +137,10 @@ def _token_checks(counts: Counts) -> Iterator[tuple[str, Any]]:
     yield (
         "reasoning_tokens are more than output_tokens, which must include them",
         counts("reasoning_tokens") > counts("output_tokens", null=TOKENS_MAX),
+    )
+    yield (
+        "a row with summed_calls is no single call, so it cannot have a sent_at",
+        (counts("summed_calls", null=-1) >= 0) & (counts("sent_at") > 0),
     )
 
 
