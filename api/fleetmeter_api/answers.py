@@ -80,8 +80,10 @@ class Responder:
         fields = freshness(reader.snapshot) | dict(answer.extras)
         if self.format == "json":
             body = json_answer(to_json(answer.rows, period.zone), fields)
+        elif self.format == "csv":
+            body = to_csv(answer.rows, period.zone)
         else:
-            body = (to_csv if self.format == "csv" else to_arrow)(answer.rows, period.zone)
+            body = to_arrow(answer.rows, period.zone, fields)
         return Response(body, headers=REPORT_HEADERS | dict(_headers(fields)), media_type=MEDIA_TYPES[self.format])
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth, routes
 from fleetmeter_api.report_runner import ReportRunner
-from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.errors import Conflict, FleetmeterError, Forbidden, NotFound
 from fleetmeter_core.settings import Settings
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.reports.ranges import BadParameter
@@ -20,6 +20,7 @@ from fleetmeter_warehouse.reports.reader import TooLarge
 
 # It checks nothing, which is the guard's job, but tells OpenAPI how a key travels.
 _KEY = HTTPBearer(scheme_name="key", description="From `fleetmeter key create`, once any key exists", auto_error=False)
+_STATUSES = {BadParameter: 422, TooLarge: 422, Forbidden: 403, NotFound: 404, Conflict: 409}
 
 
 class Problem(BaseModel):
@@ -52,4 +53,5 @@ async def _name_bad_parameters(request: Request, error: RequestValidationError) 
 
 async def _name_the_cause(request: Request, error: FleetmeterError) -> JSONResponse:
     """Anything but the request itself, such as a full disk or S3 being down, is the server's trouble."""
-    return JSONResponse({"detail": str(error)}, 422 if isinstance(error, BadParameter | TooLarge) else 503)
+    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 503)
+    return JSONResponse({"detail": str(error)}, status)

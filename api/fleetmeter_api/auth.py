@@ -39,6 +39,20 @@ async def _sender(request: Request) -> Holder:
     return await _viewer(request)
 
 
+class Allow:
+    """A dependency that lets these roles use a route too."""
+
+    def __init__(self, *roles: Role) -> None:
+        self.roles = roles
+
+    async def __call__(self) -> None:
+        pass
+
+
+def actor_of(holder: Holder) -> str:
+    return holder.key_id or "api"
+
+
 # Tenants' keys may use a route that takes a Viewer. It must show only `viewer.tenant`, unless that is None.
 Viewer = Annotated[Holder, Depends(_viewer)]
 # Nodes' keys may use a route that takes a Sender. It must call `check_may_send`.
@@ -58,6 +72,7 @@ async def guard(request: Request) -> None:
         challenge = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else None
         raise HTTPException(refusal.status, refusal.message, challenge) from None
     roles: set[Role] = {"admin", "read-only"} if request.method in ("GET", "HEAD") else {"admin"}
+    roles.update(role for call in declared if isinstance(call, Allow) for role in call.roles)
     if holder.role not in roles.union(*(_ROLES_LET_IN.get(call, ()) for call in declared)):
         raise HTTPException(403, f"A {holder.role} key may not use this route.")
     request.state.holder = holder

@@ -9,11 +9,10 @@ from typing import Any
 import click
 
 from fleetmeter.cli import commands
-from fleetmeter.cli.options import common_options
+from fleetmeter.cli.options import SERVICES, common_options
 from fleetmeter.cli.output import harmless_lines
 from fleetmeter_core.errors import FleetmeterError
 
-_SERVICES = ("api", "demo", "proxy", "up", "worker")
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
@@ -60,6 +59,6 @@ def main() -> None:
     """
     # NumPy would start a thread for each core, which spins for a tenth of a second and is never given any work.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if click.get_current_context().invoked_subcommand not in _SERVICES:
+    if click.get_current_context().invoked_subcommand not in SERVICES:
         # Most of a short command is imports, whose objects all stay. A service wants its collections short instead.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -23,6 +23,14 @@ reason_option = click.option(
 )
 
 
+def given_reason() -> str | None:
+    return click.get_current_context().meta.get(_META_KEY)
+
+
+def is_dry_run() -> bool:
+    return bool(click.get_current_context().params.get("dry_run"))
+
+
 def open_writer(
     settings: Settings, *, create: bool = True, dry_run: bool = False, any_billing: bool = False
 ) -> LedgerWriter:
@@ -30,8 +38,7 @@ def open_writer(
 
     if not create:
         open_ledger(settings)
-    reason = click.get_current_context().meta.get(_META_KEY)
-    return LedgerWriter(settings, _actor(), reason, dry_run=dry_run, any_billing=any_billing)
+    return LedgerWriter(settings, _actor(), given_reason(), dry_run=dry_run, any_billing=any_billing)
 
 
 def _actor() -> str:

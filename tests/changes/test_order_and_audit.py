@@ -141,8 +141,8 @@ def test_a_command_with_no_effect_says_so(cli, command):
 @pytest.mark.parametrize(
     "change",
     [
-        {"type": "key", "role": "admin", "digest": "0" * 64, "expires_at": "2026-01-01T00:00:00Z"},
-        price(tiers=[{"above_input_tokens": 5, "expires_at": 1}]),
+        {"type": "key", "role": "admin", "digest": "0" * 64, "ends_at": "2026-01-01T00:00:00Z"},
+        price(tiers=[{"above_input_tokens": 5, "ends_at": 1}]),
     ],
 )
 def test_an_unknown_field_in_a_change_is_refused(cli, change):
@@ -150,10 +150,10 @@ def test_an_unknown_field_in_a_change_is_refused(cli, change):
     with client_of(books) as api:
         answer = api.post("/v1/events", content=ndjson(call(), change))
     assert answer.status_code == 422
-    assert answer.json()["detail"].startswith("line 2: ") and "unknown field `expires_at`" in answer.json()["detail"]
+    assert answer.json()["detail"].startswith("line 2: ") and "unknown field `ends_at`" in answer.json()["detail"]
     assert not spool_partitions(books.settings.spool_dir)
     [reject] = books.store(change).rejects
-    assert "unknown field `expires_at`" in reject.reason
+    assert "unknown field `ends_at`" in reject.reason
 
 
 def test_a_change_over_http_has_its_keys_id_as_its_actor_and_counts_once_if_the_spool_repeats_it(cli):

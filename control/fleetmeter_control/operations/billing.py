@@ -1,10 +1,44 @@
 """The currency and the zone that the books are kept in."""
 
+from typing import Annotated
+
+import msgspec
+
+from fleetmeter_control.operation import FINANCE, operation
 from fleetmeter_control.operations.store import LedgerWriter, checked
+from fleetmeter_core.events.fields import Name, doc
 from fleetmeter_core.events.finance import Billing
+from fleetmeter_warehouse.reports.reader import Reader
 
 
-def set_billing(writer: LedgerWriter, **fields: str | None) -> bool:
-    """What is left out stays as it is. No amount is converted. Returns whether anything changed."""
-    stated = {name: value for name, value in fields.items() if value is not None}
-    return writer.store_if_different(checked(Billing, **writer.snapshot.billing.decision | stated))
+class BillingSet(msgspec.Struct):
+    billing: Billing
+    changed: bool
+    currency_before: str
+    stale_settings: Annotated[list[str], doc("Those under [billing] that now disagree, and so stop every change")]
+
+
+@operation("GET /v1/billing", roles=("tenant", "tenant-admin", *FINANCE))
+def get_billing(reader: Reader) -> Billing:
+    """The books' currency, zone and issuer."""
+    return Billing(**reader.snapshot.billing.decision, id="billing")
+
+
+@operation("PATCH /v1/billing", roles=FINANCE, any_billing=True)
+def set_billing(
+    writer: LedgerWriter,
+    *,
+    currency: Annotated[Name, doc("Such as EUR")] | None = None,
+    timezone: Annotated[Name, doc("Where days and months begin, such as Europe/Berlin")] | None = None,
+    issuer: Name | None = None,
+) -> BillingSet:
+    """Change the currency, the zone or the issuer.
+
+    What is left out stays as it is. No amount is converted, and months that are closed keep theirs.
+    """
+    before = writer.snapshot.billing
+    given = {"currency": currency, "timezone": timezone, "issuer": issuer}
+    billing = checked(Billing, **before.decision | {name: value for name, value in given.items() if value is not None})
+    changed = writer.store_if_different(billing)
+    stale = [name for name, value in writer.settings.billing.stated.items() if value != getattr(billing, name)]
+    return BillingSet(writer.snapshot.billing, changed, before.currency, stale)

@@ -1,7 +1,6 @@
 """How operations write: straight to the ledger, through the same step as any event, with or without a worker."""
 
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,8 +9,9 @@ lazy import asyncio
 
 import msgspec
 
+from fleetmeter_control.operation import converted
 from fleetmeter_control.operations.publish_policy import put_in_force
-from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.errors import Conflict, FleetmeterError
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.fields import encode_lines
 from fleetmeter_core.events.finance import NodeCost, ServerGpus
@@ -21,11 +21,8 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.step import Reject, Result, Sender, Step
 from fleetmeter_warehouse.ledger import Snapshot
-from fleetmeter_warehouse.reports.ranges import BadParameter
 lazy from fleetmeter_transport.kafka import Topic, check_reachable
 lazy from fleetmeter_transport.shipper import publish
-
-_FIELD_IN_ERROR = re.compile(r"(.*) - at `\$\.(\w+)[^`]*`")
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +49,7 @@ class LedgerWriter:
         self._step = Step(settings, dry_run=dry_run, any_billing=any_billing)
         self.ledger = self._step.ledger
         self._sources_at_first = _split_sources(self.snapshot)
-        self._settings, self._actor, self._reason = settings, actor, reason
+        self.settings, self._actor, self._reason = settings, actor, reason
 
     def __enter__(self) -> Self:
         return self
@@ -63,7 +60,7 @@ class LedgerWriter:
         if failure is None:
             self._step.settle(split=_split_sources(self.snapshot) != self._sources_at_first)
         # Also when nothing was stored, since an earlier run may have been killed between its commit and this.
-        put_in_force(self._settings, self.snapshot)
+        put_in_force(self.settings, self.snapshot)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -82,7 +79,7 @@ class LedgerWriter:
         trial = self._step.preview([record.lines], sender)
         result = trial if trial.rejects else self._run([record], sender)
         if result.rejects:
-            raise FleetmeterError(f"The ledger cannot take this: {result.rejects[0].reason}.")
+            raise Conflict(f"The ledger cannot take this: {result.rejects[0].reason}.")
         self._publish(result, [Record(CONTROL_KEY, encode_lines(result.controls))])
         return result
 
@@ -108,12 +105,7 @@ class LedgerWriter:
 
 def checked[Control: ControlEvent](event_type: type[Control], **fields: Any) -> Control:
     """An event from a person's values. Raises BadParameter, with the field's name where one is at fault."""
-    try:
-        return msgspec.convert(fields, event_type)
-    except msgspec.ValidationError as error:
-        if found := _FIELD_IN_ERROR.fullmatch(str(error)):
-            raise BadParameter(found[2], f"{found[1]}.") from None
-        raise FleetmeterError(f"This cannot be recorded: {error}.") from None
+    return converted(fields, event_type)
 
 
 def _split_sources(snapshot: Snapshot) -> object:

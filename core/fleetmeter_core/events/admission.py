@@ -4,11 +4,15 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fleetmeter_core.events.control import ControlEvent, check_amount
-from fleetmeter_core.events.fields import Name
+from fleetmeter_core.events.fields import Name, Time
 from fleetmeter_core.tags import Tags
 
 Period = Literal["total", "day", "month"]
-Role = Literal["tenant", "node", "read-only", "admin"]
+Role = Literal["tenant", "node", "read-only", "admin", "finance", "tenant-admin"]
+# Those whose keys belong to one tenant.
+TENANT_ROLES: tuple[Role, ...] = ("tenant", "tenant-admin")
+Allowance = Annotated[int, Meta(ge=1, le=10**12)]
+Models = Annotated[tuple[Name, ...], Meta(max_length=1_000)]
 
 
 class Budget(ControlEvent, tag="budget", kw_only=True):
@@ -48,15 +52,28 @@ class Key(ControlEvent, tag="key", kw_only=True):
     # Each call that is made with the key gets these, whatever its client says.
     user: Name | None = None
     tags: Tags | None = None
+    # Each of these holds beside the tenant's own. In a model's name, `*` stands for any text.
+    models: Models | None = None
+    rpm: Allowance | None = None
+    tpm: Allowance | None = None
+    concurrency: Allowance | None = None
+    expires_at: Time | None = None
+    # The id of the key that this one was rotated from.
+    replaces: Name | None = None
 
     def __post_init__(self) -> None:
-        if (self.role == "tenant") != (self.tenant is not None):
-            raise ValueError("a tenant's key names its tenant, and no other key does")
-        if self.tenant is None and (self.user or self.tags):
-            raise ValueError("only a tenant's key makes calls, so no other can have a user or tags")
+        if (self.role in TENANT_ROLES) != (self.tenant is not None):
+            raise ValueError("tenant must be named for the roles tenant and tenant-admin, and for no other")
+        for name in () if self.tenant else ("user", "tags", "models", "rpm", "tpm", "concurrency"):
+            if getattr(self, name) not in (None, {}):
+                raise ValueError(f"{name} is about calls, which only a tenant's key makes")
 
 
 class KeyRevocation(ControlEvent, tag="key_revocation", kw_only=True):
+    """Of several for one key, the one that takes effect first holds."""
+
     subject_fields = ("key_id",)
 
     key_id: Name
+    # The end of a rotation's overlap. Null is at once, whatever any clock says.
+    effective_at: Time | None = None

@@ -1,10 +1,9 @@
 import click
 
-from fleetmeter.cli.options import with_settings
-from fleetmeter.cli.output import format_option, print_rows, ranged_report, say
+from fleetmeter.cli.books import Books, with_books, with_period
+from fleetmeter.cli.output import format_option, print_rows, say
 lazy from fleetmeter_warehouse.reports.audit import audit
 lazy from fleetmeter_warehouse.reports.ranges import TimeRange
-lazy from fleetmeter_warehouse.reports.reader import Reader
 
 
 @click.command("audit")
@@ -12,10 +11,10 @@ lazy from fleetmeter_warehouse.reports.reader import Reader
 @click.option("--actor", help="Only this actor's changes.")
 @click.option("--search", metavar="TEXT", help="Only changes with this in their subject, a value or the reason.")
 @format_option
-@with_settings
-@ranged_report
+@with_books
+@with_period
 def command(
-    reader: Reader,
+    books: Books,
     period: TimeRange,
     change_type: str | None,
     actor: str | None,
@@ -29,7 +28,7 @@ def command(
     fleetmeter audit --type budget --search acme --format csv
     """
 
-    rows = audit(reader, period, change_type, actor, search)
+    rows = books.report("/v1/audit", audit, period, change_type, actor, search).rows
     if output_format != "table":
         print_rows(rows, output_format, period.zone)
         return

@@ -1,11 +1,11 @@
 import click
 lazy import pyarrow as pa
 
-from fleetmeter.cli.changes import UNCHANGED, open_writer, reason_option
-from fleetmeter.cli.options import common_options, with_settings
-from fleetmeter.cli.output import format_option, print_rows, reading, say
-lazy from fleetmeter_control.operations.billing import set_billing
-lazy from fleetmeter_core.settings import Settings
+from fleetmeter.cli.books import Books, with_books
+from fleetmeter.cli.changes import UNCHANGED, reason_option
+from fleetmeter.cli.options import common_options
+from fleetmeter.cli.output import format_option, print_rows, say
+lazy from fleetmeter_control.operations.billing import get_billing, set_billing
 
 
 @click.group("billing")
@@ -21,16 +21,15 @@ def command() -> None:
 
 @command.command("show")
 @format_option
-@with_settings
-def show(settings: Settings, output_format: str) -> None:
+@with_books
+def show(books: Books, output_format: str) -> None:
     """Show the books' currency, zone and issuer.
 
     \b
     fleetmeter billing show --format json
     """
 
-    with reading(settings) as reader:
-        billing = reader.snapshot.billing
+    billing = books.perform(get_billing)
     print_rows(pa.Table.from_pylist([billing.decision]), output_format, billing.zone)
 
 
@@ -39,8 +38,8 @@ def show(settings: Settings, output_format: str) -> None:
 @click.option("--timezone", metavar="ZONE", help="Where days and months begin, such as Europe/Berlin.")
 @click.option("--issuer", help="Who issues the statements.")
 @reason_option
-@with_settings
-def set_fields(settings: Settings, **fields: str | None) -> None:
+@with_books
+def set_fields(books: Books, **fields: str | None) -> None:
     """Change them for everyone. Months that are closed keep theirs.
 
     \b
@@ -49,14 +48,12 @@ def set_fields(settings: Settings, **fields: str | None) -> None:
 
     if not any(value is not None for value in fields.values()):
         raise click.UsageError("Give --currency, --timezone or --issuer.")
-    with open_writer(settings, any_billing=True) as writer:
-        before = writer.snapshot.billing
-        changed = set_billing(writer, **fields)
-    billing = writer.snapshot.billing
+    done = books.perform(set_billing, **fields)
+    billing = done.billing
     say(f"The books are in {billing.currency} and {billing.timezone} time, and {billing.issuer} issues the statements.")
-    if not changed:
+    if not done.changed:
         say(UNCHANGED)
-    if billing.currency != before.currency:
-        say(f"Nothing was converted: every amount that was in {before.currency} now reads as {billing.currency}.")
-    if stale := [name for name, value in settings.billing.stated.items() if value != getattr(billing, name)]:
+    if billing.currency != done.currency_before:
+        say(f"Nothing was converted: every amount that was in {done.currency_before} now reads as {billing.currency}.")
+    if stale := done.stale_settings:
         say(f"Correct or remove {' and '.join(stale)} under [billing]: nothing can write with settings that disagree.")

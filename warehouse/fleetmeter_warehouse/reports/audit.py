@@ -13,12 +13,12 @@ from fleetmeter_warehouse.sql import render
 def audit(
     reader: Reader,
     period: TimeRange,
-    change_type: str | None = None,
+    type_: str | None = None,
     actor: str | None = None,
     search: str | None = None,
 ) -> pa.Table:
     """The changes that were made in the range, in the order in which they hold."""
-    check_choices("type", [change_type] if change_type else [], list(CONTROL_TYPES))
+    check_choices("type", [type_] if type_ else [], list(CONTROL_TYPES))
     changes = view_sql("audit", reader.snapshot)
     sql = render(template("audit"), reader.snapshot, changes=changes, in_range=period.sql("made_at"))
-    return reader.query(sql, {"type": change_type, "actor": actor, "search": search})
+    return reader.query(sql, {"type": type_, "actor": actor, "search": search})

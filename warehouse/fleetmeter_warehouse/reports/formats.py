@@ -19,6 +19,7 @@ from fleetmeter_warehouse.schema import COUNTS, TAGS
 type Rows = pa.Table | pa.RecordBatchReader
 
 # Python's other threads get no turn while one batch is converted.
+ARROW_FIELDS_KEY = b"fleetmeter"
 ROWS_PER_BATCH = 1_000
 _SECONDS_PLACES = 6
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
@@ -54,9 +55,10 @@ def csv_parts(rows: Rows, zone: ZoneInfo) -> Iterator[bytes]:
         yield _csv_lines(zip(*cells, strict=True))
 
 
-def to_arrow(rows: pa.Table, zone: ZoneInfo) -> bytes:
-    """The IPC stream format."""
+def to_arrow(rows: pa.Table, zone: ZoneInfo, fields: dict[str, Any] | None = None) -> bytes:
+    """The IPC stream format, with `fields` as JSON in its metadata."""
     rows = pa.table([_in_zone(column, zone) for column in rows.columns], rows.column_names)
+    rows = rows.replace_schema_metadata({ARROW_FIELDS_KEY: encode_json(fields)} if fields else None)
     sink = io.BytesIO()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write_table(rows)
