@@ -15,7 +15,7 @@ from fleetmeter_warehouse.catalog import views
 from tests.query.fleet import client_of, command, compaction, events, get
 from tests.support.books import Books, call, price, timing
 from tests.support.processes import FLEETMETER, run
-from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached
+from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached, conda_program
 
 OLD_DUCKDB = "1.4.5"
 QUERIES = re.findall(r"```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/analysts.md").read_text(), re.DOTALL)
@@ -97,7 +97,8 @@ def worked_example(tmp_path_factory):
 
 def old_python():
     def install(folder):
-        run(sys.executable, "-m", "venv", folder)
+        # DuckDB 1.x has no build for the Python that runs the tests.
+        run(conda_program("python"), "-m", "venv", folder)
         run(folder / "bin/pip", "install", "--quiet", f"duckdb=={OLD_DUCKDB}", "pytz", timeout_s=DOWNLOAD_TIMEOUT_S)
 
     return cached(f"duckdb-{OLD_DUCKDB}", install) / "bin/python"

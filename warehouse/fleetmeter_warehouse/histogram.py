@@ -42,7 +42,7 @@ def percentiles(rows: pa.ChunkedArray, percents: Sequence[int]) -> list[pa.Array
     columns = []
     for percent in percents:
         ranks = -(-totals * percent // 100)
-        found = np.append(ZERO_BUCKET, buckets)[np.searchsorted(running, before + ranks)]
+        found = np.concatenate(([ZERO_BUCKET], buckets))[np.searchsorted(running, before + ranks)]
         columns.append(pa.array(np.where(found == ZERO_BUCKET, 0, GROWTH ** (found - 0.5)), mask=totals == 0))
     return columns
 

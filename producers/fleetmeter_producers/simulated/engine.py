@@ -1,11 +1,12 @@
 """How long a simulated model takes. A token is a word."""
 
 import asyncio
-import os
 import time
 from collections import deque
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import Annotated
 
 import msgspec
@@ -73,7 +74,7 @@ class Engine:
 
     async def _prefill(self, generation: Generation) -> None:
         prompt = generation.prompt
-        shared = max((len(os.path.commonprefix([prompt, other])) for other in self._cache), default=0)  # noqa: RUF071
+        shared = max((_shared_length(prompt, other) for other in self._cache), default=0)
         # As in llama.cpp, even a full hit leaves one token to process.
         generation.cached_tokens = min(shared, len(prompt) - 1)
         # The cache keeps what a cancelled call had processed.
@@ -89,3 +90,7 @@ class Engine:
         if (wait_s := due - time.monotonic()) >= SLEEP_MIN_S:
             await asyncio.sleep(wait_s)
         return due
+
+
+def _shared_length(prompt: list[str], other: list[str]) -> int:
+    return sum(takewhile(bool, map(eq, prompt, other, strict=False)))

@@ -13,7 +13,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flee
 DOWNLOAD_TIMEOUT_S = 900
 
 # The versions that the tests are known to pass with.
-_CONDA_VERSIONS = {"llama.cpp": "9222", "ollama": "0.24.0", "seaweedfs": "4.18"}
+_CONDA_VERSIONS = {"llama.cpp": "9222", "ollama": "0.24.0", "seaweedfs": "4.18", "python": "3.13"}
 _HOW_TO_GET = {
     "java": "Java 17 or newer: `apt install default-jre-headless` or `brew install openjdk`",
     "mvn": "Maven: `apt install maven` or `brew install maven`",
