@@ -12,3 +12,7 @@ class Conflict(FleetmeterError):
 
 class Forbidden(FleetmeterError):
     """A key asked for more than its holder may have. The API answers 403."""
+
+
+class BadFile(FleetmeterError):
+    """A file cannot be read as its sender said. The API answers 422."""
