@@ -43,7 +43,7 @@ class Key(ControlEvent, tag="key", kw_only=True):
     """A key, known by the SHA-256 of its secret. The event's id is the key's."""
 
     subject_fields = ("id",)
-    unaudited_fields = ("digest",)
+    unaudited_fields = ("digest", "salt")
 
     role: Role
     tenant: Name | None = None
@@ -58,6 +58,8 @@ class Key(ControlEvent, tag="key", kw_only=True):
     tpm: Allowance | None = None
     concurrency: Allowance | None = None
     expires_at: Time | None = None
+    # With the secret of the key that asked for this one, it gives this one's secret again to a repeated request.
+    salt: Name | None = None
     # The id of the key that this one was rotated from.
     replaces: Name | None = None
 
