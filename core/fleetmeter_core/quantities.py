@@ -1,24 +1,91 @@
-"""What a provider bills beyond a call's token totals, by the names that a call and a price have for it."""
+"""What a provider bills, by the names that a call and a price have for it.
+
+A call's counts overlap: its input includes its cached tokens, and those its cached audio. Its meters do not.
+"""
 
 import re
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from fleetmeter_core.events.fields import Tokens
 
-QUANTITIES_MAX = 32
-QUANTITY_NAME = r"[a-z][a-z0-9_]{0,63}"
+# A whole number for one call, or an array of them for a batch: the arithmetic is the same.
+type Whole = Any
+
+# These are fields of a call. All further counts are in its `quantities`.
+TOKEN_COUNTS = ("input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens")
+# These two follow from the call itself. The first is counted in microseconds.
+SECONDS, CALLS = "seconds", "calls"
 # Before the name of a count, it means the tokens of the model that advised the call's own.
 ADVISOR = "advisor_"
 
-FurtherQuantities = Annotated[
-    dict[Annotated[str, Meta(pattern=rf"^{QUANTITY_NAME}\Z")], Tokens], Meta(max_length=QUANTITIES_MAX)
-]
+# Each further count of tokens that is included in one of the call's own.
+WHOLE_OF = {
+    "cache_write_1h_tokens": "cache_write_tokens",
+    **{f"cached_{medium}_tokens": "cached_tokens" for medium in ("audio", "image")},
+    **{
+        f"{side}_{medium}_tokens": f"{side}_tokens"
+        for side in ("input", "output")
+        for medium in ("audio", "image", "video")
+    },
+}
 
+QUANTITIES_MAX = 32
+_NAME = rf"^(?!(?:{'|'.join((*TOKEN_COUNTS, SECONDS, CALLS))})\Z)[a-z][a-z0-9_]{{0,63}}\Z"
+FurtherQuantities = Annotated[dict[Annotated[str, Meta(pattern=_NAME)], Tokens], Meta(max_length=QUANTITIES_MAX)]
+
+_RATE_NAME = re.compile(r"per_million_[a-z][a-z0-9_]{0,56}|per_thousand_[a-z][a-z0-9_]{0,63}")
 _SNAPSHOT_DATE = re.compile(r"(?<=.)[-@]20\d\d(-?)(?:0[1-9]|1[0-2])\1[0-3]\d\Z")
+
+
+def meters(counts: Mapping[str, Whole]) -> dict[str, Whole]:
+    """The same names, with each token counted under just one. A token count that is missing is 0."""
+    found = dict.fromkeys(TOKEN_COUNTS, 0) | dict(counts)
+    in_cache = found["cached_tokens"] + found["cache_write_tokens"]
+    found["input_tokens"] = _at_least_0(found["input_tokens"] - in_cache)
+    for part, whole in WHOLE_OF.items():
+        if part not in found:
+            continue
+        if whole == "input_tokens":
+            found[part] = _at_least_0(found[part] - counts.get(part.replace("input", "cached"), 0))
+            # A reply may not say how much of its audio was cached. What the uncached input has no room for was.
+            excess = _at_least_0(found[part] - found[whole])
+            found[part] = found[part] - excess + _at_least_0(excess - in_cache)
+        found[whole] = _at_least_0(found[whole] - found[part])
+    return found
+
+
+def advisors_counts(counts: Mapping[str, Whole]) -> dict[str, Whole]:
+    """Under the names that they would have on a call of the advisor's own."""
+    return {name.removeprefix(ADVISOR): count for name, count in counts.items() if name.startswith(ADVISOR)}
+
+
+def rate_name(meter: str) -> str:
+    if meter == SECONDS:
+        return "per_second"
+    return f"per_million_{meter.removesuffix('_tokens')}" if meter.endswith("_tokens") else f"per_thousand_{meter}"
+
+
+def meter_of(rate: str) -> str:
+    if rate == "per_second":
+        return SECONDS
+    name = rate.split("_", 2)[2]
+    return f"{name}_tokens" if rate.startswith("per_million") else name
+
+
+def check_rate_name(name: str) -> None:
+    if not _RATE_NAME.fullmatch(name) or name.endswith("_tokens") or meter_of(name) == SECONDS:
+        raise ValueError(
+            f"{name[:80]!r} is not the name of a rate, such as per_million_input_audio or per_thousand_web_searches"
+        )
 
 
 def undated(model: str) -> str:
     """A model's usual name: `gpt-5` for `gpt-5-2025-08-07`, and `claude-opus-4` for `claude-opus-4-20250514`."""
     return _SNAPSHOT_DATE.sub("", model)
+
+
+def _at_least_0(count: Whole) -> Whole:
+    return count * (count > 0)
