@@ -47,6 +47,12 @@ class TokenBound(Message, kw_only=True):
     input_tokens: Tokens | None
     output_tokens: Tokens | None
     replies: Count = 1
+    # As the request asks for them.
+    service_tier: Name | None = None
+    region: Name | None = None
+    advisor_model: Name | None = None
+    # The further quantities that the request can cause, each with the most that it allows, or None for no limit.
+    quantities: dict[Name, Tokens | None] = {}
 
 
 class Reservation(Message, kw_only=True):

@@ -96,6 +96,14 @@ async def test_a_budgeted_tenant_cannot_use_a_remote_model_with_no_price(fleet, 
     assert (await fleet.chat(proxy)).status == 200
 
 
+async def test_a_call_that_costs_nothing_passes_a_spent_budget(fleet, server):
+    await fleet.decide(PRICE, budget("1"), spend(1))
+    proxy = await fleet.add_proxy(remote(server))
+    assert (await fleet.chat(proxy)).status == 402
+    await fleet.decide(PRICE | {"per_million_output": "0"}, budget("0"))
+    assert (await fleet.chat(proxy)).status == 200
+
+
 async def test_a_corrected_price_moves_booked_and_pending_spend_alike(fleet, server):
     await fleet.decide(PRICE, budget("5"), spend(1))
     await fleet.chat(await fleet.add_proxy(remote(server)))

@@ -95,16 +95,14 @@ class Authorizer:
         if self._balances.is_closed(reservation.id):
             return ReservationReply()
         blocked = False
-        for budget in self.policy.budgets_for(reservation.tenant, reservation.job):
+        # A call that costs nothing can pass no limit.
+        for budget in self.policy.budgets_for(reservation.tenant, reservation.job) if reservation.picos else ():
             balance, limit = self._balances.of(budget, today), budget.limit_picos
             if balance is not None and balance.spent >= limit:
                 return ReservationReply(
                     refusal=(402, "budget_exceeded", self._spent_message(budget, balance.spent, today))
                 )
-            blocked |= (
-                balance is None
-                or balance.spent + balance.unsure + (balance.reserved if reservation.picos else 0) >= limit
-            )
+            blocked |= balance is None or sum(balance) >= limit
         if blocked:
             return None
         self._balances.reserve([reservation], monotonic())

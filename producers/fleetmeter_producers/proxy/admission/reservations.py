@@ -44,6 +44,7 @@ class Reservations:
         token_bound: TokenBound,
         deployments: Sequence[Deployment],
         *,
+        call_id: str | None = None,
         arrived: float,
         deadline: float,
     ) -> tuple[Reservation, set[Deployment]]:
