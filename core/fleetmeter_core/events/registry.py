@@ -6,7 +6,18 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_core.events import admission, capacity, chargeback, finance, imports, limits, prices, samples, traffic
+from fleetmeter_core.events import (
+    admission,
+    capacity,
+    chargeback,
+    finance,
+    imports,
+    limits,
+    prices,
+    reassignments,
+    samples,
+    traffic,
+)
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.fields import Event, type_name
 from fleetmeter_core.events.kind import EventKind
@@ -23,7 +34,8 @@ CONTROL_TYPES: dict[str, type[ControlEvent]] = {
         *(imports.Import, imports.Void),
         *(chargeback.Adjustment, chargeback.Markup, chargeback.CostCenter),
         limits.TenantLimits,
-        prices.Price,
+        *(prices.Price, prices.ExchangeRate),
+        *(reassignments.Reassignment, reassignments.ReassignmentUndone),
         capacity.Profile,
     )
 }
