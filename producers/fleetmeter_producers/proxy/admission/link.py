@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections import deque
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.policy import Policy
@@ -19,15 +20,15 @@ class CoordinatorLink:
         self._policy_file = policy_file(settings.data_dir)
         self._access_file = access_file(settings.data_dir)
         coordinator = settings.coordinator
-        self.named = (
-            Access(coordinator.url.rstrip("/"), os.environ.get(coordinator.key_env, "").strip())
-            if coordinator.url
-            else None
-        )
+        urls = [coordinator.url] if isinstance(coordinator.url, str) else coordinator.url or []
+        key = os.environ.get(coordinator.key_env, "").strip()
+        # The APIs that the settings name. The first is the one in use.
+        self.named = deque(Access(url.rstrip("/"), key) for url in urls)
+        self.address = " or ".join(urls)
         stored = self._policy_file.read()
         self.policy = stored or Policy()
         # A proxy that was told of a coordinator and has never heard from it cannot know who has a key or a budget.
-        self.knows_policy = stored is not None or self.named is None
+        self.knows_policy = stored is not None or not self.named
         # Whether the last heartbeat was answered.
         self.in_touch = False
         # Set when the coordinator should hear from this proxy before the next heartbeat is due.
@@ -36,7 +37,7 @@ class CoordinatorLink:
     def find(self) -> Access | None:
         """The coordinator to talk to, if there is one. One in this data folder may come and go."""
         try:
-            return self.named or self._access_file.read()
+            return self.named[0] if self.named else self._access_file.read()
         except FleetmeterError as error:
             raise NoAnswer(str(error)) from error
 
@@ -48,7 +49,7 @@ class CoordinatorLink:
     async def adopt(self, policy: Policy) -> None:
         self._use(policy)
         # A coordinator that shares the data folder keeps the file itself.
-        if self.named is not None:
+        if self.named:
             try:
                 await asyncio.to_thread(self._policy_file.write, policy)
             except OSError as error:
@@ -56,12 +57,12 @@ class CoordinatorLink:
 
     def shut_out(self) -> None:
         """The coordinator is up and refuses this node's key, so revocations would never get here."""
-        if self.named is not None:
+        if self.named:
             self.knows_policy = False
 
     def reread_policy(self) -> None:
         """With no coordinator running, commands on this data folder still reach the proxy through the file."""
-        if self.named is None and (stored := self._policy_file.read()) is not None:
+        if not self.named and (stored := self._policy_file.read()) is not None:
             self._use(stored)
 
     def _use(self, policy: Policy) -> None:

@@ -18,6 +18,7 @@ from fleetmeter_core.coordination import (
 )
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.traffic import Call
+from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy.admission.callers import Caller
 from fleetmeter_producers.proxy.admission.client import NoAnswer
@@ -45,6 +46,7 @@ class Reservations:
         deployments: Sequence[Deployment],
         *,
         call_id: str | None = None,
+        user: str | None = None,
         arrived: float,
         deadline: float,
     ) -> tuple[Reservation, set[Deployment]]:
@@ -89,6 +91,14 @@ class Reservations:
         """No call was made."""
         if reservation is not None:
             self.settle(reservation.id, None)
+
+    def hand_over(self, reservation: Reservation, peer: str) -> None:
+        """The peer settles it. Doing that from here could free the money before the peer has reported the cost."""
+        self.open.pop(reservation.id, None)
+
+    def budgets_of(self, caller: Caller, user: str | None) -> list[SpendLimit]:
+        """The budgets that a call must pass. `user` is the one that its body names."""
+        return self._link.policy.budgets_for(caller.tenant, caller.job)
 
     def _turns_of(self, caller: Caller) -> asyncio.Semaphore:
         """Calls under the same budgets wait for the same money, so only the oldest few need to ask the coordinator."""
