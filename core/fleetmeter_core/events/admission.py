@@ -16,18 +16,22 @@ Models = Annotated[tuple[Name, ...], Meta(max_length=1_000)]
 
 
 class Budget(ControlEvent, tag="budget", kw_only=True):
-    """A limit on what a tenant, or one of its jobs, may spend. Each period has its own. No limit lifts the budget."""
+    """What a tenant, or one of its jobs, users or keys, may spend. Each period has its own. No limit lifts it."""
 
-    subject_fields = ("tenant", "job", "per")
+    subject_fields = ("tenant", "job", "user", "key_id", "per")
 
     tenant: Name
     job: Name | None = None
+    user: Name | None = None
+    key_id: Name | None = None
     per: Period = "total"
     # No default, so that a misspelt field cannot lift a budget.
     limit: Decimal | None
 
     def __post_init__(self) -> None:
         check_amount("limit", self.limit)
+        if sum(map(bool, (self.job, self.user, self.key_id))) > 1:
+            raise ValueError("job, user and key_id exclude each other: a budget is for one of them")
 
 
 class DataRule(ControlEvent, tag="data_rule", kw_only=True):
