@@ -1,9 +1,10 @@
-"""The keys, budgets, data rules and model records in force: all that a proxy needs to judge a caller by itself."""
+"""The keys, budgets, limits, data rules and model records in force: all that a proxy needs to judge a caller."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Protocol
 
@@ -12,11 +13,14 @@ import msgspec
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.admission import Budget, DataRule, Key, KeyRevocation, Period, Role
 from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.limits import TenantLimits
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.history import latest
 from fleetmeter_core.keys import Headers, digest_of, presented_secrets
 from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.refusal import Refusal
+
+_FIRST_RELEASE_ROLES = ("tenant", "node", "read-only", "admin")
 
 
 class ControlSource(Protocol):
@@ -32,6 +36,31 @@ class Holder(msgspec.Struct, frozen=True):
     key_id: str | None = None
     user: str | None = None
     tags: dict[str, str] | None = None
+
+
+class LimitedHolder(Holder, frozen=True, omit_defaults=True):
+    expires_at: datetime | None = None
+
+
+class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Of a tenant or a key. None is no limit."""
+
+    models: tuple[str, ...] | None = None
+    rpm: int | None = None
+    tpm: int | None = None
+    concurrency: int | None = None
+
+    @property
+    def limits_rate(self) -> bool:
+        return bool(self.rpm or self.tpm or self.concurrency)
+
+    def lists(self, names: Iterable[str]) -> bool:
+        """Whether a model that goes by these names may be used."""
+        if self.models is None:
+            return True
+        # Only `*` is special, since a model's name may have brackets.
+        patterns = [pattern.replace("[", "[[]").replace("?", "[?]") for pattern in self.models]
+        return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 class SpendLimit(msgspec.Struct, frozen=True):
@@ -58,6 +87,12 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     # It stays true when the last key is revoked: that must not open the doors.
     keyed: bool = False
     holders_by_digest: dict[str, Holder] = {}
+    # The keys that have an expiry, a limit or a newer role. A proxy of an earlier release would not enforce those,
+    # and it refuses these keys, since it does not read this field.
+    limited_holders_by_digest: dict[str, LimitedHolder] = {}
+    limits_by_tenant: dict[str, Limits] = {}
+    limits_by_key: dict[str, Limits] = {}
+    weights_by_tenant: dict[str, float] = {}
     budgets_by_tenant: dict[str, list[SpendLimit]] = {}
     providers_by_tenant: dict[str, tuple[str, ...]] = {}
     descriptions_by_provider: dict[str, dict[str, Description]] = {}
@@ -70,17 +105,51 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def budgets(self) -> list[SpendLimit]:
         return [budget for budgets in self.budgets_by_tenant.values() for budget in budgets]
 
+    @cached_property
+    def digests(self) -> frozenset[str]:
+        return frozenset((*self.holders_by_digest, *self.limited_holders_by_digest))
+
+    @cached_property
+    def rate_limited_tenants(self) -> frozenset[str]:
+        """Those that have a limit on requests, tokens or calls at once, or a key with one."""
+        return frozenset(tenant for tenant, limits in self._all_limits() if limits.limits_rate)
+
+    @cached_property
+    def restricted_tenants(self) -> frozenset[str]:
+        """Those that may not use every model, or have a key that may not."""
+        listed = (tenant for tenant, limits in self._all_limits() if limits.models is not None)
+        return frozenset((*self.providers_by_tenant, *listed))
+
+    def _all_limits(self) -> list[tuple[str, Limits]]:
+        holders = self.limited_holders_by_digest.values()
+        of_keys = ((holder.tenant, self.limits_by_key.get(holder.key_id or "")) for holder in holders)
+        return [*self.limits_by_tenant.items(), *((tenant, limits) for tenant, limits in of_keys if tenant and limits)]
+
     def holder(self, headers: Headers) -> Holder:
-        secrets = presented_secrets(headers)
+        secrets, expired_at = presented_secrets(headers), None
         for secret in secrets:
-            if holder := self.holders_by_digest.get(digest_of(secret)):
+            digest = digest_of(secret)
+            if holder := self.holders_by_digest.get(digest):
                 return holder
+            if limited := self.limited_holders_by_digest.get(digest):
+                if limited.expires_at is None or datetime.now(UTC) < limited.expires_at:
+                    return limited
+                expired_at = limited.expires_at.astimezone(UTC)
+        if expired_at:
+            raise Refusal(401, "expired_api_key", f"This key expired on {expired_at:%Y-%m-%d at %H:%M} UTC.")
         if secrets:
             raise Refusal(401, "invalid_api_key", "This is not a Fleetmeter key, or it has been revoked.")
         raise Refusal(401, "missing_api_key", "A Fleetmeter key is needed. Send it as `Authorization: Bearer KEY`.")
 
     def budgets_for(self, tenant: str, job: str | None) -> list[SpendLimit]:
         return [budget for budget in self.budgets_by_tenant.get(tenant, ()) if budget.job in (None, job)]
+
+    def limits_for(self, tenant: str, key_id: str | None) -> list[tuple[str, Limits]]:
+        """The tenant's limits and then the key's, each with the name that messages give it."""
+        of_tenant, of_key = self.limits_by_tenant.get(tenant), self.limits_by_key.get(key_id or "")
+        return [
+            (name, limits) for name, limits in ((f"Tenant {tenant}", of_tenant), (f"Key {key_id}", of_key)) if limits
+        ]
 
     def allows(self, tenant: str, deployment: Deployment) -> bool:
         providers = self.providers_by_tenant.get(tenant)
@@ -104,7 +173,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
 def policy_of(source: ControlSource) -> Policy:
     keys = source.controls(Key)
-    revoked = {revocation.key_id for revocation in source.controls(KeyRevocation)}
+    holders, limited_holders = _holders(keys, source.controls(KeyRevocation))
+    tenants = latest(source.controls(TenantLimits)).values()
     budgets: dict[str, list[SpendLimit]] = {}
     for budget in latest(source.controls(Budget)).values():
         if budget.limit is not None:
@@ -114,15 +184,40 @@ def policy_of(source: ControlSource) -> Policy:
     rules = {rule.tenant: rule.providers for rule in latest(source.controls(DataRule)).values()}
     return Policy(
         keyed=bool(keys),
-        holders_by_digest={
-            key.digest: Holder(key.role, key.tenant, key.id, key.user, key.tags)
-            for key in keys
-            if key.id not in revoked
-        },
+        holders_by_digest=holders,
+        limited_holders_by_digest=limited_holders,
+        limits_by_tenant={event.tenant: limits for event in tenants if (limits := _limits_of(event))},
+        limits_by_key={key.id: limits for key in keys if key.digest in limited_holders and (limits := _limits_of(key))},
+        weights_by_tenant={event.tenant: event.weight for event in tenants if event.weight},
         budgets_by_tenant=budgets,
         providers_by_tenant={tenant: providers for tenant, providers in rules.items() if providers is not None},
         descriptions_by_provider=_descriptions(source.controls(Price)),
     )
+
+
+def _limits_of(event: Key | TenantLimits) -> Limits | None:
+    limits = Limits(event.models, event.rpm, event.tpm, event.concurrency)
+    return None if limits == Limits() else limits
+
+
+def _holders(
+    keys: Sequence[Key], revocations: Sequence[KeyRevocation]
+) -> tuple[dict[str, Holder], dict[str, LimitedHolder]]:
+    revoked = {revocation.key_id for revocation in revocations if revocation.effective_at is None}
+    expiries = {key.id: key.expires_at for key in keys if key.expires_at}
+    for revocation in revocations:
+        if end := revocation.effective_at:
+            expiries[revocation.key_id] = min(end, expiries.get(revocation.key_id, end))
+    plain, limited = {}, {}
+    for key in keys:
+        if key.id in revoked:
+            continue
+        who = key.role, key.tenant, key.id, key.user, key.tags
+        if key.id in expiries or _limits_of(key) or key.role not in _FIRST_RELEASE_ROLES:
+            limited[key.digest] = LimitedHolder(*who, expiries.get(key.id))
+        else:
+            plain[key.digest] = Holder(*who)
+    return plain, limited
 
 
 def _descriptions(prices: Sequence[Price]) -> dict[str, dict[str, Description]]:

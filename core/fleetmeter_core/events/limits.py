@@ -2,10 +2,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from fleetmeter_core.events.admission import Allowance, Models
 from fleetmeter_core.events.control import ControlEvent
-from fleetmeter_core.events.fields import TOKENS_MAX, Name
+from fleetmeter_core.events.fields import Name
 
-Allowance = Annotated[int, Meta(ge=1, le=TOKENS_MAX)]
 Weight = Annotated[float, Meta(ge=0.001, le=1000)]
 
 
@@ -16,7 +16,7 @@ class TenantLimits(ControlEvent, tag="tenant_limits", kw_only=True):
 
     tenant: Name
     # In a name, `*` stands for any text.
-    models: tuple[Name, ...] | None = None
+    models: Models | None = None
     # Requests and tokens a minute, and calls at once.
     rpm: Allowance | None = None
     tpm: Allowance | None = None

@@ -114,6 +114,7 @@ class Gateway:
     async def _meter(self, reply: ClientReply, caller: Caller, format: Format, path_model: str) -> None:
         self._check_disk()
         call = MeteredCall(self._books, caller, format, reply)
+        permit = None
         try:
             # A slot that a peer was promised is still honoured.
             if self.closed and not caller.lease:
@@ -126,6 +127,8 @@ class Gateway:
             if deployments := self._upstreams.serving(parsed.model, format.name) or await self._route(parsed):
                 call.aim(deployments[0], self._upstreams.servers[deployments[0].upstream])
             ask = Ask(parsed, partial(self._deployments, parsed), call.arrived_at)
+            if self._admission.is_rate_limited(caller):
+                permit = await self._admission.take_permit(caller, ask, call.id)
             await Delivery(self._admission, self._upstreams, self._books.recorder, reply, caller, ask, call).run()
         except Refusal as refusal:
             call.end(refusal.outcome, refusal.status)
@@ -135,6 +138,8 @@ class Gateway:
             raise
         finally:
             call.end("error", 500)
+            if permit:
+                self._admission.rate_limits.end(permit, sent=ask.sends > 0)
 
     def _deployments(self, parsed: ModelRequest) -> Sequence[Deployment]:
         model, format = parsed.model, parsed.format.name
@@ -166,7 +171,7 @@ class Gateway:
         if not deployments:
             raise Refusal(404, "model_not_found", f"No server of this node serves the model {parsed.model!r}.")
         deployment = (self._admission.pools.ready(deployments) or deployments)[0]
-        self._admission.check_data_rule(caller, deployment)
+        self._admission.check_access(caller, parsed.model, deployment)
         server = self._upstreams.servers[deployment.upstream]
         await Relay(reply, server.destination).run(server.target(request.target, parsed.model), request.body)
 

@@ -1,7 +1,6 @@
 """The way in for each call: who it is from, where it may go, and its turn."""
 
 import asyncio
-import contextlib
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic
@@ -12,6 +11,7 @@ from fleetmeter_core.coordination import HEARTBEAT_INTERVAL_S, Reservation, Serv
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.keys import Headers, check_may_listen
+from fleetmeter_core.permits import Permit
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission.affinity import Affinity, cache_keys
@@ -21,6 +21,7 @@ from fleetmeter_producers.proxy.admission.heartbeats import Heartbeats
 from fleetmeter_producers.proxy.admission.link import CoordinatorLink
 from fleetmeter_producers.proxy.admission.peers import LEASE_HEADER, LeasedSlot, Peers, Route
 from fleetmeter_producers.proxy.admission.pools import ModelLoad, Pools
+from fleetmeter_producers.proxy.admission.rate_limits import RateLimits
 from fleetmeter_producers.proxy.admission.reservations import Reservations
 from fleetmeter_producers.proxy.admission.slot_leases import SlotLeases
 from fleetmeter_producers.proxy.admission.slot_search import Choices, NoServer, Search
@@ -50,13 +51,14 @@ class Admission:
         self._settings = settings
         self._client = JsonClient(settings.coordinator.ca_file)
         self.link = CoordinatorLink(settings, self._client)
-        self.pools = Pools(settings, on_contention=self.link.news.set)
+        self.pools = Pools(settings, on_contention=self.link.news.set, weight_of=self._weight_of)
+        self.rate_limits = RateLimits(self.link)
         self.reservations = Reservations(self.link, settings.pool.queue_length_max)
         self.peers = Peers(self._client)
         self.affinity = Affinity()
         self.leases = SlotLeases(self.pools, lambda tenant, deployment: self.link.policy.allows(tenant, deployment))
         self._heartbeats = Heartbeats(self.link, self.pools, self.reservations, self.peers, self.affinity, self.leases)
-        self._beating: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Learn the policy, and refuse to listen beyond loopback unless it has keys."""
@@ -73,7 +75,7 @@ class Admission:
         except FleetmeterError:
             await self._client.close()
             raise
-        self._beating = asyncio.create_task(self._heartbeats.run())
+        self._tasks = [asyncio.create_task(self._heartbeats.run()), asyncio.create_task(self.rate_limits.run())]
 
     def listening_on(self, port: int) -> None:
         own_url = url_at(self._settings.proxy.host or "0.0.0.0", port, self._settings.proxy.scheme)
@@ -87,11 +89,13 @@ class Admission:
 
     async def close(self, *, leaving: bool = True) -> None:
         """A proxy that is not `leaving` has failed, and the fleet should miss it."""
-        if self._beating is not None:
-            self._beating.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await self._beating
+        if self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
             if self.link.in_touch:
+                if self.link.policy.rate_limited_tenants:
+                    await self.rate_limits.exchange()
                 await self._heartbeats.heartbeat(leaving=leaving)
         await self.peers.close()
         await self._client.close()
@@ -111,9 +115,30 @@ class Admission:
         self.check_policy_known()
         check_monitor(headers, self.link.policy)
 
-    def check_data_rule(self, caller: Caller, deployment: Deployment) -> None:
-        if not self.link.policy.allows(caller.tenant, deployment):
-            raise self.link.policy.data_refusal(caller.tenant, deployment)
+    def check_access(self, caller: Caller, model: str, deployment: Deployment) -> None:
+        if refusal := self._access_refusal(caller, model, deployment):
+            raise refusal
+
+    def is_rate_limited(self, caller: Caller) -> bool:
+        policy = self.link.policy
+        return caller.tenant in policy.rate_limited_tenants and any(
+            limits.limits_rate for _, limits in policy.limits_for(caller.tenant, caller.key_id)
+        )
+
+    async def take_permit(self, caller: Caller, ask: Ask, call_id: str) -> Permit | None:
+        """A permit must be given to `rate_limits.end`. A forwarded call has none: its first proxy holds it."""
+        permit = Permit(id=call_id, tenant=caller.tenant, key_id=caller.key_id)
+        if caller.lease:
+            ask.on_recorded = partial(self.rate_limits.count_for_peer, permit)
+            return None
+        # A call that could go nowhere uses up nothing.
+        self._possible(caller, ask)
+        if any(limits.tpm for _, limits in self.link.policy.limits_for(caller.tenant, caller.key_id)):
+            permit.input_tokens = ask.request.guess_input_tokens() or 0
+            permit.output_tokens = _token_bound(ask).output_tokens
+        await self.rate_limits.take(permit)
+        ask.on_recorded = partial(self.rate_limits.count, permit)
+        return permit
 
     async def serve_peer(self, headers: Headers, body: bytes) -> bytes:
         return await self.leases.serve(headers, body)
@@ -128,8 +153,8 @@ class Admission:
         """The models that the caller may use. What a model can do is what it can do on every node that says."""
         by_model: dict[str, list[Deployment]] = {}
         for deployment in (*self.pools.deployments, *self.peers.deployments):
-            if self.link.policy.allows(caller.tenant, deployment):
-                for name in deployment.listed_names:
+            for name in deployment.listed_names:
+                if not self._access_refusal(caller, name, deployment):
                     by_model.setdefault(name, []).append(deployment)
         return [self._fleet_model(name, deployments) for name, deployments in by_model.items()]
 
@@ -143,7 +168,7 @@ class Admission:
             caller.lease
             or ask.tried
             or caller.tenant in policy.budgets_by_tenant
-            or caller.tenant in policy.providers_by_tenant
+            or caller.tenant in policy.restricted_tenants
             or (self.peers.deployments and self.peers.routes(request.model, request.format.name))
         ):
             return None
@@ -156,7 +181,7 @@ class Admission:
             return None
         if keys:
             self.affinity.note(keys, gate.deployment.server)
-        return Ticket(self.pools, gate, self.reservations, None, ask.arrived)
+        return Ticket(self.pools, gate, self.reservations, None, ask.arrived, ask.on_recorded)
 
     async def admit(self, caller: Caller, ask: Ask) -> Ticket | Forward:
         if caller.lease and (lease := self.leases.claim(caller.lease)):
@@ -164,7 +189,9 @@ class Admission:
                 if lease.reservation:
                     self.reservations.open[lease.reservation.id] = lease.reservation
                 self.affinity.note(cache_keys(caller, ask.request), lease.gate.deployment.server)
-                return Ticket(self.pools, lease.gate, self.reservations, lease.reservation, lease.arrived)
+                return Ticket(
+                    self.pools, lease.gate, self.reservations, lease.reservation, lease.arrived, ask.on_recorded
+                )
             # A reload has changed the server since the slot was kept.
             self.pools.leave(lease.gate)
             self.reservations.release(lease.reservation)
@@ -198,11 +225,11 @@ class Admission:
         turn = (
             Forward(self.peers, found, self.reservations, reservation)
             if isinstance(found, LeasedSlot)
-            else Ticket(self.pools, found, self.reservations, reservation, arrived)
+            else Ticket(self.pools, found, self.reservations, reservation, arrived, ask.on_recorded)
         )
         policy = self.link.policy
         if (
-            not policy.allows(caller.tenant, turn.deployment)
+            self._access_refusal(caller, ask.request.model, turn.deployment)
             or (not reservation and policy.budgets_for(caller.tenant, caller.job))
             or (isinstance(turn, Ticket) and turn.deployment not in ask.deployments())
         ):
@@ -215,23 +242,9 @@ class Admission:
         self, caller: Caller, ask: Ask, possible: list[Deployment], *, arrived: float, deadline: float
     ) -> tuple[Reservation, set[Tariff]]:
         """A reservation, and the deployments that it covers."""
-        format = ask.request.format
-        token_bound = (
-            token_bound_of(ask.request.original, generates=format.generates)
-            if format.bounded
-            else TokenBound(input_tokens=None, output_tokens=None)
-        )
-        # A server may answer a name that it does not list with any model that it does, at that model's price.
-        unlisted = {
-            deployment.upstream
-            for deployment in ask.deployments()
-            if deployment.is_local and deployment not in self.pools.deployments
-        }
-        deployments = possible + [
-            deployment for deployment in self.pools.deployments if deployment.upstream in unlisted
-        ]
+        deployments = possible + [other for each in ask.deployments() for other in self._stand_ins(each)]
         reservation, unpriced = await self.reservations.take(
-            caller, token_bound, deployments, arrived=arrived, deadline=deadline
+            caller, _token_bound(ask), deployments, arrived=arrived, deadline=deadline
         )
         return reservation, {_tariff(deployment) for deployment in possible if deployment not in unpriced}
 
@@ -241,8 +254,8 @@ class Admission:
         served = Choices(ask.deployments(), self.peers.routes(model, ask.request.format.name)).all
         if not served:
             raise Refusal(404, "model_not_found", f"No node serves the model {model!r} in this format.")
-        if not any(self.link.policy.allows(caller.tenant, deployment) for deployment in served):
-            raise self.link.policy.data_refusal(caller.tenant, served[0])
+        if all(self._access_refusal(caller, model, deployment) for deployment in served):
+            self.check_access(caller, model, served[0])
         if possible := self._permitted(caller, ask).all:
             return possible
         raise NoServer(model)
@@ -262,7 +275,7 @@ class Admission:
             return [
                 deployment
                 for deployment in deployments
-                if self.link.policy.allows(caller.tenant, deployment)
+                if not self._access_refusal(caller, ask.request.model, deployment)
                 and deployment.server not in ask.tried
                 and (covered is None or _tariff(deployment) in covered)
             ]
@@ -277,6 +290,29 @@ class Admission:
             if not self.peers.avoided.has(peer.id)
         )
         return Choices(permitted(own), [route for route in narrowed if route.deployments])
+
+    def _access_refusal(self, caller: Caller, model: str, deployment: Deployment) -> Refusal | None:
+        policy = self.link.policy
+        if caller.tenant not in policy.restricted_tenants:
+            return None
+        if not policy.allows(caller.tenant, deployment):
+            return policy.data_refusal(caller.tenant, deployment)
+        answering = (deployment, *self._stand_ins(deployment))
+        for subject, limits in policy.limits_for(caller.tenant, caller.key_id):
+            if not all(limits.lists(_names(each, model)) for each in answering):
+                allowed = ", ".join(limits.models or ("none",))
+                message = f"{subject} may not use the model {model or deployment.model!r}. Allowed: {allowed}."
+                return Refusal(403, "model_not_allowed", message)
+        return None
+
+    def _stand_ins(self, deployment: Deployment) -> list[Deployment]:
+        """A local server may answer a name that it does not list with any model that it does."""
+        if not deployment.is_local or deployment in self.pools.deployments:
+            return []
+        return [each for each in self.pools.deployments if each.server == deployment.server]
+
+    def _weight_of(self, tenant: str) -> float:
+        return self.link.policy.weights_by_tenant.get(tenant, 1)
 
     def _fleet_model(self, name: str, deployments: Sequence[Deployment]) -> FleetModel:
         described = [self.link.policy.describe(deployment) for deployment in deployments]
@@ -294,6 +330,20 @@ class Admission:
         if not self.link.knows_policy:
             message = "This proxy cannot get the keys and budgets from the coordinator. Its log says why."
             raise Refusal(503, "edge_unavailable", message, retry_after_s=1)
+
+
+def _names(deployment: Deployment, asked: str) -> tuple[str, ...]:
+    """The names of what runs when a client asks for this one. An adapter does not go by its base model's name."""
+    if not deployment.listed_as:
+        return deployment.model, *deployment.aliases
+    return (asked if asked in deployment.listed_as or asked in deployment.aliases else deployment.model,)
+
+
+def _token_bound(ask: Ask) -> TokenBound:
+    format = ask.request.format
+    if not format.bounded:
+        return TokenBound(input_tokens=None, output_tokens=None)
+    return token_bound_of(ask.request.original, generates=format.generates)
 
 
 def _tariff(deployment: Deployment) -> Tariff:

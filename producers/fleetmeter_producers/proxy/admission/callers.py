@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fleetmeter_core.deployments import Deployment, ServerId
 from fleetmeter_core.dimensions import DIMENSIONS, TAGS_HEADER
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
+from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.keys import Headers, refuse_web_pages
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.refusal import Refusal
@@ -32,6 +33,10 @@ class Caller(NamedTuple):
     call_id: str | None = None
     has_other_server: bool = False
 
+    @property
+    def key_id(self) -> str | None:
+        return self.labels.get("key_id")
+
 
 @dataclass(slots=True)
 class Ask:
@@ -43,6 +48,8 @@ class Ask:
     # The servers of its attempts so far, and how many of those were sent the call.
     tried: tuple[ServerId, ...] = ()
     sends: int = 0
+    # Given each attempt as it is recorded, if the caller's tokens count toward a limit.
+    on_recorded: Callable[[Call], None] | None = None
 
     def note_attempt(self, deployment: Deployment) -> None:
         self.tried += (deployment.server,)
@@ -55,10 +62,9 @@ def caller_of(headers: Headers, policy: Policy) -> Caller:
         return _labelled(_name(headers, b"x-fleetmeter-tenant") or DEFAULT_TENANT, headers, {})
     # Azure's clients send their key under this name.
     holder = policy.holder({b"x-api-key": headers[b"api-key"], **headers} if b"api-key" in headers else headers)
-    if holder.tenant is None:
-        message = (
-            f"This {holder.role} key names no tenant to bill. Make one with `fleetmeter key create --tenant NAME`."
-        )
+    if holder.role != "tenant" or holder.tenant is None:
+        lack = "cannot call models" if holder.tenant else "names no tenant to bill"
+        message = f"This {holder.role} key {lack}. Make one with `fleetmeter key create --tenant NAME`."
         raise Refusal(403, "not_a_tenant_key", message)
     return _labelled(holder.tenant, headers, {"key_id": holder.key_id, "user": holder.user, "tags": holder.tags})
 

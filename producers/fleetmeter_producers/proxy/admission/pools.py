@@ -49,9 +49,11 @@ class Occupancy:
 
 
 class Pools:
-    def __init__(self, settings: Settings, on_contention: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: Settings, on_contention: Callable[[], None], weight_of: Callable[[str], float] = lambda _: 1
+    ) -> None:
         self.settings = settings
-        self._on_contention = on_contention
+        self._on_contention, self._weight_of = on_contention, weight_of
         self.deployments: list[Deployment] = []
         self.credentials: dict[str, Credential] = {}
         self.occupancy: defaultdict[tuple[str, bool], Occupancy] = defaultdict(Occupancy)
@@ -108,7 +110,12 @@ class Pools:
         self, tenant: str, deployments: Callable[[], Sequence[Deployment]], *, for_peer: bool = False
     ) -> Iterator[Waiter]:
         """Stand in the queue for the length of the block. A slot that came and was not taken is given back."""
-        waiter = Waiter(tenant, lambda: [self.gate(deployment) for deployment in deployments()], for_peer=for_peer)
+        waiter = Waiter(
+            tenant,
+            self._weight_of(tenant),
+            lambda: [self.gate(deployment) for deployment in deployments()],
+            for_peer=for_peer,
+        )
         self._waiters[waiter] = None
         firsts = (gate.deployment.credential for gate in waiter.gates if gate.queue.length == 1)
         if any(label and self.credentials[label].is_shared for label in firsts):

@@ -64,8 +64,9 @@ class Gate:
 class Waiter:
     """A call that waits at several gates at once. `turn` gives the one that it has entered, or why it must go."""
 
-    def __init__(self, tenant: str, find_gates: Callable[[], Sequence[Gate]], *, for_peer: bool) -> None:
+    def __init__(self, tenant: str, weight: float, find_gates: Callable[[], Sequence[Gate]], *, for_peer: bool) -> None:
         self.tenant = tenant
+        self.weight = weight
         self.for_peer = for_peer
         self._taken = False
         self.arrival = next(_arrivals)
@@ -117,7 +118,10 @@ class Waiter:
 
 
 class FairQueue:
-    """The calls that wait for a server, pool or credential. Tenants take turns, and each one's calls keep order."""
+    """The calls that wait for a server, pool or credential. Tenants take turns, and each one's calls keep order.
+
+    This is stride scheduling: a tenant's next turn is due 1 / weight after its last, on a clock that only turns move.
+    """
 
     def __init__(self, name: str, length_max: int) -> None:
         self.name = name
@@ -125,13 +129,16 @@ class FairQueue:
         self.saving_units = False
         self.length = 0
         self.length_max = length_max
-        # Tenants in the order of their turns. The innermost dict is an ordered set.
+        # By tenant, in the order that settles ties. The innermost dict is an ordered set.
         self._lines: dict[str, dict[Gate, dict[Waiter, None]]] = {}
+        self._due: dict[str, float] = {}
+        self._clock = 0.0
 
     def add(self, waiter: Waiter, gate: Gate) -> bool:
         if self.length >= self.length_max and not self._make_room_for(waiter.tenant):
             return False
         self._lines.setdefault(waiter.tenant, {}).setdefault(gate, {})[waiter] = None
+        self._due.setdefault(waiter.tenant, self._clock + 1 / waiter.weight)
         self.length += 1
         return True
 
@@ -141,7 +148,7 @@ class FairQueue:
         if not lines[gate]:
             del lines[gate]
         if not lines:
-            del self._lines[waiter.tenant]
+            del self._lines[waiter.tenant], self._due[waiter.tenant]
         self.length -= 1
         if not self.length:
             self.saving_units = False
@@ -154,6 +161,8 @@ class FairQueue:
             if self.saving_units:
                 return
             gate.enter()
+            self._clock = max(self._clock, self._due[waiter.tenant])
+            self._due[waiter.tenant] = self._clock + 1 / waiter.weight
             self._lines[waiter.tenant] = self._lines.pop(waiter.tenant)
             waiter.end(gate)
         self.saving_units = False
@@ -166,8 +175,8 @@ class FairQueue:
         return Refusal(429, "queue_full", message, retry_after_s=1)
 
     def _heads_with_a_slot(self) -> Iterator[tuple[Waiter, Gate]]:
-        for lines in self._lines.values():
-            heads = [(next(iter(line)), gate) for gate, line in lines.items() if gate.has_slot()]
+        for tenant in sorted(self._lines, key=self._due.__getitem__):
+            heads = [(next(iter(line)), gate) for gate, line in self._lines[tenant].items() if gate.has_slot()]
             if heads:
                 yield min(heads, key=lambda head: head[0].arrival)
 

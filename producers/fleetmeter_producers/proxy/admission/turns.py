@@ -1,5 +1,7 @@
 """What an admitted call gets: a ticket for a server here, or a slot on a peer."""
 
+from collections.abc import Callable
+
 from fleetmeter_core.coordination import Reservation
 from fleetmeter_core.events.traffic import Call, Throttle
 from fleetmeter_producers.proxy.admission.peers import (
@@ -17,14 +19,20 @@ from fleetmeter_producers.proxy.admission.reservations import Reservations
 class Ticket(Slot):
     """Permission to send a call to `deployment`. It must be finished, whatever becomes of the call."""
 
-    __slots__ = ("_open", "_reservation", "_reservations", "deployment", "queued_s", "waits_in_server")
+    __slots__ = ("_on_recorded", "_open", "_reservation", "_reservations", "deployment", "queued_s", "waits_in_server")
 
     def __init__(
-        self, pools: Pools, gate: Gate, reservations: Reservations, reservation: Reservation | None, arrived: float
+        self,
+        pools: Pools,
+        gate: Gate,
+        reservations: Reservations,
+        reservation: Reservation | None,
+        arrived: float,
+        on_recorded: Callable[[Call], None] | None,
     ) -> None:
         super().__init__(pools, gate)
         self._reservations, self._reservation = reservations, reservation
-        self._open = True
+        self._open, self._on_recorded = True, on_recorded
         self.deployment = gate.deployment
         self.queued_s = self.since - arrived
         # The settings' `slots` may let in more calls than the server says that it runs.
@@ -37,6 +45,8 @@ class Ticket(Slot):
         self._open = False
         if call is not None and self.deployment.credential is not None:
             self._pools.credential(self.deployment.credential).observe(call, throttle)
+        if call is not None and self._on_recorded is not None:
+            self._on_recorded(call)
         if self._reservation is not None:
             self._reservations.settle(self._reservation.id, call)
         self.release()
