@@ -10,6 +10,7 @@ from typing import Protocol
 
 import msgspec
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.admission import Budget, DataRule, Key, KeyRevocation, Period, Role
 from fleetmeter_core.events.control import ControlEvent
@@ -70,6 +71,8 @@ class SpendLimit(msgspec.Struct, frozen=True):
     job: str | None
     per: Period
     limit: Decimal
+    user: str | None = None
+    key_id: str | None = None
 
     @property
     def limit_picos(self) -> int:
@@ -132,7 +135,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             if holder := self.holders_by_digest.get(digest):
                 return holder
             if limited := self.limited_holders_by_digest.get(digest):
-                if limited.expires_at is None or datetime.now(UTC) < limited.expires_at:
+                if limited.expires_at is None or fleet_clock.now() < limited.expires_at:
                     return limited
                 expired_at = limited.expires_at.astimezone(UTC)
         if expired_at:
@@ -141,8 +144,14 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             raise Refusal(401, "invalid_api_key", "This is not a Fleetmeter key, or it has been revoked.")
         raise Refusal(401, "missing_api_key", "A Fleetmeter key is needed. Send it as `Authorization: Bearer KEY`.")
 
-    def budgets_for(self, tenant: str, job: str | None) -> list[SpendLimit]:
-        return [budget for budget in self.budgets_by_tenant.get(tenant, ()) if budget.job in (None, job)]
+    def budgets_for(
+        self, tenant: str, job: str | None, user: str | None = None, key_id: str | None = None
+    ) -> list[SpendLimit]:
+        return [
+            budget
+            for budget in self.budgets_by_tenant.get(tenant, ())
+            if budget.job in (None, job) and budget.user in (None, user) and budget.key_id in (None, key_id)
+        ]
 
     def limits_for(self, tenant: str, key_id: str | None) -> list[tuple[str, Limits]]:
         """The tenant's limits and then the key's, each with the name that messages give it."""
@@ -179,7 +188,7 @@ def policy_of(source: ControlSource) -> Policy:
     for budget in latest(source.controls(Budget)).values():
         if budget.limit is not None:
             budgets.setdefault(budget.tenant, []).append(
-                SpendLimit(budget.tenant, budget.job, budget.per, budget.limit)
+                SpendLimit(budget.tenant, budget.job, budget.per, budget.limit, budget.user, budget.key_id)
             )
     rules = {rule.tenant: rule.providers for rule in latest(source.controls(DataRule)).values()}
     return Policy(

@@ -77,13 +77,13 @@ class AimdSettings(Section, kw_only=True, frozen=True):
 class CoordinatorSettings(Section, kw_only=True, frozen=True):
     """How a proxy reaches the coordinator, the part of the API that keeps budgets, caps and the list of nodes."""
 
-    # The API's address. Without it a proxy uses the API that shares its data folder, if one does.
-    url: HttpUrl | None = None
+    # The address of the API, or of each of several. Without it a proxy uses an API that shares its data folder.
+    url: HttpUrl | Annotated[tuple[HttpUrl, ...], Meta(min_length=1)] | None = None
     # The environment variable that holds this node's key.
     key_env: str = "FLEETMETER_NODE_KEY"
     # Where other proxies reach this one. Without it: its port, at the address that it listens on or calls from.
     advertise_url: HttpUrl | None = None
     # Certificates to trust for the API and for other proxies, in place of the system's.
     ca_file: str | None = None
-    # The coordinator lets go of a reservation that no proxy has renewed for this long.
+    # A reservation that a live proxy has not renewed for this long is let go.
     hold_lease_s: Annotated[float, Meta(ge=2, le=86_400)] = 30

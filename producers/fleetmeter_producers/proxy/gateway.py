@@ -126,9 +126,9 @@ class Gateway:
                 reply.keep_alive(self.settings.keep_alive_s, b"x-fleetmeter-call-id: %b\r\n" % call.id.encode())
             if deployments := self._upstreams.serving(parsed.model, format.name) or await self._route(parsed):
                 call.aim(deployments[0], self._upstreams.servers[deployments[0].upstream])
-            ask = Ask(parsed, partial(self._deployments, parsed), call.arrived_at)
+            ask = Ask(parsed, partial(self._deployments, parsed), call.arrived_at, call.id)
             if self._admission.is_rate_limited(caller):
-                permit = await self._admission.take_permit(caller, ask, call.id)
+                permit = await self._admission.take_permit(caller, ask)
             await Delivery(self._admission, self._upstreams, self._books.recorder, reply, caller, ask, call).run()
         except Refusal as refusal:
             call.end(refusal.outcome, refusal.status)

@@ -70,7 +70,7 @@ class Admission:
             await self._heartbeats.heartbeat()
         try:
             if self.link.named and not self.link.knows_policy and not is_loopback(host):
-                raise FleetmeterError(f"Cannot get the keys from {self.link.named.url}: {self._heartbeats.trouble}.")
+                raise FleetmeterError(f"Cannot get the keys from {self.link.address}: {self._heartbeats.trouble}.")
             check_may_listen(host, keyed=self.link.policy.keyed)
         except FleetmeterError:
             await self._client.close()
@@ -125,9 +125,9 @@ class Admission:
             limits.limits_rate for _, limits in policy.limits_for(caller.tenant, caller.key_id)
         )
 
-    async def take_permit(self, caller: Caller, ask: Ask, call_id: str) -> Permit | None:
+    async def take_permit(self, caller: Caller, ask: Ask) -> Permit | None:
         """A permit must be given to `rate_limits.end`. A forwarded call has none: its first proxy holds it."""
-        permit = Permit(id=call_id, tenant=caller.tenant, key_id=caller.key_id)
+        permit = Permit(id=ask.call_id, tenant=caller.tenant, key_id=caller.key_id)
         if caller.lease:
             ask.on_recorded = partial(self.rate_limits.count_for_peer, permit)
             return None
@@ -208,7 +208,7 @@ class Admission:
         arrived = ask.arrived - caller.waited_s
         deadline = arrived + possible[0].queue_timeout_s
         reservation, covered = None, None
-        if self.link.policy.budgets_for(caller.tenant, caller.job):
+        if self.reservations.budgets_of(caller, ask.request.user):
             reservation, covered = await self._reservation(caller, ask, possible, arrived=arrived, deadline=deadline)
         keys, choices = cache_keys(caller, ask.request), partial(self._choices, caller, ask, covered)
         warm = self.affinity.warm(keys, possible)
@@ -227,10 +227,9 @@ class Admission:
             if isinstance(found, LeasedSlot)
             else Ticket(self.pools, found, self.reservations, reservation, arrived, ask.on_recorded)
         )
-        policy = self.link.policy
         if (
             self._access_refusal(caller, ask.request.model, turn.deployment)
-            or (not reservation and policy.budgets_for(caller.tenant, caller.job))
+            or (not reservation and self.reservations.budgets_of(caller, ask.request.user))
             or (isinstance(turn, Ticket) and turn.deployment not in ask.deployments())
         ):
             turn.finish()
@@ -244,7 +243,13 @@ class Admission:
         """A reservation, and the deployments that it covers."""
         deployments = possible + [other for each in ask.deployments() for other in self._stand_ins(each)]
         reservation, unpriced = await self.reservations.take(
-            caller, _token_bound(ask), deployments, arrived=arrived, deadline=deadline
+            caller,
+            _token_bound(ask),
+            deployments,
+            arrived=arrived,
+            deadline=deadline,
+            call_id=ask.call_id,
+            user=ask.request.user,
         )
         return reservation, {_tariff(deployment) for deployment in possible if deployment not in unpriced}
 

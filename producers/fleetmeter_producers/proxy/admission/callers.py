@@ -45,6 +45,7 @@ class Ask:
     deployments: Callable[[], Sequence[Deployment]]
     # By time.monotonic().
     arrived: float
+    call_id: str
     # The servers of its attempts so far, and how many of those were sent the call.
     tried: tuple[ServerId, ...] = ()
     sends: int = 0

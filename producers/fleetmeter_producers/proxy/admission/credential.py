@@ -1,10 +1,10 @@
 """A remote credential's limit in this proxy: its own AIMD cap, its share of the fleet's, and any retry-after."""
 
 import asyncio
-import time
 from collections.abc import Callable
 
 from fleetmeter_core import aimd
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.coordination import CapShare
 from fleetmeter_core.events.traffic import Call, Throttle
 from fleetmeter_core.settings.admission import AimdSettings
@@ -51,7 +51,9 @@ class Credential:
             if self.cap.cut_us > share.changed_us:
                 self.cap = self.cap._replace(calls_max=min(self.cap.calls_max, share.cap.calls_max))
             else:
-                self.cap = aimd.within_bounds(aimd.no_later_than(share.cap, time.time_ns() // 1000), self._rule)
+                self.cap = aimd.within_bounds(
+                    aimd.no_later_than(share.cap, to_microseconds(fleet_clock.now())), self._rule
+                )
         self.share = share
         self._set_capacity()
 

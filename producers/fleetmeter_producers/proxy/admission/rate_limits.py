@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from math import ceil
 from time import monotonic
 
 from msgspec.structs import replace
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.coordination import HEARTBEAT_INTERVAL_S
 from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.minute_window import WINDOW_S
@@ -150,7 +151,7 @@ def _check_size(permit: Permit, policy: Policy) -> None:
 
 def _refusal(denial: Denial, since_s: float = 0) -> Refusal:
     """With the headers of both OpenAI and Anthropic, since tools that read them do not go by the route."""
-    wait_s, now = denial.wait_s - since_s, datetime.now(UTC)
+    wait_s, now = denial.wait_s - since_s, fleet_clock.now()
     headers = {"retry-after-ms": str(ceil(wait_s * 1000))}
     for name, room in (("requests", denial.requests), ("tokens", denial.tokens)):
         if room is not None:

@@ -79,6 +79,6 @@ class Forward:
             self._reservations.release(self._reservation)
         elif self._reservation is not None:
             # Not settled from here: that could free the money before the peer has reported the cost.
-            self._reservations.open.pop(self._reservation.id, None)
+            self._reservations.hand_over(self._reservation, self._leased.peer.id)
         # In case the call never got there.
         self._peers.release(self._leased.peer, self._leased.id)
