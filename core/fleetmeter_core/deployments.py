@@ -19,6 +19,8 @@ class Deployment(msgspec.Struct, kw_only=True, frozen=True, cache_hash=True, omi
     aliases: tuple[str, ...] = ()
     # The names that its server lists, if those are not just `model`: further served names, and LoRA adapters.
     listed_as: tuple[str, ...] = ()
+    # Such as "llama.cpp" or "vllm", where the server has shown it.
+    server_kind: str | None = None
     # As configured. It goes before the next two.
     slots: int | None = None
     # How many calls the server itself runs at once, over all its models and for this one.

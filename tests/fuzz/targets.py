@@ -10,7 +10,8 @@ import msgspec
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import CALL, Call, Throttle, Timing
 from fleetmeter_core.price_book import PriceBook
-from fleetmeter_producers.proxy.admission.token_bound import token_bound_of
+from fleetmeter_producers.proxy.admission.token_bound import token_bound_for
+from fleetmeter_producers.wire.charges import fill_charges
 from fleetmeter_producers.wire.errors import pushback_status
 from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens
 from fleetmeter_producers.wire.formats import FORMATS
@@ -77,13 +78,14 @@ def _assert_has_its_own_timing(row, record):
 
 
 _REQUESTS = {path: parse_request(FORMATS[path], b'{"prompt": "hello", "stream": true}') for path in PATHS}
-# One document that gives 11 input tokens in every format.
+# One document that gives more input tokens than any seed, in every format.
+_CLOSING_TOKENS = 10**9
 _CLOSING = json.dumps(
     {
         "done": True,
-        "prompt_eval_count": 11,
+        "prompt_eval_count": _CLOSING_TOKENS,
         "usage": {
-            **dict.fromkeys(("prompt_tokens", "input_tokens"), 11),
+            **dict.fromkeys(("prompt_tokens", "input_tokens"), _CLOSING_TOKENS),
             **dict.fromkeys(("cache_read_input_tokens", "cache_creation_input_tokens"), 0),
             "iterations": [],
         },
@@ -109,7 +111,7 @@ def reply(data):
 
     if framing != "whole":
         whole.feed(b"data: %b\n\n" % _CLOSING if framing == "sse" else _CLOSING + b"\n", 4)
-        assert whole.reading.input_tokens == 11, "what came before has cost a sound event its counts"
+        assert whole.reading.input_tokens >= _CLOSING_TOKENS, "what came before has cost a sound event its counts"
 
 
 def _assert_only_usage_is_missing(body, shown):
@@ -126,12 +128,13 @@ def _assert_only_usage_is_missing(body, shown):
 def _assert_events_are_valid(request, meter):
     call, timing = Call(id="c", node="n", provider="local", model="m", tenant="t", ended_at=NOW), Timing(id="c")
     fill_tokens(call, request, meter.reading)
+    fill_charges(call, request, meter.reading)
     fill_speeds(timing, call, meter, Observed(1, repeated_share=0.1))
     for event in (call, timing):
         assert _decode_event(msgspec.json.encode(event)) == event
     assert (call.cached_tokens or 0) + (call.cache_write_tokens or 0) <= (call.input_tokens or 0)
     assert (call.reasoning_tokens or 0) <= (call.output_tokens or 0)
-    assert pushback_status(meter.reading.error) in (None, 429, 503, 529)
+    assert pushback_status(meter.reading.error) in (None, 429, *range(500, 600))
 
 
 def request(data):
@@ -155,7 +158,7 @@ def request(data):
         asked["stream_options"] = options | {"include_usage": True}
     assert sent == asked
     assert parsed.guess_input_tokens() is None or 0 <= parsed.guess_input_tokens() <= 2 * len(body)
-    token_bound = token_bound_of(body, generates=wire_format.generates)
+    token_bound = token_bound_for(parsed, ())
     assert msgspec.json.decode(msgspec.json.encode(token_bound), type=type(token_bound)) == token_bound
 
 

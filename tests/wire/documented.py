@@ -121,7 +121,7 @@ DOCUMENTED = {
     ),
     "anthropic/advisor": whole(
         MESSAGES,
-        (2500, None, None, 1600, None),
+        (1700, None, None, 100, None),
         message(1700, 100, step("message", 400, 30), step("advisor_message", 800, 1500), step("message", 1300, 70)),
     ),
     "anthropic/fallback in mid-reply": whole(

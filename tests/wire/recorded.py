@@ -12,7 +12,7 @@ COUNTS = {
         "chat_stream": (39, 38, 6),
         "chat_stream_one_token": (39, 38, 1),
         "chat_stream_without_usage": (39, 38, 6),
-        "chat_stream_two_choices": (39, 38, 12),
+        "chat_stream_two_choices": (39 + 39, 38 + 38, 6 + 6),
         "chat_stream_progress": (39, 38, 6),
         "completions": (15, 0, 6),
         "completions_stream": (15, 14, 6),

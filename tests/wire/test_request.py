@@ -46,7 +46,7 @@ def test_only_ollama_streams_unasked():
         pytest.param(dict.fromkeys(map(str, range(1001))), "more than 1,000 fields", id="wide"),
         pytest.param(b"{" + b'"x":0,' * 200_000 + b"never read", "more than 1,000 fields", id="wide and long"),
         pytest.param({"stream_options": {"x": "x" * 2**16}}, "longer than 64 KiB", id="long options"),
-        pytest.param(b'{"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply", id="deep"),
+        pytest.param(b'{"x":' + b"[" * 2_000_000 + b"]" * 2_000_000 + b"}", "nested too deeply", id="deep"),
         ({"model": 3}, "`model` must be text"),
         ({"model": "m" * 513}, "longer than 512"),
         ({"stream": "true"}, "`stream` must be a boolean"),

@@ -57,6 +57,8 @@ class Upstream(Section, kw_only=True, frozen=True):
     # How long a server may be silent. An unstreamed reply is silent to its end, and the SDKs wait this long for one.
     stall_timeout_s: Seconds = 600
     call_timeout_s: Seconds = 3600
+    # How long a remote call is read on for its usage after its client has left. Without it, as long as any call.
+    hang_up_timeout_s: Annotated[float, Meta(ge=0, le=7 * 86_400)] | None = None
 
     def __post_init__(self) -> None:
         _check_url(self.url)

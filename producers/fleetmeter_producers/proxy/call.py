@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
+from math import inf
 from time import monotonic
 
-import msgspec
 from msgspec.structs import replace
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.fields import Event, encode_lines
 from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Call, Outcome, Throttle, Timing
@@ -22,12 +23,17 @@ from fleetmeter_producers.proxy.metrics import Metrics
 from fleetmeter_producers.proxy.prompts import Attempt, Fingerprints
 from fleetmeter_producers.proxy.recorder import Recorder
 from fleetmeter_producers.proxy.upstreams import UNNAMED_MODEL, Server
-from fleetmeter_producers.wire.errors import is_out_of_money, pushback_status, retry_after_s
+from fleetmeter_producers.wire.assembly import AssemblingParser
+from fleetmeter_producers.wire.charges import fill_charges
+from fleetmeter_producers.wire.errors import error_document, is_out_of_money, pushback_status, retry_after_s
 from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens
 from fleetmeter_producers.wire.formats import Format
 from fleetmeter_producers.wire.meter import Framing, Meter
 from fleetmeter_producers.wire.reply import Reading
 from fleetmeter_producers.wire.request import ModelRequest
+
+# How long the usage may take to follow the model's last token, once the client has left.
+USAGE_WAIT_S = 10
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,8 @@ class MeteredCall:
         self._throttle: Throttle | None = None
         self._reply_headers: Headers = {}
         self._turned_away: int | None = None
-        self._held_up = self._ended = False
+        self._assembler: AssemblingParser | None = None
+        self._held_up = self._ended = self._left_early = False
 
     def read(self, request: ModelRequest) -> None:
         self._request, known = request, self._known
@@ -106,6 +113,18 @@ class MeteredCall:
         self._known.upstream = deployment.upstream if ticket else None
         self._deployment, self._server, self._ticket, self._sent_at = deployment, server, ticket, None
 
+    @property
+    def assembles_reply(self) -> bool:
+        """Whether the server is asked for a stream, which alone would count every choice, and the client is not."""
+        request = self._request
+        assert request and self._server
+        return (
+            request.replies > 1
+            and not request.streamed
+            and request.format.usage_on_request
+            and self._server.findings.kind == "llama.cpp"
+        )
+
     def note(self) -> bool:
         """Put the call in the journal. Return whether it is on disk."""
         return self._books.recorder.open(self.id, self._interrupted(counted=False), self._interrupted)
@@ -123,7 +142,7 @@ class MeteredCall:
     def fail_over(self, status: int, *, is_last: bool) -> None:
         """Record this attempt as a call of its own. It has no seconds and no tokens, so it is free at any price."""
         call_id = self.id if is_last else _new_id()
-        call = replace(self._known, id=call_id, outcome="error", status=status, ended_at=datetime.now(UTC))
+        call = replace(self._known, id=call_id, outcome="error", status=status, ended_at=fleet_clock.now())
         ticket, self._ticket = self._ticket, None
         self._record(call, Timing(id=call.id), ticket)
         self._known.retry_of, self._known.upstream = call.id, None
@@ -146,7 +165,12 @@ class MeteredCall:
         headers[b"x-fleetmeter-call-id"] = self.id.encode()
         if status >= 300:
             return False
-        self._meter = Meter(self._format.parser(), framing, hide_usage=self._request.added_usage)
+        if framing == "sse" and self.assembles_reply:
+            self._assembler = AssemblingParser(self._request.replies)
+            self._meter, headers[b"content-type"] = Meter(self._assembler, framing), b"application/json"
+            return True
+        self._assembler = None
+        self._meter = Meter(self._format.parser(self._request.replies), framing, hide_usage=self._request.added_usage)
         self._known.streamed = self._meter.streamed
         return self._meter.hides_usage
 
@@ -158,24 +182,48 @@ class MeteredCall:
         data = meter.feed(data, now)
         if ended:
             data += meter.finish(now)
-        if meter.reading.error and not meter.reading.outputs:
-            status = pushback_status(meter.reading.error)
+        reading = meter.reading
+        if self._assembler:
+            if reading.error or (ended and not reading.complete):
+                reading.error = reading.error or {"message": "The server's reply stopped short."}
+                self._turn_away(pushback_status(reading.error) or 502)
+                return b""
+            data = self._assembler.whole_reply() if ended else b""
+        elif reading.error and not reading.outputs:
+            status = pushback_status(reading.error)
             if status and self.can_fail_over and self.can_fail_over():
-                self._turned_away = status
-                self._note_throttle(status)
+                self._turn_away(status)
                 return b""
         # An SDK returns at the format's last event, so the record is written before that goes out.
-        if ended or meter.reading.closed:
-            self.end("ok" if meter.reading.complete else "error")
+        if ended or reading.closed:
+            self.end("cancelled" if self._left_early else "ok" if reading.complete else "error")
         return data
+
+    def _turn_away(self, status: int) -> None:
+        assert self._meter
+        self._turned_away = status
+        self._note_throttle(status, error_document(self._meter.reading.error))
 
     def on_turned_away(self) -> tuple[int, bytes] | None:
         if self._turned_away and self._meter:
-            return self._turned_away, msgspec.json.encode({"error": self._meter.reading.error})
+            return self._turned_away, error_document(self._meter.reading.error)
         return None
 
     def on_held_up(self) -> None:
         self._held_up = True
+
+    def on_hang_up(self) -> float:
+        assert self._deployment and self._server
+        if self._ended:
+            return 0
+        has_finished = self._meter is not None and self._meter.awaits_only_usage
+        self._left_early = not (has_finished and self._known.streamed)
+        wait_s = USAGE_WAIT_S if has_finished else 0
+        if self._deployment.is_local:
+            return wait_s
+        # A provider bills for work that the client never sees, and only the end of the reply tells how much.
+        timeout_s = self._server.upstream.hang_up_timeout_s
+        return inf if timeout_s is None else max(timeout_s, wait_s)
 
     def end(self, outcome: Outcome, status: int | None = None) -> None:
         """Record the call. Only the first ending counts."""
@@ -185,7 +233,8 @@ class MeteredCall:
         now = monotonic()
         if self._meter and self._meter.reading.error:
             outcome = "error"
-            self._note_throttle(pushback_status(self._meter.reading.error))
+            error = self._meter.reading.error
+            self._note_throttle(pushback_status(error), error_document(error))
         if outcome != "ok":
             self._attempt.failed_at = now
         self.outcome = outcome
@@ -217,7 +266,7 @@ class MeteredCall:
         return Record(call.credential or call.node, encode_lines([call]))
 
     def _call(self, outcome: Outcome, now: float, *, counted: bool = True) -> Call:
-        call, meter = replace(self._known, outcome=outcome, ended_at=datetime.now(UTC)), self._meter
+        call, meter = replace(self._known, outcome=outcome, ended_at=fleet_clock.now()), self._meter
         if meter and self._deployment and self._server and call.model not in self._server.models:
             self._server.describe(call, self._deployment, meter.reading.model)
         # The proxy that forwarded the call will send it elsewhere, under this id, and the tenant pays for that.
@@ -228,7 +277,10 @@ class MeteredCall:
             call.sent_at = call.ended_at - timedelta(seconds=now - self._sent_at - self._server_queued_s(now))
             # A server that answers with an error has done no work to count.
             if counted and (meter or not call.status):
-                fill_tokens(call, self._request, meter.reading if meter else Reading())
+                reading = meter.reading if meter else Reading()
+                fill_tokens(call, self._request, reading)
+                if call.credential:
+                    fill_charges(call, self._request, reading)
         return call
 
     def _timing(self, call: Call, now: float) -> Timing:
@@ -269,7 +321,7 @@ class MeteredCall:
         deployment = self._deployment
         assert deployment and self._sent_at
         if status and (status == 429 or status >= 500):
-            ended_at = datetime.now(UTC)
+            ended_at = fleet_clock.now()
             wait_s = retry_after_s(self._reply_headers, ended_at)
             self._throttle = Throttle(
                 id=self.id,

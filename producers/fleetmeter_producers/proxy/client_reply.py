@@ -35,6 +35,10 @@ class ClientReply:
     def has_head(self) -> bool:
         return self.request.state != "unanswered"
 
+    @property
+    def is_abandoned(self) -> bool:
+        return self.request.connection.transport.is_closing()
+
     def keep_alive(self, interval_s: float, headers: bytes) -> None:
         """From now until `close`, break each silence of `interval_s`. The first time fixes the status at 200."""
         silent_s = monotonic() - self._written_at
@@ -81,6 +85,7 @@ class ClientReply:
             headers = b"content-type: application/json\r\n"
             if refusal.retry_after_s is not None:
                 headers += b"retry-after: %d\r\n" % refusal.retry_after_s
+            headers += "".join(f"{name}: {value}\r\n" for name, value in refusal.extra_headers.items()).encode()
             request.respond(refusal.status, error_body(*error), headers)
 
     def _is_between_events(self) -> bool:

@@ -74,6 +74,8 @@ class Delivery:
         try:
             if ask.request.added_usage and server.takes_stream_options is not False:
                 await self._relay_with_usage(server)
+            elif call.assembles_reply:
+                await self._relay(server, ask.request.body_for_a_stream())
             else:
                 await self._relay(server, ask.request.original)
         except AttemptFailed as failure:
@@ -113,7 +115,8 @@ class Delivery:
     def _relay(self, server: Server, body: bytes) -> Coroutine[Any, Any, None]:
         request, health = self._ask.request, server.health
         relay = Relay(self._reply, server.destination, self._call, lambda: health.frozen and self._has_other_server())
-        return relay.run(server.target(self._reply.request.target, request.model), body, streamed=request.streamed)
+        streamed = request.streamed or self._call.assembles_reply
+        return relay.run(server.target(self._reply.request.target, request.model), body, streamed=streamed)
 
     async def _forward(self, forward: Forward) -> AttemptFailed | None:
         call, request = self._call, self._ask.request
@@ -142,8 +145,9 @@ class Delivery:
         return None
 
     def _can_fail_over(self) -> bool:
+        is_wanted = not (self._reply.begun or self._reply.is_abandoned)
         # A forwarded call goes back to the proxy that it came from, which counts its attempts.
-        return not self._reply.begun and (self._caller.call_id is not None or self._has_other_server())
+        return is_wanted and (self._caller.call_id is not None or self._has_other_server())
 
     def _has_other_server(self) -> bool:
         if self._caller.call_id:

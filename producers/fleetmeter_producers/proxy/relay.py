@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 from time import monotonic
 from typing import Protocol
 
@@ -86,6 +87,9 @@ class Tap(Protocol):
 
     def on_held_up(self) -> None: ...
 
+    def on_hang_up(self) -> float:
+        """The client has left. Return for how many seconds the reply is still worth reading."""
+
 
 class _Stale(Exception):
     pass
@@ -110,6 +114,7 @@ class Relay:
         self._error_body = bytearray()
         self._inflater: zlib._Decompress | None = None
         self._passes_encoded = self._held = False
+        self._read_until = inf
 
     async def run(self, target: bytes, body: bytes, *, streamed: bool = False) -> None:
         """Return once the client has been given the whole reply. Otherwise raise a Refusal, and tell it nothing."""
@@ -183,7 +188,9 @@ class Relay:
     def check_time(self, now: float) -> None:
         to = self._to
         overlong, stalled = now - self._sent_at >= to.call_timeout_s, now - self.heard_at >= to.stall_timeout_s
-        if self._held and (overlong or stalled):
+        if now >= self._read_until:
+            self._done.cancel()
+        elif self._held and (overlong or stalled):
             self._request.connection.transport.abort()
         elif overlong:
             message = f"Gave up on {to.name}, which took over {to.call_timeout_s:g} s."
@@ -206,10 +213,15 @@ class Relay:
             self._connection: ServerConnection = await self._to.origin.connect(fresh=fresh)
         except OSError as error:
             raise Unreachable(self._to.name, error) from None
-        self._done: asyncio.Future[None] = self._request.connection.loop.create_future()
+        client = self._request.connection
+        if client.transport.is_closing():
+            # The task is about to be cancelled, and a provider would bill for a call that nobody reads.
+            self._connection.transport.abort()
+            raise asyncio.CancelledError
+        self._done: asyncio.Future[None] = client.loop.create_future()
         self._sent_at = self.heard_at = monotonic()
         self._to.watch.add(self)
-        self._request.connection.on_backlog = self._hold
+        client.on_backlog, client.on_hang_up = self._hold, self._read_on
         try:
             if self._tap:
                 self._tap.on_send()
@@ -220,6 +232,7 @@ class Relay:
                 self.sent = True
             await self._done
         finally:
+            client.on_hang_up = None
             self._to.watch.relays.remove(self)
             self._connection.abandon(self)
 
@@ -231,6 +244,14 @@ class Relay:
             self._done.set_exception(error)
         else:
             self._done.set_result(None)
+
+    def _read_on(self) -> bool:
+        """Whether the reply is read to its end though the client has left."""
+        wait_s = self._tap.on_hang_up() if self._tap else 0
+        self._read_until = monotonic() + wait_s
+        if wait_s and self._held:
+            self._hold(False)
+        return wait_s > 0
 
     def _hold(self, held: bool) -> None:
         self._held, self.heard_at = held, monotonic()

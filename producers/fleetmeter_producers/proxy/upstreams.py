@@ -120,6 +120,7 @@ class Server:
             formats=frozenset((*formats, *upstream.timed_paths)),
             listed_as=() if list(listed_as) == [model] else tuple(listed_as),
             aliases=tuple(alias for alias in aliases if alias != model),
+            server_kind=None if findings.kind == "other" else findings.kind,
             capabilities=findings.capabilities(model),
             server_slots=findings.server_slots,
             model_slots=1 if findings.kind == "ollama" and not upstream.slots else None,

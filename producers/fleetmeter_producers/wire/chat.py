@@ -8,6 +8,9 @@ from fleetmeter_core.events.fields import Count
 from fleetmeter_producers.wire.reply import Parser, count, decoder, member
 from fleetmeter_producers.wire.timings import Timed, read_timings
 
+# The server gave up on the choice, as vLLM, SGLang, OpenRouter, DeepSeek and Z.ai say it.
+_FAILURES = ("abort", "error", "insufficient_system_resource", "network_error")
+
 
 class _Output(msgspec.Struct, gc=False):
     content: Any = None
@@ -24,6 +27,8 @@ class _Choice(msgspec.Struct, gc=False):
     message: _Output | None = None
     text: Any = None
     finish_reason: Any = None
+    error: Any = None
+    usage: Any = None  # Moonshot
 
 
 class _ChatEvent(Timed):
@@ -32,37 +37,47 @@ class _ChatEvent(Timed):
     usage: Any = None
     error: Any = None
     prompt_progress: Any = None
+    service_tier: Any = None
+    x_groq: Any = None
 
 
 _decode = decoder(_ChatEvent)
 
 
 class ChatParser(Parser):
-    def __init__(self) -> None:
-        super().__init__()
-        self._last_choice: int | None = None
+    def __init__(self, replies: int = 1) -> None:
+        super().__init__(replies)
         self._finished_choices: set[int | None] = set()
-        self._output_tokens_by_choice: dict[int | None, int] = {}
-        self._has_usage = False
+        self._counted_choices = 0
 
     def read(self, document: bytes) -> bool:
         reading = self.reading
         if document == b"[DONE]":
-            reading.complete = reading.closed = True
+            reading.close()
             return False
         event = _decode(document)
+        usage = event.usage
         for choice in event.choices or ():
             self._read_choice(choice)
+            usage = usage or choice.usage
         if event.error:
             reading.error = event.error
-        if event.usage:
-            self._read_usage(event)
+        if event.x_groq:
+            usage = usage or member(event.x_groq, "usage")
+        if usage:
+            if event.timings and count(usage, "completion_tokens") == count(event.timings, "predicted_n"):
+                self._read_one_choices_usage(usage, event)
+            else:
+                self._read_usage(usage)
+                reading.uncounted_choices = 0
         # llama.cpp's progress events carry an earlier call's timings.
         if (event.timings or event.metrics or event.stats) and not event.prompt_progress:
-            if not self._has_usage:
+            if not any(self._counts.values()):
                 reading.output_tokens = None
+                reading.uncounted_choices = reading.choices - 1
             read_timings(reading, event)
         reading.model = event.model or reading.model
+        reading.service_tier = event.service_tier or reading.service_tier
         return bool(event.usage) and not event.choices and not event.error
 
     def _read_choice(self, choice: _Choice) -> None:
@@ -76,32 +91,24 @@ class ChatParser(Parser):
                 reading.add_output(member(function, "arguments") or member(function, "name") or call)
         else:
             reading.add_output(choice.text)
-        if choice.index:
-            reading.choices = max(reading.choices, choice.index + 1)
+        if choice.index and choice.index >= reading.choices:
+            reading.choices, reading.complete = choice.index + 1, False
         if choice.finish_reason:
-            self._last_choice = choice.index
             self._finished_choices.add(choice.index)
             reading.complete = len(self._finished_choices) >= reading.choices
+            reading.finished = reading.complete and reading.choices >= self._replies
+            if choice.error or choice.finish_reason in _FAILURES:
+                reading.error = choice.error or {"message": f"The reply ended with {choice.finish_reason!r}."}
 
-    def _read_usage(self, event: _ChatEvent) -> None:
-        reading, usage = self.reading, event.usage
-        input_tokens, output_tokens = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
-        # Ollama sends zeros before the real counts.
-        if not input_tokens and not output_tokens:
-            return
-        self._has_usage = True
-        if details := usage.get("completion_tokens_details"):
-            reading.reasoning_tokens = count(details, "reasoning_tokens")
-            # Some gateways leave reasoning out of completion_tokens, which their total gives away.
-            with_reasoning = (output_tokens or 0) + (reading.reasoning_tokens or 0)
-            if reading.reasoning_tokens and count(usage, "total_tokens") == (input_tokens or 0) + with_reasoning:
-                output_tokens = with_reasoning
-        if event.timings and output_tokens is not None:
-            # llama.cpp counts each choice apart, as it finishes. Other servers end with the total.
-            self._output_tokens_by_choice[self._last_choice] = output_tokens
-            output_tokens = sum(self._output_tokens_by_choice.values())
-        reading.input_tokens, reading.output_tokens = input_tokens, output_tokens
-        # Of vLLM's running counts, only the first and the last have these.
-        if details := usage.get("prompt_tokens_details"):
-            reading.cached_tokens = count(details, "cached_tokens")
-            reading.cache_write_tokens = count(details, "created_cache_tokens") or count(details, "cache_write_tokens")
+    def _read_one_choices_usage(self, usage: Any, event: _ChatEvent) -> None:
+        """llama.cpp counts each choice of a stream as it finishes, and only the first of a whole reply."""
+        reading, choices = self.reading, event.choices or ()
+        if 0 < self._counted_choices < len(self._finished_choices):
+            self._add_usage(usage)
+        elif self._counted_choices <= 1:
+            self._read_usage(usage)
+        self._counted_choices = min(self._counted_choices + 1, len(self._finished_choices))
+        reading.uncounted_choices = reading.choices - max(self._counted_choices, 1)
+        if len(choices) > 1 and all(choice.finish_reason == "length" for choice in choices):
+            # All of them ran to the same limit.
+            reading.output_tokens_guess = (reading.output_tokens or 0) * len(choices)

@@ -30,7 +30,10 @@ _PUSHBACK_STATUSES = {
     "server_is_overloaded": 503,
     "rate_limit_error": 429,
     "overloaded_error": 529,
+    "RESOURCE_EXHAUSTED": 429,
+    "UNAVAILABLE": 503,
 }
+_PUSHBACK_CODE = re.compile(r"429|5[0-9][0-9]")
 _OUT_OF_MONEY = re.compile(
     rb'"(?:insufficient_quota|credit_balance_exhausted|\w+_(?:spend|usage)_limit_(?:exceeded|reached))"'
 )
@@ -61,6 +64,25 @@ def error_message(body: bytes) -> str:
     return body[:_QUOTED_BYTES_MAX].decode(errors="replace")
 
 
+def error_in(body: bytes) -> object:
+    """An error that has no top-level `error`: Gemini puts it in a list, and SGLang sends it bare."""
+    with contextlib.suppress(ValueError, RecursionError):
+        document = msgspec.json.decode(body)
+        if type(document) is list and document:
+            return member(document[0], "error")
+        if member(document, "object") == "error":
+            return document
+    return None
+
+
+def error_document(error: object) -> bytes:
+    """The body of an error that came after a 200, for a status of its own."""
+    try:
+        return msgspec.json.encode({"error": error})
+    except ValueError, RecursionError:
+        return b'{"error":{"message":"The server failed."}}'
+
+
 def is_out_of_money(body: bytes) -> bool:
     """Whether a 429 says that the account is spent, in OpenAI's words or Anthropic's."""
     return _OUT_OF_MONEY.search(body) is not None
@@ -68,10 +90,12 @@ def is_out_of_money(body: bytes) -> bool:
 
 def pushback_status(error: object) -> int | None:
     """The status that an error in a stream stands for, if it says that the server is too busy or has failed."""
-    # vLLM, SGLang and llama.cpp give the status itself as the code.
-    if type(code := member(error, "code")) is int and (code == 429 or 500 <= code <= 599):
-        return code
-    for name in (member(error, "code"), member(error, "type")):
+    # vLLM, SGLang and llama.cpp give the status itself as the code, and Azure gives it as text.
+    names = [member(error, field) for field in ("code", "status", "type")]
+    for name in names:
+        if type(name) in (int, str) and _PUSHBACK_CODE.fullmatch(str(name)):
+            return int(name)
+    for name in names:
         if isinstance(name, str) and name in _PUSHBACK_STATUSES:
             return _PUSHBACK_STATUSES[name]
     return None

@@ -19,22 +19,38 @@ DURATION_MIN_MS = 0.1
 # An inferred cache hit is rough, so the rest of the prompt gives a speed only if the hit is a small part.
 INFERRED_HIT_SHARE_MAX = 0.25
 RATE_MAX = 1e9
+# A word takes at least one token. A count is disbelieved only far beyond that, since a few tokenizers join words.
+WORDS_PER_TOKEN_MAX = 2
+WORDS_SLACK = 16
 
 
 def fill_tokens(call: Call, request: ModelRequest, reading: Reading) -> None:
-    """Use the server's counts, and estimate those of work that it began and did not count."""
+    """Use the server's counts. Estimate those that it did not give, or that cannot be right."""
     input_tokens, output_tokens = reading.input_tokens, reading.output_tokens
-    if input_tokens is None:
-        if reading.error and not reading.outputs and (reading.complete or pushback_status(reading.error)):
-            # The server turned the call away, as it would with an error's status.
-            return
-        input_tokens = request.guess_input_tokens()
-        call.tokens_estimated = input_tokens is not None
-    if request.format.generates and (output_tokens is None or not reading.complete):
+    did_nothing = input_tokens is None and not output_tokens and not reading.outputs
+    if did_nothing and reading.error and (reading.complete or pushback_status(reading.error)):
+        # The server turned the call away, as it would with an error's status.
+        return
+    call.tokens_estimated = reading.doubtful
+    if not request.format.generates:
+        input_tokens, output_tokens = max(input_tokens or 0, reading.total_tokens or 0) or None, None
+    elif not _is_output_counted(request, reading):
         # Of an unstreamed reply that never came, nothing is known.
         if reading.outputs or (request.streamed and not reading.complete):
             output_tokens = max(output_tokens or 0, reading.output_tokens_guess)
-        call.tokens_estimated = call.tokens_estimated or output_tokens is not None
+        call.tokens_estimated |= output_tokens is not None
+    if input_tokens is None:
+        input_tokens = request.guess_input_tokens()
+        if (total := reading.total_tokens) and total > (output_tokens or 0):
+            # What neither the prompt nor the text accounts for is reasoning that was not shown.
+            input_tokens = min(input_tokens or total, total - (output_tokens or 0))
+            output_tokens = total - input_tokens
+        call.tokens_estimated |= input_tokens is not None
+    elif reading.uncounted_choices > 0:
+        # Each choice is charged for its prompt.
+        scaled = input_tokens * reading.choices // (reading.choices - reading.uncounted_choices)
+        guess = (request.guess_input_tokens() or 0) * request.choices if request.prompts > 1 else 0
+        input_tokens, call.tokens_estimated = max(scaled, guess), True
     # A part that is larger than its whole would get the event rejected.
     if input_tokens is not None:
         call.input_tokens = input_tokens = min(input_tokens, TOKENS_MAX)
@@ -42,10 +58,22 @@ def fill_tokens(call: Call, request: ModelRequest, reading: Reading) -> None:
             call.cached_tokens = min(reading.cached_tokens, input_tokens)
         if reading.cache_write_tokens is not None:
             call.cache_write_tokens = min(reading.cache_write_tokens, input_tokens - (call.cached_tokens or 0))
-    if output_tokens is not None and request.format.generates:
+    if output_tokens is not None:
         call.output_tokens = output_tokens = min(output_tokens, TOKENS_MAX)
         if reading.reasoning_tokens is not None:
             call.reasoning_tokens = min(reading.reasoning_tokens, output_tokens)
+
+
+def _is_output_counted(request: ModelRequest, reading: Reading) -> bool:
+    """Whether the server's count covers all of the output that came."""
+    if reading.output_tokens is None or not reading.complete or reading.uncounted_choices > 0:
+        return False
+    # With `echo` the text begins with the prompt.
+    if request.terms and "echo" in request.terms:
+        return True
+    words_max = reading.output_tokens * WORDS_PER_TOKEN_MAX + WORDS_SLACK
+    is_zero = not reading.output_tokens and reading.outputs > 0
+    return reading.outputs_counted >= reading.outputs and reading.words <= words_max and not is_zero
 
 
 class Observed(msgspec.Struct, gc=False):
@@ -69,7 +97,8 @@ def fill_speeds(timing: Timing, call: Call, meter: Meter, observed: Observed) ->
     server = reading.timings
     if server and (server.prompt_ms or server.decode_ms):
         timing.source, timing.prompt_ms, timing.decode_ms = "server", server.prompt_ms, server.decode_ms
-        if prompt_tokens >= PROMPT_TOKENS_MIN:
+        # A server times only one choice of several.
+        if prompt_tokens >= PROMPT_TOKENS_MIN and reading.choices == 1:
             timing.prompt_tps = _rate(prompt_tokens, server.prompt_ms)
         # The first token comes with the prompt, so n tokens take n - 1 steps.
         if (tokens := server.decode_tokens or call.output_tokens or 0) >= DECODE_TOKENS_MIN:

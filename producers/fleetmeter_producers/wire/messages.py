@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fleetmeter_producers.wire.counts import TokenCounts, fill_counts, named_counts, summed
 from fleetmeter_producers.wire.reply import Parser, count, decoder, member
 from fleetmeter_producers.wire.timings import Timed, read_timings
 
@@ -14,6 +15,7 @@ class _MessagesEvent(Timed):
     type: Any = None
     model: Any = None
     message: Any = None
+    content: Any = None
     content_block: Any = None
     delta: dict[str, Any] | None = None
     usage: Any = None
@@ -24,10 +26,6 @@ _decode = decoder(_MessagesEvent)
 
 
 class MessagesParser(Parser):
-    def __init__(self) -> None:
-        super().__init__()
-        self._usage: dict[str, Any] = {}
-
     def read(self, document: bytes) -> bool:
         reading, event = self.reading, _decode(document)
         if event.type == "content_block_delta" and event.delta:
@@ -35,35 +33,50 @@ class MessagesParser(Parser):
             reading.add_reasoning(event.delta.get("thinking"))
             return False
         if event.type == "content_block_start":
-            reading.add_output(member(event.content_block, "text") or member(event.content_block, "name"))
-            reading.worked_unseen |= member(event.content_block, "type") in _SERVERS_OWN_WORK
+            self._read_block(event.content_block)
+        for block in event.content if type(event.content) is list else ():
+            self._read_block(block)
         if event.error:
             reading.error = event.error
         if event.type == "message_stop":
-            reading.complete = reading.closed = True
+            reading.close()
         elif member(event.delta, "stop_reason"):
-            reading.complete = True
+            reading.complete = reading.finished = True
         reading.model = event.model or member(event.message, "model") or reading.model
-        if isinstance(usage := event.usage or member(event.message, "usage"), dict):
-            # Counts are running totals: a later one replaces the earlier, and one left out stands.
-            self._usage.update((name, value) for name, value in usage.items() if value is not None)
-            self._read_usage()
+        if usage := event.usage or member(event.message, "usage"):
+            self._read_usage(usage)
+            if type(steps := member(reading.usage, "iterations")) is list:
+                self._read_steps(steps)
         read_timings(reading, event)
         return False
 
-    def _read_usage(self) -> None:
+    def _read_block(self, block: Any) -> None:
         reading = self.reading
-        reading.cached_tokens = self._total("cache_read_input_tokens")
-        reading.cache_write_tokens = self._total("cache_creation_input_tokens")
-        if (uncached := self._total("input_tokens")) is not None:
-            reading.input_tokens = uncached + (reading.cached_tokens or 0) + (reading.cache_write_tokens or 0)
-        reading.output_tokens = self._total("output_tokens")
-        reading.reasoning_tokens = count(self._usage.get("output_tokens_details"), "thinking_tokens")
+        reading.add_output(member(block, "text") or member(block, "input") or member(block, "name"))
+        reading.add_reasoning(member(block, "thinking"))
+        reading.worked_unseen |= member(block, "type") in _SERVERS_OWN_WORK
 
-    def _total(self, name: str) -> int | None:
-        """The top-level count leaves out steps that are billed: compaction, an advisor, a model that gave up."""
-        total, steps = count(self._usage, name), self._usage.get("iterations")
-        if total is None or not isinstance(steps, list):
-            return total
+    def _read_steps(self, steps: list[Any]) -> None:
+        """The top-level counts leave out steps that are billed: compaction, an advisor, a model that gave up."""
+        reading = self.reading
         # A model that declined before any output is mostly not billed.
-        return max(total, sum(count(step, name) or 0 for step in steps if count(step, "output_tokens")))
+        billed = [step for step in steps if count(step, "output_tokens")]
+        answers = [step for step in billed if step.get("type") != "advisor_message"]
+        model = next((step["model"] for step in answers if step.get("model")), None)
+        own, others = [], []
+        for step in billed:
+            is_own = step.get("type") != "advisor_message" and step.get("model") in (None, model)
+            (own if is_own else others).append(step)
+        counts = summed(map(named_counts, own))
+        # After a fallback the top-level tokens are those of the model that took over.
+        fell_back = len(own) < len(answers)
+        for name, tokens in self._counts.items():
+            if not fell_back or name == "web_searches":
+                counts[name] = max(counts.get(name, 0), tokens)
+        fill_counts(reading, counts)
+        reading.model = model or reading.model
+        if others:
+            reading.advisor, reading.advisor_model = TokenCounts(), others[0].get("model")
+            fill_counts(reading.advisor, summed(map(named_counts, others)))
+            # A call has room for one further model, at whose price a third is then counted.
+            reading.doubtful |= any(step.get("model") != reading.advisor_model for step in others)

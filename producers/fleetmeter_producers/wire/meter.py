@@ -2,12 +2,14 @@
 
 from typing import Literal
 
+from fleetmeter_producers.wire.errors import error_in
 from fleetmeter_producers.wire.reply import Parser
 
 Framing = Literal["sse", "ndjson", "whole"]
 
 # A longer body or line is relayed unread, and its tokens are estimated.
 DOCUMENT_BYTES_MAX = 256 * 2**20
+_ERROR_BYTES_MAX = 2**16
 
 
 def framing_of(content_type: bytes) -> Framing:
@@ -30,6 +32,11 @@ class Meter:
         self._unread_bytes = 0
         self._hid_last_line = False
 
+    @property
+    def awaits_only_usage(self) -> bool:
+        """Whether the model has finished, which it has once a whole reply begins to come."""
+        return self.reading.finished if self.streamed else self._unread_bytes > 0
+
     def feed(self, data: bytes, now: float) -> bytes:
         """Return what the client gets: `data` itself or, where usage is hidden, the other whole lines so far."""
         if not self.streamed:
@@ -49,6 +56,8 @@ class Meter:
         rest = self._take_unread()
         if not self.streamed:
             self._read(rest)
+            if len(rest) <= _ERROR_BYTES_MAX and self.reading.input_tokens is None and not self.reading.error:
+                self.reading.error = error_in(rest)
             self.reading.complete = True
             return b""
         shown = self._read_lines(rest, now)

@@ -4,9 +4,14 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_producers.wire.reply import Parser, ServerTimings, count, decoder, duration_ms
+from fleetmeter_producers.wire.reply import Parser, ServerTimings, decoder, duration_ms
 
 _NANOSECOND_MS = 1e-6
+_USUAL_NAMES = {
+    "prompt_eval_count": "prompt_tokens",
+    "prompt_eval_cached_count": "cached_tokens",
+    "eval_count": "completion_tokens",
+}
 
 
 class _Message(msgspec.Struct, gc=False):
@@ -46,12 +51,10 @@ class OllamaParser(Parser):
         if line.error:
             reading.error = line.error
         if line.done or line.prompt_eval_count:
-            reading.complete = reading.closed = True
+            reading.close()
             reading.model = line.model
             last = msgspec.structs.asdict(line)
-            reading.input_tokens = count(last, "prompt_eval_count")
-            reading.cached_tokens = count(last, "prompt_eval_cached_count")
-            reading.output_tokens = count(last, "eval_count")
+            self._read_usage({ours: last[theirs] for theirs, ours in _USUAL_NAMES.items()})
             reading.timings = _timings(last)
         return False
 

@@ -1,5 +1,6 @@
 """What the proxy needs to know of a request. The prompt is never decoded, and goes on as the bytes that came."""
 
+import contextlib
 import re
 from itertools import count
 from typing import Any
@@ -32,12 +33,17 @@ _CONTROL_FIELDS = {
 }
 # Ollama matches field names whatever their case, and budgets read the limits in its `options`.
 _EXACT_FIELDS = frozenset((*_CONTROL_FIELDS, "options"))
+# These change what a call is charged for, or how its reply is counted.
+_TERMS = frozenset(("n", "n_cmpl", "echo", "service_tier", "speed", "inference_geo", "web_search_options"))
+CHOICES_MAX = 1_000_000
+_LIST_ITEMS_DECODED_MAX = 100_000
 _ATTACHMENT_BYTES_MIN = 1000
 _ATTACHMENT = re.compile(rb'"(?:data:[^,"]{0,100},)?[A-Za-z0-9+/=]{%d,}+' % _ATTACHMENT_BYTES_MIN)
 # A model sees an image as a few hundred to a few thousand tokens, whatever its size in bytes.
 ATTACHMENT_TOKENS = 1000
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 class _Metadata(msgspec.Struct, gc=False):
@@ -74,15 +80,24 @@ class ModelRequest(msgspec.Struct, gc=False):
     # Whom the client says it acts for.
     user: str | None = None
     _input_tokens_guess: int | None = None
+    # Those of _TERMS that it sets, how many prompts it has, and how many choices it asks for each.
+    terms: dict[str, Any] | None = None
+    prompts: int = 1
+    choices: int = 1
+
+    @property
+    def replies(self) -> int:
+        return self.prompts * self.choices
 
     @property
     def body(self) -> bytes:
         """What to send on. It is made when it is sent, so that a call that waits holds its prompt only once."""
-        if not self.added_usage:
-            return self.original
+        return self.body_for_a_stream() if self.added_usage else self.original
+
+    def body_for_a_stream(self) -> bytes:
         fields = _decode_fields(self.original)
         options = _control(fields, "stream_options") or {}
-        return msgspec.json.encode(fields | {"stream_options": options | {"include_usage": True}})
+        return msgspec.json.encode(fields | {"stream": True, "stream_options": options | {"include_usage": True}})
 
     def guess_input_tokens(self) -> int | None:
         if self.prompt and self._input_tokens_guess is None:
@@ -127,7 +142,43 @@ def parse_request(format: Format, body: bytes, content_type: bytes = b"", path_m
     )
     if not prompt and not format.bounded:
         prompt = [msgspec.Raw(body)]
-    return ModelRequest(format, model, streamed, body, added_usage, prompt, _user(fields))
+    request = ModelRequest(format, model, streamed, body, added_usage, prompt, _user(fields))
+    if not _TERMS.isdisjoint(fields):
+        request.terms = terms = _terms(fields)
+        request.choices = max(copies_of(terms.get("n")), copies_of(terms.get("n_cmpl")))
+    if "prompt" in fields:
+        request.prompts = _prompts_in(fields["prompt"])
+    return request
+
+
+def copies_of(value: Any) -> int:
+    """How many choices a field such as `n` asks for. vLLM also takes 2.0 and "2"."""
+    try:
+        return 1 if value is None else int(min(max(float(value), 1), CHOICES_MAX))
+    except TypeError, ValueError, OverflowError:
+        return 1
+
+
+def _terms(fields: dict[str, msgspec.Raw]) -> dict[str, Any]:
+    terms = {}
+    for name in _TERMS.intersection(fields):
+        if len(fields[name]) > CONTROL_BYTES_MAX:
+            raise _too_long(name)
+        with contextlib.suppress(ValueError, RecursionError):
+            terms[name] = msgspec.json.decode(fields[name])
+    return {name: value for name, value in terms.items() if value is not None and value is not False}
+
+
+def _prompts_in(prompt: msgspec.Raw) -> int:
+    """Completions take a list of prompts, or one prompt as a list of token numbers."""
+    if memoryview(prompt)[:1] != b"[":
+        return 1
+    text = bytes(prompt)
+    most = text.count(b'"') // 2 + text.count(b"[") - 1
+    if most > 1 and text.count(b",") <= _LIST_ITEMS_DECODED_MAX:
+        return len(_decode_items(text))
+    # Decoding millions of items would hold up every stream, so a longer list has the most that it could.
+    return min(max(most, 1), CHOICES_MAX)
 
 
 def _parse_upload(format: Format, body: bytes, content_type: bytes, path_model: str) -> ModelRequest:
@@ -187,11 +238,15 @@ def _too_many_fields() -> BadRequest:
     return BadRequest(f"The body has more than {FIELDS_MAX:,} fields.")
 
 
+def _too_long(name: str) -> BadRequest:
+    return BadRequest(f"`{name}` is longer than {CONTROL_BYTES_MAX // 2**10} KiB.")
+
+
 def _control(fields: dict[str, msgspec.Raw], name: str) -> Any:
     if name not in fields:
         return None
     if len(fields[name]) > CONTROL_BYTES_MAX:
-        raise BadRequest(f"`{name}` is longer than {CONTROL_BYTES_MAX // 2**10} KiB.")
+        raise _too_long(name)
     decode, wanted = _CONTROL_FIELDS[name]
     try:
         return decode(fields[name])

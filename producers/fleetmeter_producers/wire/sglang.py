@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_producers.wire.reply import Parser, ServerTimings, count, decoder, duration_ms, member
+from fleetmeter_producers.wire.reply import Parser, ServerTimings, count, decoder, duration_ms, is_list, member
 
 
 class _Generation(msgspec.Struct, gc=False):
@@ -19,18 +19,17 @@ _TOTALS = {"prompt_tokens": "input_tokens", "cached_tokens": "cached_tokens", "c
 class SglangParser(Parser):
     """A batch has a generation for each prompt and each sample. Every event has its own generation's counts so far."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._counts: dict[tuple[str, str], int] = {}
+    def __init__(self, replies: int = 1) -> None:
+        super().__init__(replies)
+        self._so_far: dict[tuple[str, str], int] = {}
         self._unfinished: set[str] = set()
 
     def read(self, document: bytes) -> bool:
         reading = self.reading
         if document == b"[DONE]":
-            reading.complete = reading.closed = True
+            reading.close()
             return False
-        is_batch = document[:64].lstrip().startswith(b"[")
-        for place, generation in enumerate(_decode_list(document) if is_batch else [_decode_one(document)]):
+        for place, generation in enumerate(_decode_list(document) if is_list(document) else [_decode_one(document)]):
             reading.error = generation.error or reading.error
             if meta := generation.meta_info:
                 self._read_meta(f"{place} {member(meta, 'id')}", meta)
@@ -40,12 +39,15 @@ class SglangParser(Parser):
         reading = self.reading
         for name, total in _TOTALS.items():
             if (tokens := count(meta, name)) is not None:
-                added = max(tokens - self._counts.get((generation, name), 0), 0)
-                self._counts[generation, name] = self._counts.get((generation, name), 0) + added
+                added = max(tokens - self._so_far.get((generation, name), 0), 0)
+                self._so_far[generation, name] = self._so_far.get((generation, name), 0) + added
                 setattr(reading, total, (getattr(reading, total) or 0) + added)
-        reading.outputs += 1
-        (self._unfinished.discard if member(meta, "finish_reason") else self._unfinished.add)(generation)
-        reading.complete = not self._unfinished
+        reading.outputs = reading.outputs_counted = reading.outputs + 1
+        finish = member(meta, "finish_reason")
+        (self._unfinished.discard if finish else self._unfinished.add)(generation)
+        reading.complete = reading.finished = not self._unfinished
+        if member(finish, "type") == "abort":
+            reading.error = {"message": finish.get("message"), "code": finish.get("status_code")}
         # Of a batch's waits only the shortest is a time in which the server did nothing for the call.
         if (queued_ms := duration_ms(meta, "queue_time", 1000)) is not None:
             shortest = reading.timings.queued_ms if reading.timings else None

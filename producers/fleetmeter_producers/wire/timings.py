@@ -55,4 +55,4 @@ def _fill_missing_counts(reading: Reading, cached: int | None, processed: int | 
         # Older versions have no cache_n. Nor has Ollama, whose prompt_n is the whole prompt, cached or not.
         reading.cached_tokens = (max(reading.input_tokens - processed, 0) or None) if cached is None else cached
     if reading.output_tokens is None:
-        reading.output_tokens = predicted
+        reading.output_tokens, reading.outputs_counted = predicted, reading.outputs

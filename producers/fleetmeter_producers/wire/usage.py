@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from fleetmeter_producers.wire.reply import Parser, count, decoder, member
+from fleetmeter_producers.wire.reply import Parser, count, decoder, is_list, member
 
 
 class _Document(msgspec.Struct):
@@ -26,32 +26,27 @@ _decode_list, _decode_one = decoder(list[_Document]), decoder(_Document)
 
 
 class UsageParser(Parser):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, replies: int = 1) -> None:
+        super().__init__(replies)
         # These streams have no last event in common, so one is whole if the server ends it without an error.
         self.reading.complete = True
 
     def read(self, document: bytes) -> bool:
         reading = self.reading
-        if document[:64].lstrip().startswith(b"["):
+        if is_list(document):
             counts = [count(each.meta_info, "prompt_tokens") or 0 for each in _decode_list(document)]
             reading.input_tokens = sum(counts) or None
             return False
         reply = _decode_one(document)
         reading.model, reading.error = reply.model or reading.model, reply.error or reading.error
         usage = reply.usage or member(reply.delta, "usage") or reply.meta or reply.meta_info
-        if not usage:
+        # The last event of a transcript has all of its text again.
+        if not (usage and reading.outputs):
             reading.add_output(reply.text or _piece(reply))
-            return False
-        usage = member(usage, "billed_units") or usage
-        output_tokens = count(usage, "completion_tokens") or count(usage, "output_tokens")
-        # Some rerank servers give only a total. No input is empty, so a 0 means that the server did not count.
-        total = None if output_tokens else count(usage, "total_tokens")
-        reading.input_tokens = count(usage, "prompt_tokens") or count(usage, "input_tokens") or total or None
-        if reading.input_tokens is None:
-            reading.add_output(reply.text)
-        else:
-            reading.output_tokens = output_tokens
+        if usage:
+            self._read_usage(member(usage, "billed_units") or usage)
+            # Some rerank servers give only a total.
+            reading.input_tokens = reading.input_tokens or reading.total_tokens
         return False
 
 

@@ -1,64 +1,147 @@
 """The most that a request can use, in any of the formats. Where the body leaves doubt, the larger figure is taken."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from fleetmeter_core.coordination import TokenBound
+from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.fields import TOKENS_MAX
+from fleetmeter_producers.wire.charges import name_in, region_of, tier_of
+from fleetmeter_producers.wire.formats import FORMATS
+from fleetmeter_producers.wire.reply import member
+from fleetmeter_producers.wire.request import CHOICES_MAX, ModelRequest, copies_of, parse_request
 
 # No token is shorter than a byte. This covers what a chat template and a provider's tool preamble add.
 TEMPLATE_TOKENS = 64
 TOOL_PREAMBLE_TOKENS = 1024
-_COPIES_MAX = 1_000_000
+
+# The fields that end a reply in each format. A server passes over any other without a word.
+_USUAL_LIMITS = {
+    "chat": ("max_tokens", "max_completion_tokens"),
+    "completions": ("max_tokens",),
+    "responses": ("max_output_tokens",),
+    "messages": ("max_tokens",),
+    "ollama": ("num_predict",),
+}
+_LLAMA_CPP_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
+# By the kind of server or the provider, where that differs.
+_OWN_LIMITS = {
+    ("llama.cpp", "chat"): _LLAMA_CPP_LIMITS,
+    ("llama.cpp", "completions"): _LLAMA_CPP_LIMITS,
+    ("llama.cpp", "responses"): (*_LLAMA_CPP_LIMITS, "max_output_tokens"),
+    ("ollama", "chat"): ("max_tokens",),
+    ("deepseek", "chat"): ("max_tokens",),
+}
 
 # The server fetches, recalls or unpacks something, so the prompt may be longer than the body.
 _BRINGS_MORE_INPUT = re.compile(
     rb'"(?:previous_response_id|conversation|mcp_servers|web_search_options|file_id|images|image_url)"\s*:\s*["{\[]'
-    rb'|"type"\s*:\s*"(?:image|document|file|input_file|item_reference|mcp|(?:web|code|file|advisor)_\w+)"'
+    rb'|"type"\s*:\s*"(?:image|document|file|input_file|item_reference|mcp|web_search|(?:web|code|file|advisor)_\w+'
+    rb'|(?:audio|video)_url)"'
 )
+_DEARER_INPUT = {
+    "cache_write_1h_tokens": re.compile(rb'"ttl"\s*:\s*"1h"'),
+    "input_audio_tokens": re.compile(rb'"type"\s*:\s*"(?:input_audio|audio_url)"'),
+}
+# JSON may spell any letter as an escape, which the patterns above would miss.
+_ESCAPED_ASCII = re.compile(rb"\\u00(?:3[0-9]|5[fF]|[67][0-9a-fA-F])")
+# By how a tool's type begins.
+_TOOL_FEES = {
+    "web_search": "web_searches",
+    "file_search": "file_searches",
+    "code_interpreter": "code_executions",
+    "image_generation": "image_generations",
+    "x_search": "x_searches",
+    "advisor": "advisor_calls",
+}
 
 
-class _Limits(msgspec.Struct):
+class _Asked(msgspec.Struct):
     max_tokens: Any = None
     max_completion_tokens: Any = None
     max_output_tokens: Any = None
     n_predict: Any = None
-    n: Any = None
-    n_cmpl: Any = None
-    best_of: Any = None
     options: Any = None
-    prompt: Any = None
-    tools: msgspec.Raw = msgspec.Raw()
+    best_of: Any = None
+    prompt: msgspec.Raw = msgspec.Raw()
+    tools: Any = None
+    max_tool_calls: Any = None
+    modalities: Any = None
+    fallbacks: Any = None
 
 
-_decode = msgspec.json.Decoder(_Limits).decode
+_decode = msgspec.json.Decoder(_Asked).decode
+
+
+def token_bound_for(request: ModelRequest, deployments: Sequence[Deployment]) -> TokenBound:
+    """It holds on every one of the deployments."""
+    terms, body = request.terms or {}, request.original
+    bound = TokenBound(input_tokens=None, output_tokens=None, service_tier=tier_of(terms), region=region_of(terms))
+    bound.replies = min(request.replies, CHOICES_MAX)
+    if not request.format.bounded:
+        return bound
+    try:
+        asked = _decode(body)
+        if _ESCAPED_ASCII.search(body):
+            body = msgspec.json.encode(msgspec.json.decode(body))
+    except ValueError, RecursionError:
+        return bound
+    bound.replies = min(request.prompts * max(request.choices, copies_of(asked.best_of)), CHOICES_MAX)
+    bound.output_tokens = _reply_limit(asked, request.format.name, deployments) if request.format.generates else 0
+    # In Responses, an object as the prompt names one that is stored.
+    if memoryview(asked.prompt)[:1] != b"{" and not _BRINGS_MORE_INPUT.search(body):
+        # llama.cpp counts a prompt again for each choice.
+        copies = request.choices if any(deployment.is_local for deployment in deployments) else 1
+        tokens = len(request.original) + TEMPLATE_TOKENS + (TOOL_PREAMBLE_TOKENS if asked.tools else 0)
+        bound.input_tokens = min(tokens * copies, TOKENS_MAX)
+    bound.quantities = {quantity: None for quantity, pattern in _DEARER_INPUT.items() if pattern.search(body)}
+    bound.quantities |= {
+        f"output_{each}_tokens": None for each in ("audio", "image") if each in _list(asked.modalities)
+    }
+    if "web_search_options" in terms:
+        bound.quantities["web_searches"] = 1
+    _add_tools(bound, asked)
+    return bound
 
 
 def token_bound_of(body: bytes, *, generates: bool) -> TokenBound:
-    try:
-        asked = _decode(body)
-    except ValueError, RecursionError:
-        return TokenBound(input_tokens=None, output_tokens=None)
-    # Completions take a list of prompts, or one prompt as a list of token numbers.
-    is_batch = isinstance(asked.prompt, list) and not all(isinstance(part, int) for part in asked.prompt)
-    prompts = min(len(asked.prompt), _COPIES_MAX) if is_batch else 1
-    input_tokens = len(body) + TEMPLATE_TOKENS + (TOOL_PREAMBLE_TOKENS if len(asked.tools) else 0)
-    if isinstance(asked.prompt, dict) or _BRINGS_MORE_INPUT.search(body):
-        input_tokens = 0
-    num_predict = asked.options.get("num_predict") if isinstance(asked.options, dict) else None
-    limits = (asked.max_tokens, asked.max_completion_tokens, asked.max_output_tokens, asked.n_predict, num_predict)
-    return TokenBound(
-        input_tokens=input_tokens or None,
-        output_tokens=_largest(limits, TOKENS_MAX) if generates else 0,
-        replies=min(prompts * (_largest((asked.n, asked.n_cmpl, asked.best_of), _COPIES_MAX) or 1), _COPIES_MAX),
-    )
+    path = "/v1/messages" if b"max_tokens" in body else "/v1/responses" if b"max_output" in body else "/api/chat"
+    path = "/v1/chat/completions" if b"max_completion" in body else path
+    return token_bound_for(parse_request(FORMATS[path if generates else "/v1/embeddings"], body), ())
 
 
-def _largest(values: tuple[Any, ...], most: int) -> int | None:
-    """None if none is given, or if any is not a plain limit: -1 means no limit to llama.cpp and Ollama."""
-    given = [value for value in values if value is not None]
-    if not given or not all(type(value) is int and value > 0 for value in given):
+def _reply_limit(asked: _Asked, format: str, deployments: Sequence[Deployment]) -> int | None:
+    """The largest limit that is given, if each server honours at least one of them."""
+    limits = {name: getattr(asked, name) for name in (*_LLAMA_CPP_LIMITS, "max_output_tokens")}
+    limits["num_predict"] = member(asked.options, "num_predict")
+    given = {name: limit for name, limit in limits.items() if limit is not None}
+    usual = _USUAL_LIMITS.get(format, ())
+    honoured = {_OWN_LIMITS.get((each.server_kind or each.provider, format), usual) for each in deployments}
+    if any(given.keys().isdisjoint(names) for names in honoured or (usual,)):
         return None
-    return min(int(max(given)), most)
+    plain = [limit for limit in map(_plain, given.values()) if limit]
+    return max(plain) if len(plain) == len(given) else None
+
+
+def _add_tools(bound: TokenBound, asked: _Asked) -> None:
+    for tool in _list(asked.tools):
+        kind = str(member(tool, "type"))
+        if quantity := next((quantity for start, quantity in _TOOL_FEES.items() if kind.startswith(start)), None):
+            uses, before = _plain(tool.get("max_uses") or asked.max_tool_calls), bound.quantities.get(quantity, 0)
+            bound.quantities[quantity] = None if uses is None or before is None else min(uses + before, TOKENS_MAX)
+            bound.advisor_model = bound.advisor_model or (name_in(tool.get("model")) if "advisor" in kind else None)
+    # A model that takes over is billed as an advisor is.
+    if not bound.advisor_model and (fallbacks := _list(asked.fallbacks)):
+        bound.advisor_model, bound.quantities["advisor_calls"] = name_in(member(fallbacks[0], "model")), len(fallbacks)
+
+
+def _plain(limit: object) -> int | None:
+    """None for what is no plain limit: -1 means no limit to llama.cpp and Ollama."""
+    return min(limit, TOKENS_MAX) if type(limit) is int and limit > 0 else None
+
+
+def _list(value: object) -> list[Any]:
+    return value if type(value) is list else []

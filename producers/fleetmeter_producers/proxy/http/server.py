@@ -1,4 +1,4 @@
-"""The side that clients call. A client that hangs up cancels its request's task."""
+"""The side that clients call. A client that hangs up cancels its request's task, unless that asks to go on."""
 
 import asyncio
 import ssl
@@ -114,6 +114,8 @@ class ClientConnection(asyncio.BufferedProtocol):
         self.takes_chunks = True
         # Told True when the client falls behind, and False when it has caught up.
         self.on_backlog: Callable[[bool], None] | None = None
+        # Asked when the client has left: whether its request's task should go on.
+        self.on_hang_up: Callable[[], bool] | None = None
         self.server = server
         self.loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
@@ -134,7 +136,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         # The parser and the request refer back to this object, and would keep it until the next collection.
         del self._parser, self._request
         self.server.connections.discard(self)
-        if self.task:
+        if self.task and not (self.on_hang_up and self.on_hang_up()):
             # A task that is cancelled before its first step never runs, and its call would leave no row.
             self.loop.call_soon(self.task.cancel)
 
