@@ -25,7 +25,7 @@ from fleetmeter_core.events.traffic import CALL, Call, Timing
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_streams.maintenance import COMPACTED_ROWS_MAX
-from fleetmeter_streams.price import costs
+from fleetmeter_streams.price import price
 from fleetmeter_streams.step import Sender, Step
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.columns import DAY_US
@@ -108,9 +108,7 @@ def _build(settings, calls, days):
 
     def write(slot):
         table = _table(*slot)
-        return rewrite_calls(
-            snapshot.store, table.append_column("cost", costs(table, snapshot.price_book)), compacted=True
-        )
+        return rewrite_calls(snapshot.store, price(table, snapshot.price_book), compacted=True)
 
     with ThreadPoolExecutor(2) as pool:
         files = [file for written in pool.map(write, _slots(calls, COMPACTED_ROWS_MAX, days)) for file in written]

@@ -9,9 +9,10 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from benchmarks import traffic
-from fleetmeter_core.price_book import MILLION, rates_for
+from fleetmeter_core.quantities import SECONDS, TOKEN_COUNTS
 from fleetmeter_core.records import Record
 from fleetmeter_core.settings.kafka import KafkaSettings
+from fleetmeter_core.tariff import MILLION, PICOS_PER_UNIT, Circumstances, Layer, Tariff
 from fleetmeter_transport.kafka import Topic
 from fleetmeter_transport.shipper import publish
 from tests.support.processes import run
@@ -35,7 +36,13 @@ def fill(broker, *, calls, calls_per_record):
                     return
 
     asyncio.run(send())
-    rates = {price.model: [rate // MILLION for rate in rates_for(price, 0)] for price in traffic.PRICES}
+    tariffs = {
+        price.model: Tariff([Layer(price, PICOS_PER_UNIT)], Circumstances(price.valid_from)) for price in traffic.PRICES
+    }
+    rates = {
+        model: [tariff.rate(meter) // MILLION for meter in (SECONDS, *TOKEN_COUNTS)]
+        for model, tariff in tariffs.items()
+    }
     picos_per_unit = {model: [time, plain, cached, out] for model, (time, plain, cached, _, out) in rates.items()}
     where = {"broker": broker.address, "topic": settings.topic}
     return {**where, "calls": calls, "since": SINCE.isoformat(), "picos_per_unit": picos_per_unit}

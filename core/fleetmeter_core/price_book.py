@@ -1,22 +1,33 @@
-"""Which price applies to a call, and what the call then costs.
+"""Which prices apply to a call."""
 
-Costs are whole picos, the 10^-12 part of the currency's unit, so that no float ever holds money.
-"""
-
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 from fleetmeter_core.events.control import MONEY_PLACES
-from fleetmeter_core.events.prices import TOKEN_RATES, Price
+from fleetmeter_core.events.prices import TOKEN_RATES, ExchangeRate, Price, minutes_of, rates_in
 from fleetmeter_core.events.traffic import LOCAL_PROVIDER, UNSERVED_OUTCOMES, Call
 from fleetmeter_core.history import record_at, timelines
+from fleetmeter_core.quantities import (
+    ADVISOR,
+    CALLS,
+    SECONDS,
+    TOKEN_COUNTS,
+    Whole,
+    advisors_counts,
+    meter_of,
+    meters,
+    undated,
+)
+from fleetmeter_core.tariff import MILLION as MILLION
+from fleetmeter_core.tariff import NO_RATE, PICOS_PER_UNIT, Circumstances, Layer, Tariff, charge, times
+from fleetmeter_core.tariff import from_picos as from_picos
+from fleetmeter_core.tariff import to_picos as to_picos
 
-MILLION = 1_000_000
-
-# A whole number for one call, or an array of them for a batch: the arithmetic is the same.
-Whole = Any
+# That of a reported cost which names none.
+REPORTED_CURRENCY = "USD"
 
 
 class Quantities(NamedTuple):
@@ -37,14 +48,6 @@ class Rates(NamedTuple):
     per_million_cached: Whole
     per_million_cache_write: Whole
     per_million_output: Whole
-
-
-def to_picos(amount: Decimal) -> int:
-    return int(amount.scaleb(MONEY_PLACES))
-
-
-def from_picos(picos: int) -> Decimal:
-    return Decimal(f"{picos}E-{MONEY_PLACES}")
 
 
 def cost_picos(quantities: Quantities, rates: Rates) -> Whole:
@@ -78,31 +81,121 @@ class Scope(NamedTuple):
         return f"{self.provider}/{self.model}{tenant}{node}"
 
 
+class Breaks(NamedTuple):
+    """Where any price's rates may change, in order. Between two of these, calls that are otherwise alike pay alike."""
+
+    times: list[datetime]
+    minutes_of_day: list[int]
+    prompt_lengths: list[int]
+
+
 class PriceBook:
-    def __init__(self, prices: Iterable[Price]) -> None:
+    def __init__(
+        self, prices: Iterable[Price], exchange_rates: Iterable[ExchangeRate] = (), currency: str = "USD"
+    ) -> None:
         self.histories = {Scope(*subject): timeline for subject, timeline in timelines(prices).items()}
+        self.currency = currency
+        self.exchange_rates = {
+            foreign: [record for record in timeline if record.rate]
+            for (foreign,), timeline in timelines(exchange_rates).items()
+        }
 
     def record_at(self, scope: Scope, at: datetime) -> Price | None:
         """The record of exactly this scope that holds at `at`, with or without rates."""
-        return record_at(self.histories.get(scope, []), at)
+        return record_at(history, at) if (history := self.histories.get(scope)) else None
 
     def price_at(self, scope: Scope, at: datetime) -> Price | None:
-        """The most specific price wins: tenant and node, tenant, node, neither."""
-        records = (self.record_at(wider, at) for wider in _widening(scope))
-        return next((price for price in records if price is not None and price.has_rates), None)
+        """The most specific of the prices that apply."""
+        return next(self.prices_at(scope, at), None)
 
-    def changes(self, scope: Scope) -> list[datetime]:
-        """The times at which `price_at` may change its answer for this scope, in order."""
-        return sorted({price.valid_from for wider in _widening(scope) for price in self.histories.get(wider, [])})
+    def prices_at(self, scope: Scope, at: datetime, served_model: str | None = None) -> Iterator[Price]:
+        """Those that apply, the most specific first: for tenant and node, tenant, node, neither."""
+        described = self.record_at(Scope(scope.provider, scope.model), at)
+        own, served, meant = map(_names, (scope.model, served_model, described and described.same_as))
+        provider, _, tenant, node = scope
+        for narrowing in dict.fromkeys(((tenant, node), (tenant, None), (None, node), (None, None))):
+            records = (self.record_at(Scope(provider, name, *narrowing), at) for name in (own | served | meant))
+            prices = [price for price in records if price and price.has_rates]
+            # What a person set goes first. A list knows a deployment best by the model that answered.
+            prices.sort(key=lambda price: (True, price.model not in served) if price.listed_in else (False, False))
+            for price in prices:
+                if price.layered or price.model == scope.model:
+                    yield price
+                    if price.listed_in or not price.layered:
+                        return
+
+    def tariff(self, scope: Scope, call: Circumstances) -> Tariff | None:
+        prices = self.prices_at(scope, call.at, call.served_model)
+        layers = [Layer(price, self.exchange_picos(price.currency or self.currency, call.at)) for price in prices]
+        return Tariff(layers, call) if layers else None
+
+    def exchange_picos(self, currency: str, at: datetime) -> int | None:
+        """What one unit of it is worth in the books, if a rate holds."""
+        if currency == self.currency:
+            return PICOS_PER_UNIT
+        record = record_at(self.exchange_rates.get(currency, []), at)
+        return to_picos(record.rate) if record and record.rate else None
 
     def cost_of(self, call: Call) -> Decimal | None:
-        """None for a remote call that has no price."""
+        """None for a remote call that has no price, or that used something with no rate."""
         if call.outcome in UNSERVED_OUTCOMES:
             return from_picos(0)
-        price = self.price_at(Scope(call.provider, call.model, call.tenant, call.node), call.ended_at)
-        if price is None:
-            return from_picos(0) if is_local(call) else None
-        return from_picos(cost_picos(_quantities(call), rates_for(price, call.input_tokens or 0)))
+        scope, counts = Scope(call.provider, call.model, call.tenant, call.node), _counts(call)
+        length = call.input_tokens if call.summed_calls is None else call.prompt_tokens_min
+        circumstances = Circumstances(
+            call.ended_at, length or 0, call.service_tier, call.region, call.served_model, is_local(call)
+        )
+        tariff = self.tariff(scope, circumstances)
+        if call.reported_cost is not None and goes_by_report(tariff):
+            exchange_picos = self.exchange_picos(call.reported_currency or REPORTED_CURRENCY, call.ended_at)
+            reported = to_picos(round(call.reported_cost, MONEY_PLACES))
+            return None if exchange_picos is None else from_picos(times(reported, exchange_picos))
+        parts = [(tariff, meters(own_counts(counts)))]
+        if any((advice := advisors_counts(counts)).values()):
+            advised = of_advisor(scope, circumstances, call.advisor_model, advice.get("input_tokens", 0))
+            parts.append((self.tariff(*advised), meters(advice)))
+        charges = [charge(used, rates_of(found, used, is_local=circumstances.is_local)) for found, used in parts]
+        return None if any(unrated for _, unrated in charges) else from_picos(sum(picos for picos, _ in charges))
+
+    @cached_property
+    def breaks(self) -> Breaks:
+        dated = [record for history in (*self.histories.values(), *self.exchange_rates.values()) for record in history]
+        tiers = [tier for history in self.histories.values() for price in history for tier in price.tiers]
+        return Breaks(
+            sorted({record.valid_from for record in dated}),
+            sorted({0, *(minute for tier in tiers if tier.hours for minute in minutes_of(tier.hours))}),
+            sorted({0, *(tier.above_input_tokens + 1 for tier in tiers if tier.above_input_tokens is not None)}),
+        )
+
+    @cached_property
+    def rated_meters(self) -> frozenset[str]:
+        """Those that any price has a rate for."""
+        holders = (
+            holder for history in self.histories.values() for price in history for holder in (price, *price.tiers)
+        )
+        return frozenset(meter_of(name) for holder in holders for name in rates_in(holder))
+
+
+def goes_by_report(tariff: Tariff | None) -> bool:
+    """A provider knows its own bill better than a public list does, but a price that a person set goes before both."""
+    return tariff is None or not tariff.by_hand
+
+
+def rates_of(tariff: Tariff | None, used: Iterable[str], *, is_local: bool) -> dict[str, int]:
+    """Without a price a local model is free, and a remote call has no cost even if it counted nothing."""
+    return {meter: tariff.rate(meter) for meter in used} if tariff else dict.fromkeys(used, 0 if is_local else NO_RATE)
+
+
+def own_counts(counts: Mapping[str, Whole]) -> dict[str, Whole]:
+    return {name: count for name, count in counts.items() if not name.startswith(ADVISOR)}
+
+
+def of_advisor(scope: Scope, call: Circumstances, model: str | None, prompt_tokens: int) -> tuple[Scope, Circumstances]:
+    """An advisor is billed as a call of its own. It shares a batch's discount, but not a faster tier."""
+    service_tier = call.service_tier if call.service_tier == "batch" else None
+    return scope._replace(model=model or ""), Circumstances(
+        call.at, prompt_tokens, service_tier, call.region, None, call.is_local
+    )
 
 
 def is_local(call: Call) -> bool:
@@ -111,13 +204,12 @@ def is_local(call: Call) -> bool:
     return call.locality == "local"
 
 
-def _quantities(call: Call) -> Quantities:
+def _counts(call: Call) -> dict[str, int]:
     microseconds = (call.ended_at - (call.sent_at or call.ended_at)) // timedelta(microseconds=1)
-    cached, written = call.cached_tokens or 0, call.cache_write_tokens or 0
-    plain = max((call.input_tokens or 0) - cached - written, 0)
-    return Quantities(microseconds, plain, cached, written, call.output_tokens or 0)
+    tokens = {name: getattr(call, name) or 0 for name in TOKEN_COUNTS}
+    return {**(call.quantities or {}), **tokens, SECONDS: microseconds, CALLS: call.summed_calls or 1}
 
 
-def _widening(scope: Scope) -> tuple[Scope, ...]:
-    provider, model, tenant, node = scope
-    return scope, Scope(provider, model, tenant), Scope(provider, model, None, node), Scope(provider, model)
+def _names(model: str | None) -> dict[str, None]:
+    """The names that a price for this model may be under, as an ordered set."""
+    return dict.fromkeys((model, undated(model))) if model else {}

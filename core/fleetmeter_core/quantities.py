@@ -49,7 +49,8 @@ def meters(counts: Mapping[str, Whole]) -> dict[str, Whole]:
         if part not in found:
             continue
         if whole == "input_tokens":
-            found[part] = _at_least_0(found[part] - counts.get(part.replace("input", "cached"), 0))
+            if (cached := part.replace("input", "cached")) in WHOLE_OF:
+                found[part] = _at_least_0(found[part] - counts.get(cached, 0))
             # A reply may not say how much of its audio was cached. What the uncached input has no room for was.
             excess = _at_least_0(found[part] - found[whole])
             found[part] = found[part] - excess + _at_least_0(excess - in_cache)

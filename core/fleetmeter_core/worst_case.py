@@ -1,14 +1,30 @@
 """The most that a call can cost, which is what a budget reserves for it."""
 
-from datetime import datetime, timedelta
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from itertools import product
 
 from fleetmeter_core.coordination import TokenBound
 from fleetmeter_core.deployments import Deployment
-from fleetmeter_core.price_book import PriceBook, Quantities, Scope, cost_picos, rates_for
+from fleetmeter_core.events.prices import minutes_of
+from fleetmeter_core.price_book import PriceBook, Scope, rates_of
+from fleetmeter_core.quantities import CALLS, SECONDS, WHOLE_OF
+from fleetmeter_core.tariff import NO_RATE, STANDARD_REGIONS, STANDARD_TIERS, Circumstances, charge
 
 # For a model whose context window neither its server nor an admin has given.
 ASSUMED_INPUT_TOKENS_MAX = 2**20
 ASSUMED_OUTPUT_TOKENS_MAX = 2**18
+# For a tool whose uses the request does not limit, and for any other quantity, such as seconds of audio.
+ASSUMED_TOOL_CALLS_MAX = 100
+ASSUMED_QUANTITY_MAX = 2**17
+
+_ADVISOR_CALLS = "advisor_calls"
+_TOOLS = ("web_searches", "file_searches", "code_executions", _ADVISOR_CALLS)
+# Any prompt or reply may turn out to be of these, whatever the request says.
+_UNASKED = {
+    "input_tokens": ("cached_tokens", "cache_write_tokens", "input_image_tokens", "input_video_tokens"),
+    "output_tokens": ("output_image_tokens", "output_video_tokens"),
+}
 
 
 def worst_case_picos(
@@ -20,26 +36,69 @@ def worst_case_picos(
     context_window: int | None,
     now: datetime,
 ) -> int | None:
-    """The most that the call can cost at any price that it may end under. None for a remote model with no price."""
+    """At the dearest rates that the request can choose, under any price that it may end under.
+
+    None for a remote model with no price, or with no rate for something that the request asks for.
+    """
     scope = Scope(deployment.provider, deployment.model, tenant, deployment.node)
     latest_end = now + timedelta(seconds=deployment.queue_timeout_s + deployment.call_timeout_s)
-    prices = [book.price_at(scope, at) for at in (now, *(at for at in book.changes(scope) if now < at <= latest_end))]
-    if prices[0] is None and not deployment.is_local:
-        return None
+    most = {
+        name: (ASSUMED_TOOL_CALLS_MAX if name in _TOOLS else ASSUMED_QUANTITY_MAX) if count is None else count
+        for name, count in token_bound.quantities.items()
+    }
+    advisor_calls = most.pop(_ADVISOR_CALLS, 1)
     input_tokens = token_bound.input_tokens or context_window or ASSUMED_INPUT_TOKENS_MAX
-    reply_tokens = (
-        (context_window or ASSUMED_OUTPUT_TOKENS_MAX)
-        if token_bound.output_tokens is None
-        else token_bound.output_tokens
-    )
-    most = Quantities(round(deployment.call_timeout_s * 1e6), input_tokens, 0, 0, reply_tokens * token_bound.replies)
+    reply_tokens = token_bound.output_tokens
+    reply_tokens = (context_window or ASSUMED_OUTPUT_TOKENS_MAX) if reply_tokens is None else reply_tokens
+    tokens = {"input_tokens": input_tokens, "output_tokens": reply_tokens * token_bound.replies}
+    most |= tokens | {SECONDS: round(deployment.call_timeout_s * 1e6), CALLS: 1}
+    asked = Circumstances(now, input_tokens, token_bound.service_tier, token_bound.region, None, deployment.is_local)
+    own = _dearest(book, scope, asked, latest_end, most)
+    if own is None or token_bound.advisor_model is None:
+        return own
+    # An advisor reads the whole exchange each time, and the request's limit does not hold for its answer.
+    advice = {"input_tokens": sum(tokens.values()), "output_tokens": ASSUMED_OUTPUT_TOKENS_MAX}
+    asked = asked._replace(prompt_tokens=advice["input_tokens"], service_tier=None)
+    each = _dearest(book, scope._replace(model=token_bound.advisor_model), asked, latest_end, advice)
+    return None if each is None else own + advisor_calls * each
+
+
+def _dearest(
+    book: PriceBook, scope: Scope, asked: Circumstances, latest_end: datetime, most: Mapping[str, int]
+) -> int | None:
+    """A part of the tokens, such as audio, is in `most` only to say that the request can cause it."""
+    quantities = {meter: count for meter, count in most.items() if meter not in WHOLE_OF}
     worst = 0
-    for price in filter(None, prices):
-        for length in (
-            0,
-            *(tier.above_input_tokens + 1 for tier in price.tiers if tier.above_input_tokens < input_tokens),
-        ):
-            rates = rates_for(price, length)
-            dearest_input = max(rates.per_million_input, rates.per_million_cached, rates.per_million_cache_write)
-            worst = max(worst, cost_picos(most, rates._replace(per_million_input=dearest_input)))
+    for call in _possible(book, scope, asked, latest_end):
+        tariff = book.tariff(scope, call)
+        rates = rates_of(tariff, most, is_local=call.is_local)
+        if any(rates[meter] == NO_RATE for meter, count in most.items() if count):
+            return None
+        for whole, unasked in _UNASKED.items() if tariff else ():
+            parts = [
+                part for part in most if part in WHOLE_OF and part.startswith("output") == whole.startswith("output")
+            ]
+            rates[whole] = max(rates_of(tariff, (whole, *unasked, *parts), is_local=call.is_local).values())
+        worst = max(worst, charge(quantities, rates)[0])
     return worst
+
+
+def _possible(book: PriceBook, scope: Scope, asked: Circumstances, latest_end: datetime) -> Iterator[Circumstances]:
+    """One for each set of rates that the call may end under."""
+    for start in (asked.at, *(at for at in book.breaks.times if asked.at < at <= latest_end)):
+        tiers = [tier for price in book.prices_at(scope, start) for tier in price.tiers]
+        midnight = start.astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+        minutes = {minute for tier in tiers if tier.hours for minute in minutes_of(tier.hours)}
+        turns = (midnight + timedelta(days=day, minutes=minute) for day, minute in product((0, 1), minutes))
+        thresholds = {tier.above_input_tokens for tier in tiers if tier.above_input_tokens is not None}
+        # A provider may serve the standard tier in place of the one asked for, and `auto` leaves it the choice.
+        service_tiers = {None, None if asked.service_tier in STANDARD_TIERS else asked.service_tier}
+        if asked.service_tier == "auto":
+            service_tiers |= {tier.service_tier for tier in tiers}
+        for at, length, service_tier, region in product(
+            (start, *(at for at in turns if start < at <= latest_end)),
+            {0, *(threshold + 1 for threshold in thresholds if threshold < asked.prompt_tokens)},
+            service_tiers,
+            {None, None if asked.region in STANDARD_REGIONS else asked.region},
+        ):
+            yield Circumstances(at, length, service_tier, region, None, asked.is_local)

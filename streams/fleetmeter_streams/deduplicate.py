@@ -13,9 +13,11 @@ import pyarrow.compute as pc
 from fleetmeter_core.dimensions import LABELS
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.kind import EventKind
+from fleetmeter_streams.reassign import sent_tenants, with_tenants
 from fleetmeter_streams.rejects import LINE, Unusable, known_fields, unusable_rows
 from fleetmeter_warehouse.columns import Flags, Integers, differ, flags, group_rows, integers
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
+from fleetmeter_warehouse.ledger.files import FileReader
 from fleetmeter_warehouse.schema import detail_columns
 
 
@@ -121,7 +123,14 @@ class RepeatFinder:
                 shared = self.events[key].filter(pc.is_in(self.events[key], keys))
                 rows = rows[flags(pc.is_in(keys, shared))]
                 if len(rows):
-                    yield reader.read(self._columns, group).take(rows)
+                    yield self._as_sent(reader, group, rows)
+
+    def _as_sent(self, reader: FileReader, group: int, rows: Integers) -> pa.Table:
+        """A call that was reassigned comes again with the tenant that it first had."""
+        if "original_tenant" not in reader.columns:
+            return reader.read(self._columns, group).take(rows)
+        calls = reader.read([*self._columns, "original_tenant"], group).take(rows)
+        return with_tenants(calls, sent_tenants(calls)).select(self._columns)
 
     def _has_time(self, times_us: Integers) -> Flags:
         """Searching in order is several times faster, and mostly finds nothing."""

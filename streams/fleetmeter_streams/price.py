@@ -1,82 +1,166 @@
 """Stage 4: the price rule of `fleetmeter_core.price_book`, over a table of calls."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_core.events.reassignments import Reassignment
 from fleetmeter_core.events.traffic import UNSERVED_OUTCOMES
-from fleetmeter_core.price_book import MILLION, PriceBook, Quantities, Rates, Scope, cost_picos, from_picos, rates_for
+from fleetmeter_core.price_book import (
+    REPORTED_CURRENCY,
+    PriceBook,
+    Scope,
+    goes_by_report,
+    of_advisor,
+    own_counts,
+    rates_of,
+)
+from fleetmeter_core.quantities import ADVISOR, CALLS, SECONDS, TOKEN_COUNTS, WHOLE_OF, advisors_counts, meters
+from fleetmeter_core.tariff import MILLION, Circumstances, Tariff, charge, times
 from fleetmeter_core.times import from_microseconds, to_microseconds
-from fleetmeter_warehouse.columns import Flags, Integers, duration_microseconds, flags, group_rows, integers
+from fleetmeter_streams.reassign import tenants_after, with_tenants
+from fleetmeter_warehouse.columns import (
+    DAY_US,
+    MINUTE_US,
+    Flags,
+    Integers,
+    duration_microseconds,
+    flags,
+    group_rows,
+    integers,
+)
 from fleetmeter_warehouse.schema import MONEY
 
+_OPTIONS = ("service_tier", "region", "served_model", "advisor_model", "reported_currency")
 PRICING_COLUMNS = (
-    *(*Scope._fields, "outcome", "locality", "sent_at", "ended_at"),
-    *("input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens"),
+    *(*Scope._fields, *_OPTIONS, "outcome", "locality", "sent_at", "ended_at", *TOKEN_COUNTS),
+    *("quantities", "reported_cost", "summed_calls", "prompt_tokens_min"),
 )
 
-_NO_CHARGE = Rates(0, 0, 0, 0, 0)
+_WHOLE_PICOS = pa.decimal128(MONEY.precision, 0)
+# Stands for all the quantities that no price has a rate for, so that a batch needs no column for each name in it.
+_UNKNOWN = "?"
 
 
-def price(calls: pa.Table, book: PriceBook) -> pa.Table:
+def price(calls: pa.Table, book: PriceBook, moves: Sequence[Reassignment] = ()) -> pa.Table:
+    """New calls as they are stored: under the tenants that they are reassigned to, and at those tenants' prices."""
+    if moves:
+        calls = with_tenants(calls, tenants_after(moves, calls["tenant"], calls))
+    else:
+        calls = calls.append_column("original_tenant", pa.nulls(len(calls), pa.string()))
     return calls.append_column("cost", costs(calls, book))
 
 
 def costs(calls: pa.Table, book: PriceBook) -> pa.Array:
-    """Each call's cost, null for a remote one that has no price."""
-    input_tokens, ended_us = integers(calls["input_tokens"]), integers(calls["ended_at"])
-    of_row, first_rows = group_rows(*_price_keys(calls, book, ended_us, input_tokens))
-    rates = []
-    scopes = zip(*(calls[name].take(first_rows).to_pylist() for name in Scope._fields), strict=True)
-    for scope, at_us, tokens in zip(
-        scopes, ended_us[first_rows].tolist(), input_tokens[first_rows].tolist(), strict=True
-    ):
-        found = book.price_at(Scope(*scope), from_microseconds(at_us))
-        rates.append(None if found is None else rates_for(found, tokens))
-
+    """Each call's cost, null where `PriceBook.cost_of` has none."""
+    counts = _counts(calls, book)
+    advice = advisors_counts(counts)
+    groups = _Groups(calls, book, advice.get("input_tokens"))
+    tariffs = [book.tariff(scope, call) for scope, call, _ in groups.terms]
+    picos, unknown = groups.charge(tariffs, meters(own_counts(counts)))
+    if advice:
+        advised = (
+            of_advisor(scope, call, row["advisor_model"], row["advisor_prompt"]) for scope, call, row in groups.terms
+        )
+        more_picos, more_unknown = groups.charge([book.tariff(*terms) for terms in advised], meters(advice))
+        picos, unknown = picos + more_picos, unknown | more_unknown
+    if calls["reported_cost"].null_count < len(calls):
+        rows = flags(calls["reported_cost"].is_valid()) & np.array(list(map(goes_by_report, tariffs)))[groups.of_row]
+        picos = picos.astype(object)
+        picos[rows], unknown[rows] = _converted(calls["reported_cost"].filter(rows), groups, rows, book)
     served = ~flags(pc.is_in(calls["outcome"], pa.array(UNSERVED_OUTCOMES)))
-    cached, written = integers(calls["cached_tokens"]), integers(calls["cache_write_tokens"])
-    plain = np.maximum(input_tokens - cached - written, 0)
-    measured = (duration_microseconds(calls), plain, cached, written, integers(calls["output_tokens"]))
-    quantities = Quantities(*(quantity * served for quantity in measured))
-    unpriced = np.array([found is None for found in rates], bool)[of_row]
-    unknown = unpriced & served & flags(pc.equal(calls["locality"], "remote"))
-    return _charge(quantities, [found or _NO_CHARGE for found in rates], of_row, unknown)
+    whole_picos = pa.array(picos * served, _WHOLE_PICOS if picos.dtype == object else None, mask=unknown & served)
+    return whole_picos.cast(_WHOLE_PICOS).view(MONEY)
 
 
-def _price_keys(
-    calls: pa.Table, book: PriceBook, ended_us: Integers, input_tokens: Integers
-) -> list[pa.ChunkedArray | Integers]:
-    """Columns in which two calls are equal only if the same rates apply to them."""
-    prices = [price for history in book.histories.values() for price in history]
-    keys = [calls["provider"], calls["model"]]
-    for name in ("tenant", "node"):
-        if named := {getattr(scope, name) for scope in book.histories} - {None}:
-            keys.append(pc.index_in(calls[name], pa.array(named, pa.string())))
-    keys.append(_band(ended_us, (to_microseconds(price.valid_from) for price in prices)))
-    keys.append(_band(input_tokens, (tier.above_input_tokens + 1 for price in prices for tier in price.tiers)))
-    return keys
+class _Groups:
+    """Calls to which the same rates apply, so that the book is asked once for each group."""
+
+    def __init__(self, calls: pa.Table, book: PriceBook, advisor_prompts: Integers | None) -> None:
+        ended_us, prompts = integers(calls["ended_at"]), integers(calls["input_tokens"])
+        if calls["summed_calls"].null_count < len(calls):
+            prompts = np.where(flags(calls["summed_calls"].is_valid()), integers(calls["prompt_tokens_min"]), prompts)
+        remote = flags(pc.equal(calls["locality"], "remote"))
+        keys: list[Any] = [calls["provider"], calls["model"], remote]
+        keys += [calls[name] for name in _OPTIONS if calls[name].null_count < len(calls)]
+        for name in ("tenant", "node"):
+            if named := {getattr(scope, name) for scope in book.histories} - {None}:
+                keys.append(pc.index_in(calls[name], pa.array(named, pa.string())))
+        times_at, minutes, lengths = book.breaks
+        keys.append(_band(ended_us, list(map(to_microseconds, times_at))))
+        if len(minutes) > 1:
+            keys.append(_band(ended_us % DAY_US // MINUTE_US, minutes))
+        if len(lengths) > 1:
+            keys += [_band(tokens, lengths) for tokens in (prompts, advisor_prompts) if tokens is not None]
+        self.of_row, first_rows = group_rows(*keys)
+        numbers = {"us": ended_us, "prompt": prompts, "remote": remote}
+        numbers["advisor_prompt"] = prompts * 0 if advisor_prompts is None else advisor_prompts
+        firsts = {name: calls[name].take(first_rows) for name in (*Scope._fields, *_OPTIONS)}
+        firsts |= {name: column[first_rows] for name, column in numbers.items()}
+        self.terms = list(map(_terms, pa.table(firsts).to_pylist()))
+
+    def charge(self, tariffs: Sequence[Tariff | None], used: Mapping[str, Integers]) -> tuple[Integers, Flags]:
+        used = {meter: quantity for meter, quantity in used.items() if np.any(quantity)}
+        by_group = [
+            rates_of(tariff, used, is_local=call.is_local)
+            for tariff, (_, call, _) in zip(tariffs, self.terms, strict=True)
+        ]
+        rates = {meter: [group[meter] for group in by_group] for meter in used}
+        highest = {meter: max(rates[meter]) for meter in used}
+        bound = sum(int(used[meter].max()) * max(rate // MILLION + 1, MILLION) for meter, rate in highest.items())
+        # Python's own integers take over in the rare batch that could overflow 64 bits.
+        number_type = np.int64 if max([bound, *highest.values()]) < 2**61 else object
+        picos, unrated = charge(
+            {meter: quantity.astype(number_type, copy=False) for meter, quantity in used.items()},
+            {
+                meter: values[0] if len(set(values)) == 1 else np.array(values, number_type)[self.of_row]
+                for meter, values in rates.items()
+            },
+        )
+        return np.zeros(len(self.of_row), number_type) + picos, np.zeros(len(self.of_row), bool) | unrated
 
 
-def _band(values: Integers, band_starts: Iterable[int]) -> Integers:
-    return np.searchsorted(np.array(sorted(set(band_starts)), np.int64), values, side="right")
+def _terms(row: dict[str, Any]) -> tuple[Scope, Circumstances, dict[str, Any]]:
+    options = row["service_tier"], row["region"], row["served_model"]
+    call = Circumstances(from_microseconds(row["us"]), row["prompt"], *options, not row["remote"])
+    return Scope(*(row[name] for name in Scope._fields)), call, row
 
 
-def _charge(quantities: Quantities, rates: list[Rates], of_row: Integers, unknown: Flags) -> pa.Array:
-    highest = [max((group[index] for group in rates), default=0) for index in range(len(Rates._fields))]
-    bound = sum(
-        int(q.max(initial=1)) * max(rate // MILLION + 1, MILLION) for q, rate in zip(quantities, highest, strict=True)
-    )
-    fits = max(bound, *highest) < 2**62
-    # Python's own integers take over in the rare batch that could overflow 64 bits.
-    number_type = np.int64 if fits else object
-    by_group = np.array(rates, number_type).reshape(-1, len(Rates._fields))
-    picos = cost_picos(
-        Quantities(*(quantity.astype(number_type, copy=False) for quantity in quantities)),
-        Rates(*(column[0] if len(set(column)) == 1 else column[of_row] for column in by_group.T)),
-    )
-    if fits:
-        return pa.array(picos, mask=unknown).cast(pa.decimal128(MONEY.precision, 0)).view(MONEY)
-    return pa.array([None if null else from_picos(cost) for cost, null in zip(picos, unknown, strict=True)], MONEY)
+def _counts(calls: pa.Table, book: PriceBook) -> dict[str, Integers]:
+    counts = {name: integers(calls[name]) for name in TOKEN_COUNTS}
+    counts |= {SECONDS: duration_microseconds(calls), CALLS: np.maximum(integers(calls["summed_calls"]), 1)}
+    if calls["quantities"].null_count < len(calls):
+        counts |= _further_counts(calls["quantities"].combine_chunks(), book)
+    return counts
+
+
+def _further_counts(quantities: pa.MapArray, book: PriceBook) -> Iterator[tuple[str, Integers]]:
+    entries = quantities.cast(pa.list_(pa.struct([("key", pa.string()), ("value", pa.int64())])))
+    rows, (keys, values) = integers(entries.value_parent_indices()), entries.flatten().flatten()
+    known = sorted({*book.rated_meters, *TOKEN_COUNTS, *WHOLE_OF, SECONDS, CALLS})
+    names = [_UNKNOWN, ADVISOR + _UNKNOWN, *known, *(ADVISOR + name for name in known)]
+    places = integers(pc.coalesce(pc.index_in(keys, pa.array(names)), pc.starts_with(keys, ADVISOR).cast(pa.int32())))
+    for place in np.unique(places).tolist():
+        counts, chosen = np.zeros(len(quantities), np.int64), places == place
+        np.add.at(counts, rows[chosen], integers(values)[chosen])
+        yield names[place], counts
+
+
+def _converted(amounts: pa.ChunkedArray, groups: _Groups, rows: Flags, book: PriceBook) -> tuple[Integers, Flags]:
+    """The reported costs of these rows in the books' currency, and which of them have no exchange rate."""
+    rates = [
+        book.exchange_picos(row["reported_currency"] or REPORTED_CURRENCY, call.at) or 0
+        for _, call, row in groups.terms
+    ]
+    by_row = np.array(rates, object)[groups.of_row[rows]]
+    # A decimal is stored as two words, which are much quicker to read than a Python decimal is to make.
+    whole = amounts.combine_chunks()
+    low, high = np.frombuffer(whole.buffers()[1] or b"", np.uint64, 2 * len(whole), 16 * whole.offset).reshape(-1, 2).T
+    return times(low.astype(object) + (high.astype(object) << 64), by_row), by_row == 0
+
+
+def _band(values: Integers, band_starts: Sequence[int]) -> Integers:
+    return np.searchsorted(np.array(band_starts, np.int64), values, side="right")

@@ -1,20 +1,24 @@
-"""Stored calls under new rules. A price or a void commits together with the files that it changes."""
+"""Stored calls under new rules. A price, a reassignment or a void commits with the files that it changes."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from datetime import datetime
 from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.events.imports import Void
-from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.prices import ExchangeRate, Price
+from fleetmeter_core.events.reassignments import Reassignment, ReassignmentUndone
 from fleetmeter_core.price_book import PriceBook
+from fleetmeter_core.reassignments import standing
+from fleetmeter_core.times import EPOCH
 from fleetmeter_streams.deduplicate import is_voided
 from fleetmeter_streams.price import PRICING_COLUMNS, costs
+from fleetmeter_streams.reassign import REASSIGNING_COLUMNS, tenants_restated, with_tenants
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.columns import differ
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
@@ -23,22 +27,36 @@ from fleetmeter_warehouse.ledger import DataFile, Snapshot
 FILES_AT_ONCE = 2
 
 
+_RULE_TYPES = (Price, ExchangeRate, Billing, Void, Reassignment, ReassignmentUndone)
+
+
 class Rules:
-    """The prices and voids of a snapshot, with those that are about to join them."""
+    """All in a snapshot that bears on its calls, with the events that are about to join it."""
 
     def __init__(self, snapshot: Snapshot, arriving: Sequence[ControlEvent] = ()) -> None:
-        new_prices = [event for event in arriving if isinstance(event, Price)]
-        new_voids = [event for event in arriving if isinstance(event, Void)]
-        prices, voids = snapshot.controls(Price), snapshot.controls(Void)
-        self.book = PriceBook([*prices, *new_prices]) if new_prices else snapshot.price_book
-        self.voided_imports = {void.import_id for void in (*voids, *new_voids)}
+        arriving = [event for event in arriving if isinstance(event, _RULE_TYPES)]
+
+        def both[Control: ControlEvent](kind: type[Control]) -> list[Control]:
+            return [*snapshot.controls(kind), *(event for event in arriving if isinstance(event, kind))]
+
+        self.book = snapshot.price_book
+        self.voided_imports = {void.import_id for void in both(Void)}
+        self.stored_moves = standing(snapshot.controls(Reassignment), snapshot.controls(ReassignmentUndone))
+        self.moves = standing(both(Reassignment), both(ReassignmentUndone))
         # Control events are never removed, so equal counts mean equal rules.
-        self.key = (len(prices), len(voids), len(new_prices), len(new_voids))
-        self._reach: list[datetime | None] = [None] if new_voids else [price.valid_from for price in new_prices]
+        self.key = (*(len(snapshot.controls(kind)) for kind in _RULE_TYPES), len(arriving))
+        changed = {move.id for move in self.moves} ^ {move.id for move in self.stored_moves}
+        self._reach = [move.since or EPOCH for move in both(Reassignment) if move.id in changed]
+        self._reach += [EPOCH for event in arriving if isinstance(event, Void)]
+        if any(isinstance(event, Price | ExchangeRate | Billing) for event in arriving):
+            billing = max(both(Billing), key=lambda event: event.order, default=snapshot.billing)
+            self.book = PriceBook(both(Price), both(ExchangeRate), billing.currency)
+            self._reach += [event.valid_from for event in arriving if isinstance(event, Price | ExchangeRate)]
+            self._reach += [EPOCH] * (billing.currency != snapshot.price_book.currency)
 
     def files_in_reach(self, snapshot: Snapshot) -> list[DataFile]:
         """The files of calls that the arriving events could change."""
-        return snapshot.files("call", since=min(filter(None, self._reach), default=None)) if self._reach else []
+        return snapshot.files("call", since=min(self._reach)) if self._reach else []
 
 
 @dataclass
@@ -48,6 +66,7 @@ class Restated:
     repriced_calls: int = 0
     cost_change: Decimal = Decimal(0)
     voided_calls: int = 0
+    moved_calls: int = 0
 
 
 class Restatement:
@@ -72,19 +91,26 @@ class Restatement:
             sum(part.repriced_calls for part in parts),
             sum((part.cost_change for part in parts), Decimal(0)),
             sum(part.voided_calls for part in parts),
+            sum(part.moved_calls for part in parts),
         )
 
     def _restate(self, snapshot: Snapshot, file: DataFile) -> Restated:
-        calls = snapshot.store.read(file, [*PRICING_COLUMNS, "import_id", "cost"])
-        kept = ~is_voided(calls, self.rules.voided_imports)
-        new_costs = costs(calls, self.rules.book)
-        repriced = differ(new_costs, calls["cost"]) & kept
-        if kept.all() and not repriced.any() and not self._even_if_unchanged:
+        rules = self.rules
+        moving = rules.moves != rules.stored_moves
+        columns = dict.fromkeys((*PRICING_COLUMNS, *(REASSIGNING_COLUMNS if moving else ()), "import_id", "cost"))
+        calls = snapshot.store.read(file, list(columns))
+        kept = ~is_voided(calls, rules.voided_imports)
+        tenants = tenants_restated(calls, rules.stored_moves, rules.moves) if moving else calls["tenant"]
+        moved = int((differ(tenants, calls["tenant"]) & kept).sum()) if moving else 0
+        new_costs = costs(with_tenants(calls, tenants) if moved else calls, rules.book)
+        repriced = int((differ(new_costs, calls["cost"]) & kept).sum())
+        if kept.all() and not (repriced or moved or self._even_if_unchanged):
             return Restated()
         cost_change = _total(new_costs.filter(kept)) - _total(calls["cost"])
         calls = snapshot.store.read(file).drop_columns("cost").append_column("cost", new_costs)
+        calls = with_tenants(calls, tenants) if moved else calls
         added = rewrite_calls(snapshot.store, calls if kept.all() else calls.filter(kept), compacted=file.compacted)
-        return Restated(added, snapshot.with_summaries(file), int(repriced.sum()), cost_change, int((~kept).sum()))
+        return Restated(added, snapshot.with_summaries(file), repriced, cost_change, int((~kept).sum()), moved)
 
 
 def _total(amounts: pa.Array | pa.ChunkedArray) -> Decimal:

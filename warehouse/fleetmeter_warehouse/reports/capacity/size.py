@@ -14,7 +14,8 @@ from fleetmeter_core.capacity.sizer import POOL_NODES_MAX, SPEED_DOUBT, Plan, Si
 from fleetmeter_core.events.capacity import Profile
 from fleetmeter_core.events.finance import HOURS_PER_MONTH, NodeCost
 from fleetmeter_core.history import node_cost_at
-from fleetmeter_core.price_book import Quantities, Scope, cost_picos, from_picos, rates_for
+from fleetmeter_core.price_book import Scope, rates_of
+from fleetmeter_core.tariff import Circumstances, charge, from_picos
 from fleetmeter_warehouse.reports.capacity.hardware import Hardware
 from fleetmeter_warehouse.reports.capacity.queries import DEFAULT_SPAN, recorded_range
 from fleetmeter_warehouse.reports.capacity.recorded import Recorded
@@ -324,16 +325,14 @@ class _Study:
         if (against := self._question.against) is None:
             return None
         provider, _, model = against.partition("/")
-        price = self._reader.snapshot.price_book.price_at(Scope(provider, model), self._now)
-        if price is None:
-            problem = (
-                f"{quoted(against)} has no price. Name it as PROVIDER/MODEL, priced by `fleetmeter provider model`."
-            )
-            raise BadParameter("against", problem)
-        requests = self._workload.requests
-        picos = sum(
-            cost_picos(Quantities(0, prompt - cached, cached, 0, output), rates_for(price, prompt))
-            for prompt, cached, output, _ in requests
-        )
+        book, requests, picos = self._reader.snapshot.price_book, self._workload.requests, 0
+        for prompt, cached, output, _ in requests:
+            used = {"input_tokens": prompt - cached, "cached_tokens": cached, "output_tokens": output, "calls": 1}
+            tariff = book.tariff(Scope(provider, model), Circumstances(self._now, prompt))
+            cost, unrated = charge(used, rates_of(tariff, used, is_local=False))
+            if unrated:
+                remedy = "Name it as PROVIDER/MODEL, priced by `fleetmeter provider model`."
+                raise BadParameter("against", f"{quoted(against)} has no price. {remedy}")
+            picos += cost
         self._assumptions.append(f"{against} is charged by the token, for the same tokens and cache hits.")
         return from_picos(picos // len(requests))
