@@ -31,7 +31,11 @@ MEANS = tuple(f"{figure}_{part}" for figure in (*FIGURES, "concurrency") for par
 HISTOGRAMS = tuple(f"{figure}_histogram" for figure in FIGURES)
 
 _TYPES = {"cost": MONEY, "sum": pa.float64(), "histogram": histogram.HISTOGRAM}
-_SOURCES = {"calls": (), "microseconds": ("sent_at", "ended_at"), "unpriced_calls": ("cost",)}
+_SOURCES = {
+    "calls": ("summed_calls",),
+    "microseconds": ("sent_at", "ended_at"),
+    "unpriced_calls": ("cost", "summed_calls"),
+}
 
 
 def measure_type(measure: str) -> pa.DataType:
@@ -84,9 +88,14 @@ def _source(measure: str) -> str:
 
 def _of_calls(calls: pa.Table, measure: str, groups: Integers, count: int) -> object:
     if measure == "calls":
-        return np.bincount(groups, minlength=count)
+        summed = calls["summed_calls"]
+        if summed.null_count == len(summed):
+            return np.bincount(groups, minlength=count)
+        return group_sums(groups, integers(summed, null=1), count)
     if measure == "unpriced_calls":
-        return np.bincount(groups[flags(calls["cost"].is_null())], minlength=count)
+        # A sum of an unknown number of calls counts as one here, so that its missing price shows.
+        unpriced = flags(calls["cost"].is_null())
+        return group_sums(groups[unpriced], np.maximum(integers(calls["summed_calls"].filter(unpriced)), 1), count)
     if measure == "microseconds":
         return group_sums(groups, duration_microseconds(calls), count)
     if _source(measure) == measure:

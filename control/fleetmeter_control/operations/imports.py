@@ -6,22 +6,25 @@ import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
+from datetime import UTC, datetime
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 
+from fleetmeter_control.operations.overlap import Overlap, find_overlap
 from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.imports import Import, Void
+from fleetmeter_producers.imports.cache_counts import CacheCounts
 from fleetmeter_producers.imports.events import event_shipments, holds_events
 from fleetmeter_producers.imports.fields import Layout
 from fleetmeter_producers.imports.prefetch import read_ahead
 from fleetmeter_producers.imports.shipment import Shipment
 from fleetmeter_producers.imports.source import FAULTS_MAX, Lines, Source
-from fleetmeter_producers.imports.usage import UsageLog
+from fleetmeter_producers.imports.usage import Staged, UsageLog
 from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.rejects import known_fields
 from fleetmeter_streams.step import BATCH_BYTES_MAX, Reject, Result, Sender
@@ -42,6 +45,7 @@ class ImportSummary:
     rejected: dict[int, str] = field(default_factory=dict)
     # The rows that were taken without a label that could not be used.
     unlabelled: dict[int, str] = field(default_factory=dict)
+    overlap: Overlap = field(default_factory=Overlap)
 
     def note_repeats(self, lines: Lines) -> None:
         if (shortfall := int(lines.max(initial=0)) + 1 - len(self.is_repeated)) > 0:
@@ -50,9 +54,10 @@ class ImportSummary:
 
 
 class FileImport:
-    def __init__(self, source: Source, layout: Layout) -> None:
-        self._source, self._layout = source, layout
-        self.log = None if holds_events(source) else UsageLog(source, layout)
+    def __init__(self, source: Source, layout: Layout, cache: CacheCounts | None = None, on_top: bool = False) -> None:
+        """`on_top` stores an export's rows also where the books have other calls for their time and model."""
+        self._source, self._layout, self._on_top = source, layout, on_top
+        self.log = None if holds_events(source) else UsageLog(source, layout, cache)
         if self.log is None and (layout.mapped or layout.constants):
             raise source.refusal("it holds Fleetmeter's own events, which take no --map or --set.")
 
@@ -60,10 +65,17 @@ class FileImport:
         snapshot, dry_run = writer.snapshot, writer.dry_run
         summary = ImportSummary(_next_id(snapshot, f"{self._digest}-{_layout_digest(self._source, self._layout)}"))
         earlier = self._earlier_rejects(snapshot)
+
+        def screen(staged: Staged) -> Lines:
+            if self.log and self.log.export:
+                saved_at = datetime.fromtimestamp(self._source.path.stat().st_mtime, UTC)
+                summary.overlap = find_overlap(snapshot, staged, saved_at, on_top=self._on_top)
+            return summary.overlap.lines
+
         if self.log is None:
             shipments = event_shipments(self._source, summary.import_id, BATCH_BYTES_MAX)
         else:
-            shipments = self.log.shipments(summary.import_id, BATCH_BYTES_MAX, lambda share: progress("Reading", share))
+            shipments = self.log.shipments(summary.import_id, BATCH_BYTES_MAX, partial(progress, "Reading"), screen)
         with _compacting_meanwhile(writer.ledger) as compact:
             for shipment in read_ahead(shipments):
                 self._store(writer, shipment, summary, earlier)

@@ -19,9 +19,11 @@ _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("f
 _CURRENCY_SIGNS = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
 _AROUND_AMOUNTS = f" {ascii_uppercase}{''.join(_CURRENCY_SIGNS.values())}"
 
+# OpenAI writes zero as 0E-6176.
+_EXPONENT = r"(?:[eE](?:[-+]?\d\d?|-\d{3,4}))?"
 _NUMBERS = {
     mark: re.compile(
-        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other} '\u2019]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d\d?)?",
+        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other} '\u2019]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+){_EXPONENT}",
         re.ASCII,
     )
     for mark, other in (".,", ",.")
@@ -65,6 +67,11 @@ class Conventions:
         except ValueError as error:
             raise ValueError(f"cannot be read: {error}") from None
         return json.dumps(tags, ensure_ascii=False) if tags else None
+
+    def counts(self, cell: str) -> str | None:
+        """Such as `web_searches=2`, or a JSON object."""
+        pairs = json.loads(cell) if cell.startswith("{") else json.loads(self.tags(cell) or "{}")
+        return json.dumps({name: self.whole(str(count)) for name, count in pairs.items()}) if pairs else None
 
     def keyword(self, cell: str) -> str | None:
         return _plain(cell).lower() or None

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from fleetmeter_producers.imports.cells import Ambiguous, Conventions
 
 # Each is the method of `Conventions` that reads one cell.
-CellKind = Literal["text", "keyword", "flag", "whole", "size", "fraction", "money", "time", "tags"]
+CellKind = Literal["text", "keyword", "flag", "whole", "size", "fraction", "money", "time", "tags", "counts"]
 
 TIME = pa.timestamp("us", "UTC")
 ARROW_TYPES: dict[CellKind, pa.DataType] = {
@@ -25,8 +25,9 @@ ARROW_TYPES: dict[CellKind, pa.DataType] = {
     # Amounts stay text, with the digits that they were given.
     "money": pa.string(),
     "time": TIME,
-    # A JSON object.
+    # JSON objects.
     "tags": pa.string(),
+    "counts": pa.string(),
 }
 
 
@@ -72,6 +73,12 @@ def _tidy_fractions(cells: pa.Array, conventions: Conventions) -> pa.Array | Non
     return None if pc.is_finite(values).false_count else values
 
 
+def _tidy_amounts(cells: pa.Array, conventions: Conventions) -> pa.Array | None:
+    if (conventions.decimal_mark or conventions.likely_decimal_mark) != ".":
+        return None
+    return None if pc.match_substring_regex(cells, r"^(0|[1-9]\d*)(\.\d+)?$").false_count else cells
+
+
 def _tidy_times(cells: pa.Array, conventions: Conventions) -> pa.Array | None:
     if conventions.time_format:
         return None
@@ -96,5 +103,6 @@ _TIDY: dict[CellKind, Callable[[pa.Array, Conventions], pa.Array | None]] = {
     "text": _tidy_text,
     "whole": _tidy_wholes,
     "fraction": _tidy_fractions,
+    "money": _tidy_amounts,
     "time": _tidy_times,
 }

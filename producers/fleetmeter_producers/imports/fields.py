@@ -3,20 +3,20 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core.dimensions import TAG_PREFIX
-from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.errors import BadFile
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.tags import TAG_VALUE_LENGTH_MAX, is_tag_name
 from fleetmeter_core.text import spelling
 from fleetmeter_producers.imports.cells import Ambiguous, Conventions, day_first_shown, decimal_mark_shown
 from fleetmeter_producers.imports.columns import ARROW_TYPES, CellKind, blanks_to_nulls, convert
-from fleetmeter_producers.imports.source import CellRows, Fault, Lines, Source
+from fleetmeter_producers.imports.source import CellRows, Fault, Lines, Source, Table
 from fleetmeter_producers.imports.tables import open_table
 
 LINE = "line"
@@ -35,6 +35,8 @@ class Field(NamedTuple):
     # A cell that cannot be read is left empty and counted, and its row goes on.
     expendable: bool = False
     length_max: int = NAME_LENGTH_MAX
+    # Its name is too common for a column of that name to be taken unasked.
+    only_mapped: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,27 +64,20 @@ class _Forms(NamedTuple):
 
 
 class FieldReader:
-    def __init__(self, source: Source, fields: Mapping[str, Field], layout: Layout) -> None:
+    def __init__(self, source: Source, fields: Mapping[str, Field], layout: Layout, table: Table | None = None) -> None:
         """Where `tags` is a field, each tag is one too, such as `tag.project`."""
-        takes_tags, listed = "tags" in fields, ", ".join(fields)
-        fields = {**fields, **(_tag_fields([*layout.mapped, *layout.constants]) if takes_tags else {})}
+        check_names(layout, fields)
+        takes_tags = "tags" in fields
+        fields = {**fields, **(tag_fields([*layout.mapped, *layout.constants]) if takes_tags else {})}
         self._source, self._fields, self._layout = source, fields, layout
         # For each expendable field, how many cells were left empty, and the first one's line and fault.
         self.dropped_cells: dict[str, tuple[int, int, str]] = {}
-        for name in (*layout.mapped, *layout.constants):
-            if name not in fields:
-                raise FleetmeterError(
-                    f"There is no field {name!r}. The fields are {listed}{' and tag.NAME' * takes_tags}."
-                )
-        if both := layout.mapped.keys() & layout.constants.keys():
-            raise FleetmeterError(f"Give --map or --set for {both.pop()}, not both.")
         # Known once the first rows have been read.
         self.times_lack_zone = False
         self._constants = {name: self._constant(name, text) for name, text in layout.constants.items()}
-        aliases = (alias for field in fields.values() for alias in field.aliases)
-        self._table = open_table(source, frozenset(map(spelling, (*fields, *aliases, *layout.mapped.values()))))
+        self._table = table or open_table(source, expected_names(fields, layout))
         self._header_forms = list(map(_forms, self._table.header))
-        fields |= _tag_fields(forms.exact for forms in self._header_forms) if takes_tags else {}
+        fields |= tag_fields(forms.exact for forms in self._header_forms) if takes_tags else {}
         places = {name: self._place(name) for name in fields if name not in layout.constants}
         self._places = {name: place for name, place in places.items() if place is not None}
         self.names = [*self._places, *self._constants]
@@ -95,6 +90,25 @@ class FieldReader:
         used = self._places.values()
         names = (forms.exact for place, forms in enumerate(self._header_forms) if place not in used)
         return [name[:_QUOTED_LENGTH_MAX] for name in names if name]
+
+    def column_of(self, name: str) -> str | None:
+        return self._header_forms[self._places[name]].exact if name in self._places else None
+
+    def no_rows(self) -> pa.Table:
+        """The columns that each batch has."""
+        types = {name: ARROW_TYPES[self._fields[name].kind] for name in self.names}
+        return pa.schema({LINE: pa.int64(), **types}).empty_table()
+
+    def rows(self, count_max: int) -> Iterator[dict[str, Any]]:
+        """For a file of which a part would be of no use: every row, or an error for the first that is wrong."""
+        count = 0
+        for rows, faults, _ in self.batches():
+            if faults:
+                first = min(faults, key=lambda fault: fault.line)
+                raise self._source.refusal(f"line {first.line}: {first.reason}. Nothing was stored.")
+            if (count := count + len(rows)) > count_max:
+                raise self._source.refusal(f"it has over {count_max:,} rows. Import it in parts.")
+            yield from rows.to_pylist()
 
     def require(self, missing: Sequence[str]) -> None:
         if missing:
@@ -117,13 +131,13 @@ class FieldReader:
         conventions = replace(self._layout.conventions, decimal_mark=".", time_format=None)
         values, errors = convert(blanks_to_nulls(pa.array([text])), self._fields[name].kind, conventions)
         if errors or (self._fields[name].required and not values[0].is_valid):
-            raise FleetmeterError(f"--set {name}: {_quoted(text)} {errors.get(0, 'is empty')}.")
+            raise BadFile(f"--set {name}: {_quoted(text)} {errors.get(0, 'is empty')}.")
         return values[0]
 
     def _place(self, name: str) -> int | None:
         """A column by its very name, else by its spelling, else by its last part, as in `usage.input_tokens`."""
         mapped = self._layout.mapped
-        if mapped.get(name) == "":
+        if mapped.get(name, "" if self._fields[name].only_mapped else None) == "":
             return None
         taken = {spelling(column) for column in mapped.values()} if name not in mapped else set()
         free = {place: forms for place, forms in enumerate(self._header_forms) if forms.spelling not in taken}
@@ -197,7 +211,23 @@ class FieldReader:
         return pc.if_else(too_long, None, values)
 
 
-def _tag_fields(names: Iterable[str]) -> dict[str, Field]:
+def check_names(layout: Layout, fields: Mapping[str, Field]) -> None:
+    takes_tags = "tags" in fields
+    for name in (*layout.mapped, *layout.constants):
+        if name not in fields and not (takes_tags and name in tag_fields([name])):
+            listed = ", ".join(fields)
+            raise BadFile(f"There is no field {name!r}. The fields are {listed}{' and tag.NAME' * takes_tags}.")
+    if both := layout.mapped.keys() & layout.constants.keys():
+        raise BadFile(f"Give --map or --set for {both.pop()}, not both.")
+
+
+def expected_names(fields: Mapping[str, Field], layout: Layout) -> frozenset[str]:
+    """The spellings that make a row the header."""
+    aliases = (alias for field in fields.values() for alias in field.aliases)
+    return frozenset(map(spelling, (*fields, *aliases, *layout.mapped.values())))
+
+
+def tag_fields(names: Iterable[str]) -> dict[str, Field]:
     """The fields that these names stand for, where they are such as `tag.project` or `tags.project`."""
     tags = (found[1] for name in names if (found := _TAG_COLUMN.fullmatch(name)) and is_tag_name(found[1]))
     return {TAG_PREFIX + tag: Field("text", False, (f"tags.{tag}",), True, TAG_VALUE_LENGTH_MAX) for tag in tags}

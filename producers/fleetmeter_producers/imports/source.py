@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.errors import BadFile
 
 Lines = NDArray[np.int64]
 
@@ -63,8 +63,8 @@ class Source:
     encoding: str = "utf-8"
     sheet: str | None = None
 
-    def refusal(self, problem: str) -> FleetmeterError:
-        return FleetmeterError(f"{self.path.name}: {problem}")
+    def refusal(self, problem: str) -> BadFile:
+        return BadFile(f"{self.path.name}: {problem}")
 
     @cached_property
     def format(self) -> Literal["parquet", "workbook", "text"]:
@@ -109,7 +109,7 @@ class Source:
             except UnicodeError:
                 raise self.wrong_encoding() from None
 
-    def wrong_encoding(self) -> FleetmeterError:
+    def wrong_encoding(self) -> BadFile:
         return self.refusal(
             f"this is not {self.encoding} text. Save it as UTF-8, or name its --encoding, such as cp1252 or utf-16."
         )
