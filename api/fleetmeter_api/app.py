@@ -7,12 +7,14 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth, routes
+from fleetmeter_api.key_uses import KeyUses
 from fleetmeter_api.report_runner import ReportRunner
-from fleetmeter_core.errors import Conflict, FleetmeterError, Forbidden, NotFound
+from fleetmeter_core.errors import BadFile, Conflict, FleetmeterError, Forbidden, NotFound
 from fleetmeter_core.settings import Settings
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.reports.ranges import BadParameter
@@ -20,7 +22,7 @@ from fleetmeter_warehouse.reports.reader import TooLarge
 
 # It checks nothing, which is the guard's job, but tells OpenAPI how a key travels.
 _KEY = HTTPBearer(scheme_name="key", description="From `fleetmeter key create`, once any key exists", auto_error=False)
-_STATUSES = {BadParameter: 422, TooLarge: 422, Forbidden: 403, NotFound: 404, Conflict: 409}
+_STATUSES = {BadParameter: 422, BadFile: 422, TooLarge: 422, Forbidden: 403, NotFound: 404, Conflict: 409}
 
 
 class Problem(BaseModel):
@@ -41,8 +43,17 @@ def create_app(settings: Settings) -> FastAPI:
     app.state.settings = settings
     app.state.ledger = Ledger(settings)
     app.state.reports = ReportRunner(app.state.ledger, settings.api)
+    app.state.key_uses = KeyUses(app.state.ledger)
+    app.state.roles_by_route = {}
     for module in pkgutil.iter_modules(routes.__path__):
-        app.include_router(importlib.import_module(f"{routes.__name__}.{module.name}").router)
+        router = importlib.import_module(f"{routes.__name__}.{module.name}").router
+        for route in router.routes:
+            if isinstance(route, APIRoute) and route.include_in_schema:
+                roles = app.state.roles_by_route[f"{min(route.methods or ())} {route.path_format}"] = auth.roles_of(
+                    route
+                )
+                route.openapi_extra = (route.openapi_extra or {}) | {"x-roles": roles or []}
+        app.include_router(router)
     return app
 
 
@@ -54,4 +65,4 @@ async def _name_bad_parameters(request: Request, error: RequestValidationError) 
 async def _name_the_cause(request: Request, error: FleetmeterError) -> JSONResponse:
     """Anything but the request itself, such as a full disk or S3 being down, is the server's trouble."""
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 503)
-    return JSONResponse({"detail": str(error)}, status)
+    return JSONResponse({"detail": f"file: {error}" if isinstance(error, BadFile) else str(error)}, status)

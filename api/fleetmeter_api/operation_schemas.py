@@ -10,6 +10,12 @@ from fleetmeter_control.operation import Operation
 from fleetmeter_control.upload import FileOptions
 
 _FILE_BODY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_IDEMPOTENCY_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "schema": {"type": "string"},
+    "description": "Any text. The same request with the same text changes nothing again, whatever came between",
+}
 
 
 class UploadQuery(FileOptions, kw_only=True):
@@ -30,6 +36,7 @@ def described(operation: Operation) -> dict[str, Any]:
         about_file = _schema(UploadQuery)
         extra["parameters"] += _parameters(about_file, list(about_file["properties"]), "query")
         extra["requestBody"] = {"required": True, "content": _FILE_BODY}
+    extra["parameters"] += [_IDEMPOTENCY_KEY] * operation.writes
     extra["responses"] = {"200": {"content": {"application/json": {"schema": _schema(operation.result_type)}}}}
     return {
         "operation_id": operation.function.__name__,

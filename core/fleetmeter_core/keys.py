@@ -17,10 +17,24 @@ Headers = Mapping[bytes, bytes]
 _FIXED_HOST = re.compile(rb"([\d.]+|\[[\da-f:.]+\]|([\w-]+\.)*localhost\.?|host\.docker\.internal)(:\d+)?", re.I)
 
 
+def key_id_from(random_hex: str) -> str:
+    return f"fm_{random_hex[:10]}"
+
+
+def secret_from(key_id: str, random_hex: str) -> str:
+    """It starts with the id, so a leaked one shows what to revoke."""
+    return f"{key_id}_{random_hex[:48]}"
+
+
+def without_secret(id_or_secret: str) -> str:
+    """What to name a key by in an address, which may be logged."""
+    return found[1] if (found := re.fullmatch(r"(fm_[0-9a-f]{10})_[0-9a-f]{48}", id_or_secret)) else id_or_secret
+
+
 def mint_secret() -> tuple[str, str]:
-    """A new key's id and its secret. The secret starts with the id, so a leaked one shows what to revoke."""
-    key_id = f"fm_{secrets.token_hex(5)}"
-    return key_id, f"{key_id}_{secrets.token_hex(24)}"
+    """A new key's id and its secret."""
+    key_id = key_id_from(secrets.token_hex())
+    return key_id, secret_from(key_id, secrets.token_hex())
 
 
 def digest_of(secret: bytes) -> str:

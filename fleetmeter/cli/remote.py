@@ -1,6 +1,7 @@
 """The books behind an API, for commands that are given --api."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
@@ -19,6 +20,7 @@ import pyarrow as pa
 from fleetmeter.cli.books import Books
 from fleetmeter_control.operation import Operation
 from fleetmeter_control.upload import FileOptions, Upload
+from fleetmeter_core.capacity.question import Question
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.finance import Billing
 from fleetmeter_warehouse.reports.formats import ARROW_FIELDS_KEY
@@ -141,6 +143,8 @@ def query_of(values: Mapping[str, object]) -> Iterator[tuple[str, object]]:
                 yield from query_of({"since": value.since, "until": value.until, "tz": value.zone.key})
             case Filters():
                 yield from value.values
+            case Question():
+                yield from query_of(dataclasses.asdict(value))
             case datetime():
                 yield name, value.isoformat()
             case tuple() | list():

@@ -1,25 +1,27 @@
 """What `fleetmeter usage` prints for people."""
 
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
+from fleetmeter.cli.books import Books
 from fleetmeter.cli.output import harmless, table_text
 from fleetmeter_core.text import counted, money_text
 from fleetmeter_warehouse.reports.buckets import Bucket
 from fleetmeter_warehouse.reports.ranges import TimeRange
-from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.selection import Filters, Selection
 from fleetmeter_warehouse.reports.speed import speed
-from fleetmeter_warehouse.reports.usage import usage
+from fleetmeter_warehouse.reports.usage import usage_with_total
 
 # Shown only where a call had any.
 _RARE_COLUMNS = ("cached_tokens", "cache_write_tokens", "reasoning_tokens", "unpriced_calls")
 
 
 def usage_text(
-    reader: Reader,
+    books: Books,
     period: TimeRange,
     filters: Filters = Filters(),  # noqa: B008
     by: Sequence[str] = ("tenant", "model"),
@@ -27,13 +29,13 @@ def usage_text(
     top: int | None = None,
 ) -> str:
     selection = Selection(period, filters)
-    rows, total = usage(reader, selection, by, bucket, top)
-    [sums] = total.to_pylist()
+    answer = books.report("/v1/usage", usage_with_total, selection, by, bucket, top)
+    rows, sums = answer.rows, answer.extras["total"]
     if not sums["calls"]:
         return "No calls match." if period.since or period.until or filters.values else "No calls yet."
     shown = rows.drop_columns([name for name in _RARE_COLUMNS if not sums[name]])
-    speeds = speed(reader, selection, ("provider", "model", "node"), percents=())
-    blocks = (table_text(shown, period.zone), _total(sums, reader.snapshot.billing.currency), _speed_block(speeds))
+    speeds = books.report("/v1/speed", partial(speed, percents=()), selection, ("provider", "model", "node")).rows
+    blocks = (table_text(shown, period.zone), _total(sums, books.billing.currency), _speed_block(speeds))
     return "\n\n".join(filter(None, blocks))
 
 
@@ -41,7 +43,7 @@ def _total(sums: dict[str, Any], currency: str) -> str:
     tokens = f"{sums['input_tokens']:,} input and {sums['output_tokens']:,} output tokens"
     text = f"Total: {counted(sums['calls'], 'call')}, {tokens}"
     if sums["cost"] is not None:
-        text += f", {money_text(sums['cost'])} {currency}"
+        text += f", {money_text(Decimal(sums['cost']))} {currency}"
     if unpriced := sums["unpriced_calls"]:
         text += f". The cost leaves out {counted(unpriced, 'call')} with no price; `fleetmeter provider model` sets one"
     return f"{text}."

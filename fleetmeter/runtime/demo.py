@@ -15,7 +15,7 @@ from pathlib import Path
 import aiohttp
 import click
 
-from fleetmeter.cli.output import reading
+from fleetmeter.cli.books import LocalBooks
 from fleetmeter.cli.usage_text import usage_text
 from fleetmeter.config import read_settings
 from fleetmeter.runtime.signals import stop_on_signals
@@ -53,8 +53,7 @@ async def _run(folder: Path, ports: tuple[int, int], stop: threading.Event, *, t
         addresses = await stack.enter_async_context(_fleetmeter_running(settings, config))
         session = await stack.enter_async_context(aiohttp.ClientSession(addresses.proxy))
         await _make_live_calls(session, ledger)
-        with reading(settings) as reader:
-            click.echo(f"\nUsage over the week:\n\n{usage_text(reader, TimeRange())}")
+        click.echo(f"\nUsage over the week:\n\n{usage_text(LocalBooks(settings), TimeRange())}")
         if then_exit:
             return
         click.echo(

@@ -1,5 +1,6 @@
 """The dashboard's files, which hold no data, and the route that tells it who is looking."""
 
+from datetime import datetime
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -32,6 +33,10 @@ router = APIRouter()
 class ViewerRow(BaseModel):
     role: Role = Field(description="The key's role. Until the first key exists, everyone on this machine is an admin")
     tenant: str | None = Field(description="The only tenant that this key may see", examples=["acme"])
+    key_id: str | None = Field(examples=["fm_3fa09c41d2"])
+    user: str | None
+    expires_at: datetime | None = Field(description="When the key stops working, by its expiry or by a rotation")
+    routes: list[str] = Field(description="Those that the key may use", examples=[["GET /v1/usage", "POST /v1/keys"]])
     currency: str = Field(examples=["USD"])
     billing_timezone: str = Field(examples=["UTC"])
     banner: str | None = Field(description="A line to show on every page, from the settings")
@@ -51,11 +56,15 @@ async def static_file(path: str, request: Request) -> Response:
 
 @router.get("/v1/viewer", dependencies=[Depends(refuse_stray_parameters)], tags=["keys"], summary="Who is asking")
 async def who_is_asking(viewer: auth.Viewer, request: Request) -> ViewerRow:
-    """What the key may see, and the units that figures come in."""
+    """What the key may see and do, and the units that figures come in."""
     settings, billing = request.app.state.settings, request.state.billing
     return ViewerRow(
         role=viewer.role,
         tenant=viewer.tenant,
+        key_id=viewer.key_id,
+        user=viewer.user,
+        expires_at=getattr(viewer, "expires_at", None),
+        routes=sorted(name for name, roles in request.app.state.roles_by_route.items() if viewer.role in (roles or ())),
         currency=billing.currency,
         billing_timezone=billing.timezone,
         banner=settings.api.banner,

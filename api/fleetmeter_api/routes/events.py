@@ -20,7 +20,6 @@ from fleetmeter_core.records import RECORD_BYTES_MAX, Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_transport.spool import SpoolFull, SpoolWriter
 
-_KEYLESS_ACTOR = "api"
 _EXAMPLE = (
     '{"type":"call","id":"c1","node":"gpu-1","provider":"local","model":"qwen3-coder","tenant":"acme",'
     '"sent_at":"2026-12-01T10:00:00Z","ended_at":"2026-12-01T10:00:02.5Z","input_tokens":1000,"output_tokens":50}\n'
@@ -98,7 +97,7 @@ def _accept(intake: EventSpool, sender: Holder, body: bytes, *, gzipped: bool) -
     if not body:
         return Receipt(lines=0)
     auth.check_may_send(sender, body)
-    intake.keep(signed(body, sender.key_id or _KEYLESS_ACTOR))
+    intake.keep(signed(body, auth.actor_of(sender)))
     return Receipt(lines=body.count(b"\n") + (not body.endswith(b"\n")))
 
 

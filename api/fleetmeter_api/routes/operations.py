@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import importlib
 import pkgutil
 import re
@@ -20,6 +21,7 @@ from fleetmeter_api.answers import REPORT_HEADERS
 from fleetmeter_api.operation_schemas import UploadQuery, described
 from fleetmeter_api.routes.events import read_body
 from fleetmeter_control import operations
+from fleetmeter_control.caller import Caller
 from fleetmeter_control.operation import FILE, OPERATIONS, Operation, converted
 from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_control.upload import Upload
@@ -48,7 +50,7 @@ def _add_route(operation: Operation) -> None:
         asked = _checked(operation, fields)
         with tempfile.TemporaryDirectory(prefix="fleetmeter-") as folder:
             upload = await _received(request, about_file, Path(folder))
-            return await _perform(request, operation, asked, **{FILE: upload})
+            return await _perform(request, operation, asked, upload)
 
     router.add_api_route(
         operation.path,
@@ -109,8 +111,10 @@ async def _received(request: Request, about_file: UploadQuery, folder: Path) -> 
     return Upload(path=path, **options)
 
 
-async def _perform(request: Request, operation: Operation, asked: msgspec.Struct, **upload: Upload) -> Response:
-    state, arguments = request.app.state, operation.arguments(asked) | upload
+async def _perform(
+    request: Request, operation: Operation, asked: msgspec.Struct, upload: Upload | None = None
+) -> Response:
+    state, arguments = request.app.state, operation.arguments(asked) | ({FILE: upload} if upload else {})
 
     def change() -> object:
         with LedgerWriter(
@@ -119,6 +123,8 @@ async def _perform(request: Request, operation: Operation, asked: msgspec.Struct
             getattr(asked, "reason", None),
             dry_run=getattr(asked, "dry_run", False),
             any_billing=operation.any_billing,
+            ledger=state.ledger,
+            caller=_caller(request, operation, asked, upload),
         ) as writer:
             return operation.function(writer, **arguments)
 
@@ -127,6 +133,15 @@ async def _perform(request: Request, operation: Operation, asked: msgspec.Struct
     else:
         result = await state.reports.run(lambda reader: operation.function(reader, **arguments))
     return Response(msgspec.json.encode(result), headers=REPORT_HEADERS, media_type="application/json")
+
+
+def _caller(request: Request, operation: Operation, asked: msgspec.Struct, upload: Upload | None) -> Caller:
+    about_file = None
+    if upload:
+        with upload.path.open("rb") as file:
+            about_file = hashlib.file_digest(file, "sha256").hexdigest(), request.url.query
+    content = msgspec.json.encode([operation.function.__name__, asked, about_file], order="sorted")
+    return Caller(request.state.holder, auth.secret_of(request), content, request.headers.get("idempotency-key"))
 
 
 for _module in pkgutil.iter_modules(operations.__path__):

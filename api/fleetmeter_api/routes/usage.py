@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, Query, Response
 
 from fleetmeter_api.answers import Respond, documented
@@ -10,8 +9,6 @@ from fleetmeter_api.filters import Buckets, By, Selected
 from fleetmeter_api.rows import CallsAnswer, SpeedAnswer, UsageAnswer
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_warehouse.reports import calls, speed, usage
-from fleetmeter_warehouse.reports.formats import to_json
-from fleetmeter_warehouse.reports.reader import Answer, Reader
 from fleetmeter_warehouse.reports.selection import Filters, Selection, parse_by, parse_list
 from fleetmeter_warehouse.rollups import FIGURES
 
@@ -31,12 +28,7 @@ async def get_usage(
 ) -> Response:
     """The rows of a range's buckets add up to the range, in any zone and across a clock change."""
     keys = parse_by(by)
-
-    def report(reader: Reader) -> Answer:
-        rows, total = usage.usage(reader, selection, keys, bucket, top)
-        return Answer(rows, {"total": msgspec.Raw(to_json(total, selection.period.zone)[1:-1])})
-
-    return await respond(report, selection.period)
+    return await respond(lambda reader: usage.usage_with_total(reader, selection, keys, bucket, top), selection.period)
 
 
 @router.get("/speed", summary="Waits and speeds", responses=documented(SpeedAnswer))

@@ -1,28 +1,34 @@
 """How operations write: straight to the ledger, through the same step as any event, with or without a worker."""
 
 import logging
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 lazy import asyncio
 
 import msgspec
 
+from fleetmeter_control.caller import Caller
 from fleetmeter_control.operation import converted
 from fleetmeter_control.operations.publish_policy import put_in_force
 from fleetmeter_core.errors import Conflict, FleetmeterError
 from fleetmeter_core.events.control import ControlEvent
-from fleetmeter_core.events.fields import encode_lines
+from fleetmeter_core.events.fields import encode_lines, type_name
 from fleetmeter_core.events.finance import NodeCost, ServerGpus
 from fleetmeter_core.history import replaced_by
 from fleetmeter_core.records import CONTROL_KEY, Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.step import Reject, Result, Sender, Step
-from fleetmeter_warehouse.ledger import Snapshot
+from fleetmeter_warehouse.ledger import Ledger, Snapshot
 lazy from fleetmeter_transport.kafka import Topic, check_reachable
 lazy from fleetmeter_transport.shipper import publish
+lazy from fleetmeter_transport.spool import SpoolWriter
+
+# A UUID of version 4, which a control event has unless its id means something.
+_RANDOM_ID = re.compile(r"[0-9a-f]{12}4[0-9a-f]{19}")
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +47,18 @@ class LedgerWriter:
         *,
         dry_run: bool = False,
         any_billing: bool = False,
+        ledger: Ledger | None = None,
+        caller: Caller | None = None,
     ) -> None:
-        self._kafka = settings.kafka if settings.kafka.servers else None
-        if self._kafka:
-            check_reachable(self._kafka)
-        self.dry_run = dry_run
+        """The API gives its open `ledger`, and the `caller` whose request this is."""
+        self.settings, self.dry_run, self.caller = settings, dry_run, caller
+        self._actor, self._reason = actor, reason
         self._step = Step(settings, dry_run=dry_run, any_billing=any_billing)
         self.ledger = self._step.ledger
         self._sources_at_first = _split_sources(self.snapshot)
-        self.settings, self._actor, self._reason = settings, actor, reason
+        self._numbered = Counter[type]()
+        self._unpublished: list[ControlEvent] = []
+        self._kafka_state: Literal["unknown", "up", "down"] = "unknown"
 
     def __enter__(self) -> Self:
         return self
@@ -61,6 +70,9 @@ class LedgerWriter:
             self._step.settle(split=_split_sources(self.snapshot) != self._sources_at_first)
         # Also when nothing was stored, since an earlier run may have been killed between its commit and this.
         put_in_force(self.settings, self.snapshot)
+        # Last, so that a revocation does not wait for a Kafka that is down. The API ships its spool by itself.
+        if self._unpublished and self.settings.kafka.servers:
+            (self._spool if self.caller else self._publish)([Record(CONTROL_KEY, encode_lines(self._unpublished))])
 
     @property
     def snapshot(self) -> Snapshot:
@@ -68,39 +80,68 @@ class LedgerWriter:
 
     def store_records(self, records: Sequence[Record], sender: Sender) -> Result:
         """Commit events of any kind. Those that cannot be used go to `rejects`."""
+        if self.settings.kafka.servers and self._kafka_state == "unknown":
+            check_reachable(self.settings.kafka)
+            self._kafka_state = "up"
         result = self._run(records, sender)
-        self._publish(result, _without_rejects(records, result.rejects))
+        if self.settings.kafka.servers and result.stored and not self.dry_run:
+            self._publish(list(_without_rejects(records, result.rejects)))
         return result
 
     def store_changes(self, events: Sequence[ControlEvent]) -> Result:
-        """Store all of the events, after every stored one and with this actor and reason. Or store none, and raise."""
-        signed = [msgspec.structs.replace(event, actor=self._actor, reason=self._reason) for event in events]
-        record, sender = Record(CONTROL_KEY, encode_lines(signed)), Sender.named("command")
+        """Store all of the events, after every stored one and with this actor and reason. Or store none, and raise.
+
+        If an earlier copy of the caller's request stored them, nothing is stored, and the result is empty.
+        """
+        signed = list(map(self._signed, events))
+        if self._is_repeat(signed):
+            return Result()
+        # Whoever asked is told of a reject, so it is not kept.
+        sender = replace(Sender.named("command"), is_known=lambda reject: True)
+        record = Record(CONTROL_KEY, encode_lines(signed))
         trial = self._step.preview([record.lines], sender)
         result = trial if trial.rejects else self._run([record], sender)
-        if result.rejects:
+        # Another API may have stored a copy of the request just now.
+        if result.rejects and not self._is_repeat(signed):
             raise Conflict(f"The ledger cannot take this: {result.rejects[0].reason}.")
-        self._publish(result, [Record(CONTROL_KEY, encode_lines(result.controls))])
-        return result
+        self._unpublished += [] if trial.rejects else result.controls
+        return Result() if result.rejects else result
 
     def store_if_different(self, event: ControlEvent) -> bool:
         """Return False, and store nothing, if the books already say what the event does."""
         standing = replaced_by(event, self.snapshot.controls(type(event)))
-        if different := standing is None or standing.decision != event.decision:
-            self.store_changes([event])
-        return different
+        return (standing is None or standing.decision != event.decision) and self.store_changes([event]).stored > 0
+
+    def _signed(self, event: ControlEvent) -> ControlEvent:
+        """In place of a random id it gets one that each copy of the request comes to, so the ledger takes only one."""
+        kind, id_ = type(event), event.id
+        if self.caller and self.caller.idempotency_key and _RANDOM_ID.fullmatch(id_):
+            self._numbered[kind] += 1
+            id_ = self.caller.digest(type_name(kind), self._numbered[kind])[:32]
+        return msgspec.structs.replace(event, id=id_, actor=self._actor, reason=self._reason)
+
+    def _is_repeat(self, events: Sequence[ControlEvent]) -> bool:
+        stored = self.snapshot.controls(type(events[0])) if self.caller and events else ()
+        return any(event.id == events[0].id for event in stored)
 
     def _run(self, records: Sequence[Record], sender: Sender) -> Result:
         run = self._step.preview if self.dry_run else self._step.store
         return run([record.lines for record in records], replace(sender, actor=self._actor))
 
-    def _publish(self, result: Result, records: Iterable[Record]) -> None:
-        if self._kafka and result.stored and not self.dry_run:
+    def _publish(self, records: Sequence[Record]) -> None:
+        if self._kafka_state != "down":
             try:
-                _publish(self._kafka, records)
+                _publish(self.settings.kafka, records)
+                return
             except FleetmeterError as error:
-                log.warning("%s The events are in the ledger, but not in the topic.", error)
-                self._kafka = None
+                log.warning("%s This is in force, and waits in the spool until Kafka is back.", error)
+                self._kafka_state = "down"
+        self._spool(records)
+
+    def _spool(self, records: Sequence[Record]) -> None:
+        with SpoolWriter(self.settings.spool_dir) as spool:
+            for record in records:
+                spool.append(*record)
 
 
 def checked[Control: ControlEvent](event_type: type[Control], **fields: Any) -> Control:

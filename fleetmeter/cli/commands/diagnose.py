@@ -1,10 +1,9 @@
 import click
 
-from fleetmeter.cli.options import with_settings
-from fleetmeter.cli.output import format_option, print_rows, ranged_report, say, table_text
+from fleetmeter.cli.books import Books, with_books, with_period
+from fleetmeter.cli.output import format_option, print_rows, say, table_text
 lazy from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 lazy from fleetmeter_warehouse.reports.ranges import TimeRange
-lazy from fleetmeter_warehouse.reports.reader import Reader
 
 _SHOWN = ["node", "model", "verdict", "calls", "decode_tps", "queued_ms", "concurrency", "prefill_share"]
 _BAR_WIDTH = 24
@@ -15,10 +14,10 @@ _BAR_WIDTH = 24
 @click.option("--model", help="Only this model.")
 @click.option("--chart", is_flag=True, help="Chart speed against concurrency for healthy nodes too.")
 @format_option
-@with_settings
-@ranged_report
+@with_books
+@with_period
 def command(
-    reader: Reader, period: TimeRange, node: str | None, model: str | None, chart: bool, output_format: str
+    books: Books, period: TimeRange, node: str | None, model: str | None, chart: bool, output_format: str
 ) -> None:
     """Say why each local model on each node is slow, and what to do.
 
@@ -28,7 +27,7 @@ def command(
     fleetmeter diagnose --since 24h
     """
 
-    rows = diagnosis(reader, period, node, model)
+    rows = books.report("/v1/diagnosis", diagnosis, period, node, model).rows
     if output_format != "table":
         print_rows(rows, output_format, period.zone)
         return

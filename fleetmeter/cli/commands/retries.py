@@ -1,27 +1,27 @@
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 lazy from zoneinfo import ZoneInfo
 
 import click
 lazy import pyarrow as pa
 
+from fleetmeter.cli.books import Books, with_books, with_period
 from fleetmeter.cli.filter_options import filter_options
-from fleetmeter.cli.options import with_settings
-from fleetmeter.cli.output import format_option, harmless, print_rows, ranged_report, table_text
+from fleetmeter.cli.output import format_option, harmless, print_rows, table_text
 from fleetmeter_core.dimensions import DIMENSION_LIST
 lazy from fleetmeter_warehouse.reports.capacity.retries import parse_groups, retries
 lazy from fleetmeter_warehouse.reports.ranges import TimeRange
-lazy from fleetmeter_warehouse.reports.reader import Reader
 lazy from fleetmeter_warehouse.reports.selection import Filters, Selection
 
 
 @click.command()
 @click.option("--by", default="model,node,tenant", show_default=True, help=f"Any of {DIMENSION_LIST}.")
 @format_option
-@with_settings
-@ranged_report
+@with_books
+@with_period
 @filter_options
-def command(reader: Reader, period: TimeRange, by: str, filters: Filters, output_format: str) -> None:
+def command(books: Books, period: TimeRange, by: str, filters: Filters, output_format: str) -> None:
     """Show what retries cost, and flag a server whose retries stopped reusing its cache.
 
     Without --since it looks at the week up to the newest call.
@@ -31,7 +31,7 @@ def command(reader: Reader, period: TimeRange, by: str, filters: Filters, output
     """
 
     groups = parse_groups(by)
-    answer = retries(reader, Selection(period, filters), groups)
+    answer = books.report("/v1/retries", retries, Selection(period, filters), groups)
     if output_format != "table":
         print_rows(answer.rows, output_format, period.zone)
         return
@@ -70,8 +70,7 @@ def _readable(rows: list[dict[str, Any]], groups: Sequence[str]) -> pa.Table:
 
 def _warning(cache: dict[str, Any], zone: ZoneInfo) -> str:
     stack = harmless(f"Retries of {cache['model']} on {cache['node']}")
-    if since := cache["cache_stopped_since"]:
-        return (
-            f"{stack} stopped reusing the cache at {since.astimezone(zone):%Y-%m-%d %H:%M %Z}. Find what changed then."
-        )
+    if cache["cache_stopped_since"]:
+        since = datetime.fromisoformat(cache["cache_stopped_since"]).astimezone(zone)
+        return f"{stack} stopped reusing the cache at {since:%Y-%m-%d %H:%M %Z}. Find what changed then."
     return f"{stack} do not reuse the cache. Check that the server's prompt caching is on."

@@ -4,9 +4,11 @@ from decimal import Decimal, InvalidOperation
 from typing import Any, get_args
 
 import click
+lazy import pyarrow as pa
 
-from fleetmeter.cli.options import Command, with_settings
-from fleetmeter.cli.output import format_option, print_rows, ranged_report, say
+from fleetmeter.cli.books import Books, with_books, with_period
+from fleetmeter.cli.options import Command
+from fleetmeter.cli.output import format_option, print_rows, say
 from fleetmeter_core.capacity.question import Question
 lazy from fleetmeter_warehouse.reports.capacity.queries import table_of
 lazy from fleetmeter_warehouse.reports.capacity.size import Sizing, size
@@ -38,9 +40,9 @@ def _question_options(function: Command) -> Command:
 @click.command()
 @_question_options
 @format_option
-@with_settings
-@ranged_report
-def command(reader: Reader, period: TimeRange, output_format: str, **options: Any) -> None:
+@with_books
+@with_period
+def command(books: Books, period: TimeRange, output_format: str, **options: Any) -> None:
     """Work out how many nodes a workload needs, and what they cost.
 
     Speeds come from `fleetmeter probe` or from recorded calls. Without --since those are the week's up to the newest.
@@ -51,13 +53,17 @@ def command(reader: Reader, period: TimeRange, output_format: str, **options: An
     """
 
     try:
-        sizing = size(reader, period, Question(**options))
+        rows = books.report("/v1/size", _sized, period, Question(**options)).rows
     except BadParameter as error:
         raise click.ClickException(_flag(error.name) + str(error).removeprefix(error.name)) from None
     if output_format == "table":
-        say(*_lines(sizing, reader.snapshot.billing.currency))
+        say(*_lines(Sizing(**rows.to_pylist()[0]), books.billing.currency))
     else:
-        print_rows(table_of(Sizing, [sizing]), output_format, period.zone)
+        print_rows(rows, output_format, period.zone)
+
+
+def _sized(reader: Reader, period: TimeRange, question: Question) -> pa.Table:
+    return table_of(Sizing, [size(reader, period, question)])
 
 
 def _lines(sizing: Sizing, currency: str) -> list[str]:

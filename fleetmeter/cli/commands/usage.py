@@ -1,15 +1,14 @@
 import click
 
+from fleetmeter.cli.books import Books, with_books, with_period
 from fleetmeter.cli.filter_options import filter_options
-from fleetmeter.cli.options import with_settings
-from fleetmeter.cli.output import format_option, print_rows, ranged_report
+from fleetmeter.cli.output import format_option, print_rows
 from fleetmeter_core.dimensions import DIMENSION_LIST
 lazy from fleetmeter.cli.usage_text import usage_text
 lazy from fleetmeter_warehouse.reports.buckets import Bucket
 lazy from fleetmeter_warehouse.reports.ranges import TimeRange
-lazy from fleetmeter_warehouse.reports.reader import Reader
 lazy from fleetmeter_warehouse.reports.selection import Filters, Selection, parse_by
-lazy from fleetmeter_warehouse.reports.usage import usage
+lazy from fleetmeter_warehouse.reports.usage import usage_with_total
 
 
 @click.command("usage")
@@ -17,11 +16,11 @@ lazy from fleetmeter_warehouse.reports.usage import usage
 @click.option("--bucket", type=click.Choice(["minute", "hour", "day", "month"]), help="A row for each of these.")
 @click.option("--top", type=click.IntRange(1, 10**9), metavar="N", help="Only the N costliest rows.")
 @format_option
-@with_settings
-@ranged_report
+@with_books
+@with_period
 @filter_options
 def command(
-    reader: Reader,
+    books: Books,
     period: TimeRange,
     by: str,
     bucket: Bucket | None,
@@ -39,6 +38,7 @@ def command(
 
     keys = parse_by(by)
     if output_format == "table":
-        click.echo(usage_text(reader, period, filters, keys, bucket, top))
+        click.echo(usage_text(books, period, filters, keys, bucket, top))
     else:
-        print_rows(usage(reader, Selection(period, filters), keys, bucket, top)[0], output_format, period.zone)
+        answer = books.report("/v1/usage", usage_with_total, Selection(period, filters), keys, bucket, top)
+        print_rows(answer.rows, output_format, period.zone)

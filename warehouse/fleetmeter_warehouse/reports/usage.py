@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from decimal import Decimal
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_warehouse.reports.buckets import Bucket
+from fleetmeter_warehouse.reports.formats import to_json
 from fleetmeter_warehouse.reports.planner import in_order, totals
 from fleetmeter_warehouse.reports.ranges import BadParameter
-from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.reports.reader import Answer, Reader
 from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.rollups import USAGE
 
@@ -32,6 +34,13 @@ def usage(
     else:
         rows = in_order(rows, by, bucket) if by or bucket else total
     return _for_people(rows), _for_people(total)
+
+
+def usage_with_total(
+    reader: Reader, selection: Selection, by: Sequence[str], bucket: Bucket | None = None, top: int | None = None
+) -> Answer:
+    rows, total = usage(reader, selection, by, bucket, top)
+    return Answer(rows, {"total": msgspec.Raw(to_json(total, selection.period.zone)[1:-1])})
 
 
 def _for_people(rows: pa.Table) -> pa.Table:
