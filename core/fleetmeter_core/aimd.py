@@ -10,6 +10,11 @@ from typing import NamedTuple
 from fleetmeter_core.settings.admission import AimdSettings
 
 LONG_AGO_US = 0
+# A level that fails a second time is likely the provider's limit, and is left alone for this many repeat windows.
+KNOWN_LIMIT_WINDOWS = 4
+# A new cap takes about this long to reach the proxies, and a 429 to come back. A cap that has failed grows by a step
+# or a tenth in that time. Any faster, it would be far past the limit by the time that the provider says so.
+FEEDBACK_US = 3_000_000
 
 
 class Cap(NamedTuple):
@@ -19,6 +24,10 @@ class Cap(NamedTuple):
     last_failure_us: int = LONG_AGO_US
     cut_by_429_us: int = LONG_AGO_US
     cut_by_5xx_us: int = LONG_AGO_US
+    grown_us: int = LONG_AGO_US
+    # The cap that the last 429 cut, or 0, and for how long after that cut it is not tried again.
+    failed_cap: int = 0
+    avoid_us: int = 0
 
     @property
     def cut_us(self) -> int:
@@ -30,9 +39,9 @@ def within_bounds(cap: Cap, rule: AimdSettings) -> Cap:
     return cap._replace(calls_max=min(max(cap.calls_max, rule.floor), rule.cap_max))
 
 
-def is_pushback(status: int, *, out_of_money: bool) -> bool:
-    """Whether sending less would help. It does not when the account is empty."""
-    return not out_of_money and (status == 429 or 500 <= status <= 599)
+def is_pushback(status: int, *, out_of_money: bool, too_large: bool) -> bool:
+    """Whether sending less would help. It does not when the account is empty, or one request is too large."""
+    return not (out_of_money or too_large) and (status == 429 or 500 <= status <= 599)
 
 
 def after_pushback(cap: Cap, rule: AimdSettings, *, status: int, sent_us: int, ended_us: int) -> Cap:
@@ -48,7 +57,14 @@ def after_pushback(cap: Cap, rule: AimdSettings, *, status: int, sent_us: int, e
     # One 429 may be a blip. Another soon after it is real pressure.
     repeated = ended_us - cap.last_429_us <= rule.repeat_window_s * 1e6
     kept_percent = rule.repeat_kept_percent if repeated else rule.kept_percent
-    return after._replace(calls_max=max(rule.floor, cap.calls_max * kept_percent // 100), cut_by_429_us=ended_us)
+    failed_again = cap.grown_us > cap.cut_by_429_us and abs(cap.calls_max - cap.failed_cap) < _margin(cap)
+    return after._replace(
+        calls_max=max(rule.floor, cap.calls_max * kept_percent // 100),
+        cut_by_429_us=ended_us,
+        # When even the floor fails, the provider is refusing everything, which says nothing about any level.
+        failed_cap=cap.calls_max if cap.calls_max > rule.floor else 0,
+        avoid_us=round(rule.repeat_window_s * 1e6) * (KNOWN_LIMIT_WINDOWS if failed_again else 1),
+    )
 
 
 def after_clean_calls(cap: Cap, rule: AimdSettings, ended_us: Sequence[int]) -> Iterator[tuple[int, Cap]]:
@@ -58,18 +74,40 @@ def after_clean_calls(cap: Cap, rule: AimdSettings, ended_us: Sequence[int]) -> 
     """
     # A call that ended before the last failure is no part of the run that follows it, however late it is reported.
     counted = bisect_left(ended_us, cap.last_failure_us)
-    rested = bisect_left(ended_us, cap.cut_us + round(rule.recovery_wait_s * 1e6))
     while cap.calls_max < rule.cap_max and counted < len(ended_us):
-        earning = max(counted + max(rule.clean_calls - cap.clean_calls, 1) - 1, rested)
+        earning = max(
+            counted + max(rule.clean_calls - cap.clean_calls, 1) - 1, bisect_left(ended_us, _may_grow_us(cap, rule))
+        )
         if earning >= len(ended_us):
             count = min(cap.clean_calls + len(ended_us) - counted, rule.clean_calls)
             yield int(ended_us[-1]), cap._replace(clean_calls=count)
             return
-        cap = cap._replace(calls_max=min(cap.calls_max + rule.recovery_step, rule.cap_max), clean_calls=0)
+        cap = cap._replace(calls_max=_next_level(cap, rule), clean_calls=0, grown_us=int(ended_us[earning]))
         counted = earning + 1
         yield int(ended_us[earning]), cap
 
 
 def no_later_than(cap: Cap, now_us: int) -> Cap:
     """A cut that a fast clock dated in the future would swallow every failure until then."""
-    return Cap(cap.calls_max, cap.clean_calls, *(min(time_us, now_us) for time_us in cap[2:]))
+    times = ("last_429_us", "last_failure_us", "cut_by_429_us", "cut_by_5xx_us", "grown_us")
+    return cap._replace(**{name: min(getattr(cap, name), now_us) for name in times})
+
+
+def _next_level(cap: Cap, rule: AimdSettings) -> int:
+    """A step stops just short of the level that failed, if it began below that."""
+    safe = cap.failed_cap - _margin(cap)
+    return min(cap.calls_max + rule.recovery_step, rule.cap_max, safe if cap.calls_max < safe else rule.cap_max)
+
+
+def _may_grow_us(cap: Cap, rule: AimdSettings) -> int:
+    rested_us = cap.cut_us + round(rule.recovery_wait_s * 1e6)
+    if not cap.failed_cap:
+        return rested_us
+    paced_us = cap.grown_us + round(FEEDBACK_US / max(cap.calls_max // 10 / rule.recovery_step, 1))
+    is_near = cap.calls_max >= cap.failed_cap - _margin(cap)
+    return max(rested_us, paced_us, cap.cut_by_429_us + cap.avoid_us + 1 if is_near else LONG_AGO_US)
+
+
+def _margin(cap: Cap) -> int:
+    """How far the cap may have been past the provider's limit when it failed."""
+    return max(cap.failed_cap // 10, 1)

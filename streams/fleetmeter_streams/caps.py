@@ -1,8 +1,8 @@
 """Stage 6: folds the whole fleet's remote calls and throttles into one cap for each credential."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core import aimd
-from fleetmeter_core.events.fields import CLOCK_LEAD_MAX
+from fleetmeter_core.events.fields import EARLIEST_TIME
 from fleetmeter_core.settings.admission import AimdSettings
-from fleetmeter_core.times import MICROSECOND, from_microseconds
-from fleetmeter_warehouse.caps import Standing, standing_after, standing_caps
+from fleetmeter_core.times import MICROSECOND, from_microseconds, to_microseconds
+from fleetmeter_warehouse.caps import Standing, standing_caps
 from fleetmeter_warehouse.columns import flags, integers
-from fleetmeter_warehouse.kinds import all_kinds, call
 from fleetmeter_warehouse.kinds.cap import KIND, STATE_COLUMNS
-from fleetmeter_warehouse.ledger import DataFile, Snapshot, by_day
-from fleetmeter_warehouse.schema import Kind
+from fleetmeter_warehouse.ledger import Snapshot
+
+# How far from the worker's clock an event may be dated, and still move a cap.
+AGE_MAX, LEAD_MAX = timedelta(minutes=5), timedelta(minutes=1)
+
+Span = tuple[datetime, datetime]
 
 
 class Pushback(NamedTuple):
@@ -27,79 +30,71 @@ class Pushback(NamedTuple):
     status: int
 
 
-def fold_caps(snapshot: Snapshot, calls: pa.Table, throttles: pa.Table, rule: AimdSettings) -> pa.Table | None:
-    """The rows of kind `cap` that a batch's new calls and throttles add to `snapshot`, if any."""
+def fold_caps(
+    snapshot: Snapshot, calls: pa.Table, throttles: pa.Table, rule: AimdSettings, *, from_log: bool = False
+) -> pa.Table | None:
+    """The rows of kind `cap` that a batch's new calls and throttles add to `snapshot`, if any.
+
+    A cap is about now. So what a wrong clock dated ahead counts for nothing, and nor does old news from a log.
+    """
     if not len(throttles) and (not len(calls) or calls["credential"].null_count == len(calls)):
         return None
-    rows = _fold(standing_caps(snapshot), calls, throttles, rule)
+    now = datetime.now(UTC)
+    earliest, latest = now - AGE_MAX if from_log else EARLIEST_TIME, now + LEAD_MAX
+    rows = _fold(standing_caps(snapshot), calls, throttles, rule, (earliest, latest))
     return pa.Table.from_pylist(rows, KIND.schema) if rows else None
 
 
-def refold_caps(snapshot: Snapshot, rule: AimdSettings) -> pa.Table | None:
-    """All rows of kind `cap`, derived anew from the stored calls and throttles, a day at a time."""
-    calls, throttles = by_day(snapshot.files("call")), by_day(snapshot.files("throttle"))
-    throttle = all_kinds()["throttle"]
-    standing: dict[str, Standing] = {}
-    rows: list[dict[str, Any]] = []
-
-    def read(kind: Kind, files: Sequence[DataFile], columns: list[str]) -> pa.Table:
-        tables = [snapshot.store.read(file, columns) for file in files]
-        return pa.concat_tables(tables) if tables else kind.schema.empty_table()
-
-    for day in sorted(calls.keys() | throttles.keys()):
-        lowest = min([rule.start, *(stands.cap.calls_max for stands in standing.values())])
-        if day in throttles or lowest < rule.cap_max:
-            day_calls = read(call.KIND, calls.get(day, []), ["credential", "outcome", "ended_at"])
-            day_throttles = read(throttle, throttles.get(day, []), throttle.schema.names)
-            day_rows = _fold(standing, day_calls, day_throttles, rule)
-            standing = standing_after(standing, day_rows)
-            rows += day_rows
-    return pa.Table.from_pylist(rows, KIND.schema) if rows else None
+def _dated_within(events: pa.Table, span: Span) -> Any:
+    return pc.and_(pc.greater_equal(events["ended_at"], span[0]), pc.less_equal(events["ended_at"], span[1]))
 
 
 def _fold(
-    standing: dict[str, Standing], calls: pa.Table, throttles: pa.Table, rule: AimdSettings
+    standing: dict[str, Standing], calls: pa.Table, throttles: pa.Table, rule: AimdSettings, span: Span
 ) -> list[dict[str, Any]]:
-    pushbacks = _pushbacks(throttles)
+    pushbacks = _pushbacks(throttles, span)
     fresh = Standing(aimd.Cap(rule.start))
     # Clean calls change nothing for a credential at its ceiling, which is where most are.
     used = filter(None, calls["credential"].unique().to_pylist())
     moving = {name for name in used if name in pushbacks or standing.get(name, fresh).cap.calls_max < rule.cap_max}
-    clean = _clean_calls(calls, moving)
+    clean = _clean_calls(calls, moving, span)
     rows: list[dict[str, Any]] = []
     for credential in sorted(pushbacks.keys() | clean.keys()):
         before = standing.get(credential, fresh)
         cap = aimd.within_bounds(before.cap, rule)
+        if cap.last_failure_us > to_microseconds(span[1]):
+            # A failure that was stored with a date ahead would swallow every call until then.
+            cap = aimd.Cap(cap.calls_max)
         states = _states(cap, rule, pushbacks.get(credential, []), clean.get(credential, np.empty(0, np.int64)))
         rows += _rows(credential, before._replace(cap=cap), states)
     return rows
 
 
-def _pushbacks(throttles: pa.Table) -> dict[str, list[Pushback]]:
+def _pushbacks(throttles: pa.Table, span: Span) -> dict[str, list[Pushback]]:
     found: dict[str, list[Pushback]] = defaultdict(list)
     if not len(throttles):
         return found
-    for credential, status, out_of_money, sent_us, ended_us in zip(
+    throttles = throttles.filter(_dated_within(throttles, span))
+    for credential, status, out_of_money, too_large, sent_us, ended_us in zip(
         throttles["credential"].to_pylist(),
         throttles["status"].to_pylist(),
         flags(throttles["out_of_money"]).tolist(),
+        flags(throttles["too_large"]).tolist(),
         integers(pc.coalesce(throttles["sent_at"], throttles["ended_at"])).tolist(),
         integers(throttles["ended_at"]).tolist(),
         strict=True,
     ):
-        if credential is not None and aimd.is_pushback(status, out_of_money=out_of_money):
+        if credential is not None and aimd.is_pushback(status, out_of_money=out_of_money, too_large=too_large):
             found[credential].append(Pushback(ended_us, sent_us, status))
     return found
 
 
-def _clean_calls(calls: pa.Table, credentials: set[str]) -> dict[str, Any]:
+def _clean_calls(calls: pa.Table, credentials: set[str], span: Span) -> dict[str, Any]:
     """When these credentials' clean calls ended, in order."""
     if not credentials:
         return {}
     wanted = pc.and_(pc.is_in(calls["credential"], pa.array(credentials)), pc.equal(calls["outcome"], "ok"))
-    # A call from a clock that is days ahead would date every later change of the cap as far ahead.
-    timely = pc.less_equal(calls["ended_at"], datetime.now(UTC) + CLOCK_LEAD_MAX)
-    ends = calls.select(["credential", "ended_at"]).filter(pc.and_(wanted, timely))
+    ends = calls.select(["credential", "ended_at"]).filter(pc.and_(wanted, _dated_within(calls, span)))
     grouped = ends.group_by("credential", use_threads=False).aggregate([("ended_at", "list")])
     return {
         credential: np.sort(integers(times.values))

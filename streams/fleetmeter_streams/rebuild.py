@@ -1,22 +1,24 @@
-"""Derives costs, summaries and caps again from the stored events. Workers and readers may go on meanwhile."""
+"""Derives costs and summaries again from the stored events. Workers and readers may go on meanwhile.
+
+Caps stay, since they record what was in force, which depended on when each event arrived.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date
 
-from fleetmeter_core.settings.admission import AimdSettings
-from fleetmeter_streams.caps import refold_caps
+import pyarrow as pa
+
 from fleetmeter_streams.restate import Restated, Restatement, Rules
 from fleetmeter_streams.verify import stray_summaries
-from fleetmeter_warehouse.kinds import cap
-from fleetmeter_warehouse.ledger import Change, Conflict, Ledger, by_day
+from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 
 
-def rebuild(ledger: Ledger, aimd: AimdSettings) -> Iterator[Restated]:
+def rebuild(ledger: Ledger) -> Iterator[Restated]:
     """One commit for each day, so that stopping halfway leaves whole books."""
     for day in by_day(ledger.snapshot().files("call")):
         yield _rebuild_day(ledger, day)
-    _rebuild_the_rest(ledger, aimd)
+    _rebuild_the_rest(ledger)
 
 
 def _rebuild_day(ledger: Ledger, day: date) -> Restated:
@@ -32,15 +34,19 @@ def _rebuild_day(ledger: Ledger, day: date) -> Restated:
             return restated
 
 
-def _rebuild_the_rest(ledger: Ledger, aimd: AimdSettings) -> None:
-    snapshot = ledger.snapshot()
-    caps = refold_caps(snapshot, aimd)
-    added = [] if caps is None else snapshot.store.write(cap.KIND, caps)
+def _rebuild_the_rest(ledger: Ledger) -> None:
     while True:
-        # A fold that waited for a pause in the traffic might never commit, so what came meanwhile gives way to it.
         snapshot = ledger.snapshot()
+        lost_caps = [file for file in snapshot.files("cap") if not _is_readable(snapshot, file)]
         # The split of GPU time is made again from the new files of calls.
-        removed = [*snapshot.files("cap"), *snapshot.files("gpu_split"), *stray_summaries(snapshot)]
+        removed = [*lost_caps, *snapshot.files("gpu_split"), *stray_summaries(snapshot)]
         with suppress(Conflict):
-            ledger.commit(snapshot, Change(added, removed))
+            ledger.commit(snapshot, Change([], removed))
             return
+
+
+def _is_readable(snapshot: Snapshot, file: DataFile) -> bool:
+    with suppress(FileNotFoundError, pa.ArrowInvalid):
+        snapshot.store.read(file)
+        return True
+    return False

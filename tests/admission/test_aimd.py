@@ -1,18 +1,23 @@
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import msgspec
 import pyarrow as pa
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fleetmeter.cli import main
 from fleetmeter_core.events.traffic import Call, Throttle
+from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_producers.proxy.admission.credential import Credential
-from fleetmeter_streams.caps import fold_caps, refold_caps
+from fleetmeter_streams.caps import fold_caps
+from fleetmeter_streams.rebuild import rebuild
 from fleetmeter_warehouse.kinds import all_kinds
-from tests.support.books import Books, utc
+from tests.admission.aimd_simulation import Bucket, CallsAtOnce, SlidingMinute, simulate
+from tests.support.books import Books, ndjson, utc
 
 START = utc("2026-12-01T23:59:00")
 WHO = {"node": "gpu-1", "provider": "openai", "credential": "openai"}
@@ -46,6 +51,11 @@ def stored_caps(books):
     return [cap for (cap,) in books.rows("SELECT cap FROM caps ORDER BY changed_at")]
 
 
+def steady(first_s, last_s):
+    """Ten clean calls every four seconds."""
+    return [call for second in range(first_s, last_s, 4) for call in clean(second, 10)]
+
+
 THREE_CUTS = [failure(429, 0), failure(429, 10), failure(500, 20)]
 
 
@@ -62,6 +72,22 @@ THREE_CUTS = [failure(429, 0), failure(429, 10), failure(500, 20)]
         pytest.param([failure(429, 0), failure(429, 60.001)], [11, 7], id="a later one counts as new"),
         pytest.param([failure(429, n) for n in range(6)], [11, 5, 2, 1], id="never below one"),
         pytest.param([failure(429, 0, out_of_money=True)], [], id="out of money cuts nothing"),
+        pytest.param([failure(429, 0, too_large=True)], [], id="a request that is too large cuts nothing"),
+        pytest.param([failure(429, 0), *steady(31, 60)], [11, 12, 13, 14, 15], id="not to the level that just failed"),
+        pytest.param([failure(429, 0), *steady(31, 64)], [11, 12, 13, 14, 15, 16], id="to it after the window"),
+        pytest.param(
+            [failure(429, 0), *clean(31, 100)], [11, 12], id="a cap that has failed grows no faster than news"
+        ),
+        pytest.param(
+            [failure(429, 0), *steady(31, 64), failure(429, 65), *steady(96, 305)],
+            [11, 12, 13, 14, 15, 16, 11, 12, 13, 14, 15],
+            id="a level that fails twice is left for four windows",
+        ),
+        pytest.param(
+            [*(failure(429, n) for n in range(5)), *steady(35, 40)],
+            [11, 5, 2, 1, 2, 3],
+            id="a provider that refused everything has shown no level",
+        ),
         pytest.param([failure(500, 0), *clean(31, 40)], [15, 16], id="never above the ceiling"),
         pytest.param(
             [failure(429, 0), *clean(40, 9), failure(429, 41, sent_s=-1), *clean(42, 9)],
@@ -81,8 +107,76 @@ def test_the_count_and_the_last_cut_survive_restarts_and_a_rebuild(tmp_path):
         (books := Books(tmp_path)).store(*events)
     reasons = [(11, "429"), (5, "429"), (4, "5xx"), (5, "recovery")]
     assert books.rows("SELECT cap, reason FROM caps ORDER BY changed_at") == reasons
-    refolded = refold_caps(books.snapshot(), AimdSettings()).to_pylist()
-    assert [(row["cap"], row["reason"]) for row in refolded if row["reason"]] == reasons
+    list(rebuild(books.ledger))
+    assert books.rows("SELECT cap, reason FROM caps ORDER BY changed_at") == reasons
+
+
+def test_a_rebuild_drops_a_file_of_caps_that_is_torn(tmp_path):
+    (books := Books(tmp_path)).store(failure(429, 0))
+    [file] = books.snapshot().files("cap")
+    (tmp_path / "ledger" / file.path).write_bytes(b"PAR1")
+    list(rebuild(books.ledger))
+    assert stored_caps(books) == []
+
+
+def from_now(events):
+    """The same events, with their seconds counted from the present."""
+    shift = datetime.now(UTC) - START
+    for event in events:
+        event.ended_at += shift
+        event.sent_at = event.sent_at and event.sent_at + shift
+    return events
+
+
+def test_a_429_from_a_fast_clock_neither_cuts_nor_freezes_the_cap(tmp_path):
+    books = Books(tmp_path)
+    books.store(*from_now([failure(429, -200), failure(429, 5 * 3600)]))
+    books.store(*from_now([call for second in range(-130, -100) for call in clean(second, 10)]))
+    books.store(*from_now([failure(429, second) for second in range(-5, 0)]))
+    assert stored_caps(books) == [11, 12, 13, 14, 15, 16, 11, 5, 2, 1]
+
+
+def test_a_cut_that_was_stored_with_a_date_ahead_stops_freezing_the_cap(tmp_path, monkeypatch):
+    books = Books(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr("fleetmeter_streams.caps.LEAD_MAX", timedelta(days=1))
+        books.store(*from_now([failure(429, 5 * 3600)]))
+    books.store(*from_now([failure(429, -1)]))
+    assert stored_caps(books) == [11, 7]
+
+
+@pytest.mark.parametrize("age_s", [10, 300 * 86_400])
+def test_imported_429s_leave_the_cap_alone_also_after_a_rebuild(tmp_path, age_s):
+    books = Books(tmp_path)
+    (history := tmp_path / "history.ndjson").write_bytes(ndjson(*from_now([failure(429, n - age_s) for n in range(4)])))
+    for words in (["import", str(history)], ["rebuild"]):
+        assert CliRunner().invoke(main, [*words, "--data", str(tmp_path)]).exit_code == 0
+    assert (books.value("SELECT count(*) FROM throttles"), stored_caps(books)) == (4, [])
+
+
+def test_old_news_from_a_log_leaves_the_cap_alone(tmp_path):
+    books = Books(tmp_path)
+    lines = ndjson(*from_now([failure(429, -86_400), failure(429, -86_399), failure(503, -1)]))
+    books.step.apply([Chunk("log", 0, 1, [lines], [0])])
+    assert stored_caps(books) == [15]
+
+
+@pytest.mark.parametrize(
+    ("provider", "call_s", "part_min"),
+    [
+        pytest.param(lambda: CallsAtOnce(3), 0.5, 0.85, id="3 calls at once"),
+        pytest.param(lambda: CallsAtOnce(6), 0.2, 0.85, id="6 calls at once"),
+        pytest.param(lambda: CallsAtOnce(13), 2, 0.85, id="13 calls at once"),
+        pytest.param(lambda: Bucket(600, burst_s=60), 0.6, 0.95, id="a bucket of a minute's requests"),
+        pytest.param(lambda: Bucket(600, burst_s=5), 0.6, 0.8, id="a bucket of five seconds' requests"),
+        pytest.param(lambda: SlidingMinute(600), 0.6, 0.8, id="requests in any minute"),
+    ],
+)
+@pytest.mark.parametrize("lag_s", [0, 1.5])
+def test_five_minutes_use_most_of_what_the_provider_allows(provider, call_s, part_min, lag_s):
+    statuses = simulate(limit := provider(), AimdSettings(), call_s=call_s, spread=0.3, lag_s=lag_s)
+    assert statuses[200] >= part_min * limit.allowed(300, call_s)
+    assert statuses[429] <= 40
 
 
 def test_a_local_server_and_another_credential_have_no_part_in_a_cap(tmp_path):

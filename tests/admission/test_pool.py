@@ -31,7 +31,9 @@ class Door:
     async def knock(self, *deployments, tenant="acme", count=1):
         async def one():
             try:
-                ticket = await self.admission.admit(Caller(tenant), Ask(REQUEST, lambda: deployments, monotonic()))
+                ticket = await self.admission.admit(
+                    Caller(tenant), Ask(REQUEST, lambda: deployments, monotonic(), "id")
+                )
                 self.entered.append((tenant, ticket))
             except Refusal as refusal:
                 self.refused.append((tenant, refusal.status))

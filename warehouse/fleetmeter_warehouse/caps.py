@@ -29,7 +29,7 @@ def standing_caps(snapshot: Snapshot) -> dict[str, Standing]:
 def standing_after(earlier: dict[str, Standing], rows: Iterable[dict[str, Any]]) -> dict[str, Standing]:
     standing = dict(earlier)
     for row in sorted(rows, key=lambda row: row["sequence"]):
-        cap = Cap(row["cap"], *(row[name] for name in STATE_COLUMNS))
+        cap = Cap(row["cap"], *(row[name] or 0 for name in STATE_COLUMNS))
         before = standing.get(row["credential"], Standing(cap))
         change = (row["changed_at"], row["reason"]) if row["reason"] else (before.changed_at, before.reason)
         standing[row["credential"]] = Standing(cap, row["sequence"], *change)

@@ -12,7 +12,7 @@ lazy from fleetmeter_warehouse.ledger import by_day
 @click.command()
 @with_settings
 def command(settings: Settings) -> None:
-    """Derive costs, aggregates and caps again from the stored events.
+    """Derive costs and aggregates again from the stored events.
 
     It is safe while traffic flows, and when stopped halfway.
     """
@@ -20,7 +20,7 @@ def command(settings: Settings) -> None:
     day_count = len(by_day(open_ledger(settings).snapshot().files("call")))
     step, days = Step(settings), []
     with progress_bar("Rebuilding") as progress:
-        for day in rebuild(step.ledger, settings.aimd):
+        for day in rebuild(step.ledger):
             days.append(day)
             progress("Rebuilding", len(days) / max(day_count, 1))
     step.settle()

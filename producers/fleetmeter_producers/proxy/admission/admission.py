@@ -7,7 +7,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from fleetmeter_core.addresses import is_loopback
-from fleetmeter_core.coordination import HEARTBEAT_INTERVAL_S, Reservation, ServerStatus, TokenBound, url_at
+from fleetmeter_core.coordination import HEARTBEAT_INTERVAL_S, Reservation, ServerStatus, url_at
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.keys import Headers, check_may_listen
@@ -25,7 +25,7 @@ from fleetmeter_producers.proxy.admission.rate_limits import RateLimits
 from fleetmeter_producers.proxy.admission.reservations import Reservations
 from fleetmeter_producers.proxy.admission.slot_leases import SlotLeases
 from fleetmeter_producers.proxy.admission.slot_search import Choices, NoServer, Search
-from fleetmeter_producers.proxy.admission.token_bound import token_bound_of
+from fleetmeter_producers.proxy.admission.token_bound import token_bound_for
 from fleetmeter_producers.proxy.admission.turns import Forward, Ticket
 
 # How long a proxy that cannot start without keys waits for the coordinator that has them.
@@ -132,10 +132,10 @@ class Admission:
             ask.on_recorded = partial(self.rate_limits.count_for_peer, permit)
             return None
         # A call that could go nowhere uses up nothing.
-        self._possible(caller, ask)
+        possible = self._possible(caller, ask)
         if any(limits.tpm for _, limits in self.link.policy.limits_for(caller.tenant, caller.key_id)):
             permit.input_tokens = ask.request.guess_input_tokens() or 0
-            permit.output_tokens = _token_bound(ask).output_tokens
+            permit.output_tokens = token_bound_for(ask.request, possible).output_tokens
         await self.rate_limits.take(permit)
         ask.on_recorded = partial(self.rate_limits.count, permit)
         return permit
@@ -244,7 +244,7 @@ class Admission:
         deployments = possible + [other for each in ask.deployments() for other in self._stand_ins(each)]
         reservation, unpriced = await self.reservations.take(
             caller,
-            _token_bound(ask),
+            token_bound_for(ask.request, deployments),
             deployments,
             arrived=arrived,
             deadline=deadline,
@@ -342,13 +342,6 @@ def _names(deployment: Deployment, asked: str) -> tuple[str, ...]:
     if not deployment.listed_as:
         return deployment.model, *deployment.aliases
     return (asked if asked in deployment.listed_as or asked in deployment.aliases else deployment.model,)
-
-
-def _token_bound(ask: Ask) -> TokenBound:
-    format = ask.request.format
-    if not format.bounded:
-        return TokenBound(input_tokens=None, output_tokens=None)
-    return token_bound_of(ask.request.original, generates=format.generates)
 
 
 def _tariff(deployment: Deployment) -> Tariff:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic
 
 from fleetmeter_core import aimd
 from fleetmeter_core.clock import fleet_clock
@@ -9,6 +10,7 @@ from fleetmeter_core.coordination import CapShare
 from fleetmeter_core.events.traffic import Call, Throttle
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import to_microseconds
+from fleetmeter_producers.proxy.admission.oversize import PromptSizes
 from fleetmeter_producers.proxy.admission.queue import Limit
 
 
@@ -18,6 +20,7 @@ class Credential:
         self.limit = Limit(rule.start)
         # None until a coordinator has spoken. Until then this proxy takes the credential for its own.
         self.share: CapShare | None = None
+        self.prompt_sizes = PromptSizes()
         self._rule = rule
         self._on_room = on_room
         self._pause: asyncio.TimerHandle | None = None
@@ -32,7 +35,9 @@ class Credential:
         return self.share.calls_max if self.share and self.is_shared else self.cap.calls_max
 
     def observe(self, call: Call, throttle: Throttle | None) -> None:
-        if throttle is not None and aimd.is_pushback(throttle.status, out_of_money=throttle.out_of_money):
+        if throttle is not None and aimd.is_pushback(
+            throttle.status, out_of_money=throttle.out_of_money, too_large=bool(throttle.too_large)
+        ):
             sent_us, ended_us = map(to_microseconds, (throttle.sent_at or throttle.ended_at, throttle.ended_at))
             self.cap = aimd.after_pushback(
                 self.cap, self._rule, status=throttle.status, sent_us=sent_us, ended_us=ended_us
@@ -40,10 +45,12 @@ class Credential:
             if throttle.retry_after_ms:
                 self._pause_for(min(throttle.retry_after_ms / 1000, self._rule.retry_after_max_s))
             self._set_capacity()
-        elif call.outcome == "ok" and self.cap.calls_max < self._rule.cap_max:
-            for _, cap in aimd.after_clean_calls(self.cap, self._rule, [to_microseconds(call.ended_at)]):
-                self.cap = cap
-            self._set_capacity()
+        elif call.outcome == "ok":
+            self.prompt_sizes.note_served(call.input_tokens or 0, monotonic())
+            if self.cap.calls_max < self._rule.cap_max:
+                for _, cap in aimd.after_clean_calls(self.cap, self._rule, [to_microseconds(call.ended_at)]):
+                    self.cap = cap
+                self._set_capacity()
 
     def take_share(self, share: CapShare) -> None:
         """Take up a share of the fleet's cap, and the stream's view of that cap if it is news."""

@@ -1,9 +1,11 @@
 """What an admitted call gets: a ticket for a server here, or a slot on a peer."""
 
 from collections.abc import Callable
+from time import monotonic
 
 from fleetmeter_core.coordination import Reservation
 from fleetmeter_core.events.traffic import Call, Throttle
+from fleetmeter_core.keys import Headers
 from fleetmeter_producers.proxy.admission.peers import (
     CALL_ID_HEADER,
     LEASE_HEADER,
@@ -14,6 +16,7 @@ from fleetmeter_producers.proxy.admission.peers import (
 from fleetmeter_producers.proxy.admission.pools import Pools, Slot
 from fleetmeter_producers.proxy.admission.queue import Gate
 from fleetmeter_producers.proxy.admission.reservations import Reservations
+from fleetmeter_producers.wire.request import ModelRequest
 
 
 class Ticket(Slot):
@@ -37,6 +40,13 @@ class Ticket(Slot):
         self.queued_s = self.since - arrived
         # The settings' `slots` may let in more calls than the server says that it runs.
         self.waits_in_server = gate.server.used > (self.deployment.server_slots or gate.server.used)
+
+    def is_too_large(self, request: ModelRequest, headers: Headers, body: bytes) -> bool:
+        """Whether the request earned this 429 by its own size."""
+        if self.deployment.credential is None:
+            return False
+        sizes = self._pools.credential(self.deployment.credential).prompt_sizes
+        return sizes.is_too_large(request.guess_input_tokens() or 0, headers, body, monotonic())
 
     def finish(self, call: Call | None = None, throttle: Throttle | None = None) -> None:
         """Give the slot back, and count the events that were spooled for the call. Only the first finish counts."""
