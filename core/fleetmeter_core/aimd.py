@@ -33,6 +33,11 @@ class Cap(NamedTuple):
     def cut_us(self) -> int:
         return max(self.cut_by_429_us, self.cut_by_5xx_us)
 
+    @property
+    def shared(self) -> tuple[int, ...]:
+        """What the coordinator tells proxies. One of an earlier release can read no more, so each keeps the rest."""
+        return self[:6]
+
 
 def within_bounds(cap: Cap, rule: AimdSettings) -> Cap:
     """A cap that was stored under other settings, as these allow it."""

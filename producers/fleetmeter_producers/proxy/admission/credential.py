@@ -21,6 +21,7 @@ class Credential:
         # None until a coordinator has spoken. Until then this proxy takes the credential for its own.
         self.share: CapShare | None = None
         self.prompt_sizes = PromptSizes()
+        self._fleet_calls_max = rule.start
         self._rule = rule
         self._on_room = on_room
         self._pause: asyncio.TimerHandle | None = None
@@ -54,20 +55,21 @@ class Credential:
 
     def take_share(self, share: CapShare) -> None:
         """Take up a share of the fleet's cap, and the stream's view of that cap if it is news."""
+        fleet_cap = aimd.Cap(*share.cap, *self.cap[len(share.cap) :])
         if share.changed_us is not None and (self.share is None or share.changed_us != self.share.changed_us):
             if self.cap.cut_us > share.changed_us:
-                self.cap = self.cap._replace(calls_max=min(self.cap.calls_max, share.cap.calls_max))
+                self.cap = self.cap._replace(calls_max=min(self.cap.calls_max, fleet_cap.calls_max))
             else:
                 self.cap = aimd.within_bounds(
-                    aimd.no_later_than(share.cap, to_microseconds(fleet_clock.now())), self._rule
+                    aimd.no_later_than(fleet_cap, to_microseconds(fleet_clock.now())), self._rule
                 )
-        self.share = share
+        self.share, self._fleet_calls_max = share, fleet_cap.calls_max
         self._set_capacity()
 
     def go_alone(self) -> None:
         """With the coordinator out of reach, an equal part of the last known cap keeps every proxy working."""
         if self.share is not None:
-            self.share = self.share._replace(calls_max=max(self.share.cap.calls_max // self.share.proxies, 1))
+            self.share = self.share._replace(calls_max=max(self._fleet_calls_max // self.share.proxies, 1))
             self._set_capacity()
 
     def _pause_for(self, seconds: float) -> None:
@@ -89,5 +91,5 @@ class Credential:
             self.limit.capacity = self.cap.calls_max
         else:
             # A cut that the stream has yet to see shrinks the share as it will shrink the whole.
-            scaled = self.share.calls_max * self.cap.calls_max // self.share.cap.calls_max
+            scaled = self.share.calls_max * self.cap.calls_max // self._fleet_calls_max
             self.limit.capacity = min(self.share.calls_max, max(scaled, 1))
