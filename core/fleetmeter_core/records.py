@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from fleetmeter_core.spool_counts import SpoolCount
+
 RECORD_BYTES_MAX = 16 * 2**20
 
 # All control events share one Kafka key, so that they keep their order.
@@ -34,6 +36,8 @@ class Chunk:
     gap: str | None = None
     # Reading stopped at a size limit, so more is probably waiting.
     cut_short: bool = False
+    # Which of their spools' calls the records hold.
+    counts: Sequence[SpoolCount] = ()
 
 
 class Log(Protocol):

@@ -74,6 +74,7 @@ class Maintenance:
 
 def _merged(snapshot: Snapshot, kind: Kind, files: list[DataFile]) -> pa.Table:
     rows = pa.concat_tables([snapshot.store.read(file) for file in files])
+    rows = kind.condense(rows) if kind.condense else rows
     return rows.sort_by(kind.time_column) if kind.time_column else rows
 
 

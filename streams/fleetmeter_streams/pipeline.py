@@ -33,7 +33,7 @@ from fleetmeter_streams.restate import Restated, Restatement, Rules
 from fleetmeter_streams.speed import fold_speed
 from fleetmeter_streams.summaries import write_day
 from fleetmeter_warehouse.columns import Flags, Integers
-from fleetmeter_warehouse.kinds import all_kinds, call, cap, control, node_speed, reject
+from fleetmeter_warehouse.kinds import all_kinds, call, cap, control, node_speed, reject, spool_count
 from fleetmeter_warehouse.ledger import Change, DataFile, Ledger, Snapshot
 from fleetmeter_warehouse.ledger.controls import control_rows
 from fleetmeter_warehouse.ledger.files import split_by_day
@@ -119,6 +119,7 @@ class Pipeline:
                 *self._write_caps(snapshot, new),
                 *self._write_controls(snapshot, new.result.controls),
                 *self._write_rejects(snapshot, new.result.rejects),
+                *self._write_counts(snapshot),
             ]
             if commit(ledger, snapshot, Change(added, restated.removed, positions, checksums)):
                 return replace(
@@ -182,6 +183,12 @@ class Pipeline:
         columns = {name: [getattr(item, name) for item in rejects] for name in ("reason", "origin", "fields")}
         rows = pa.table({"rejected_at": pa.repeat(self._now, len(rejects)), **columns}, schema=reject.KIND.schema)
         return self._written.once("reject", tuple(rejects), lambda: snapshot.store.write(reject.KIND, rows))
+
+    def _write_counts(self, snapshot: Snapshot) -> list[DataFile]:
+        if not (counts := [count for chunk in self._sender.chunks for count in chunk.counts]):
+            return []
+        kind = spool_count.KIND
+        return self._written.once(kind.name, (), lambda: snapshot.store.write(kind, spool_count.count_rows(counts)))
 
     def _new_rows(self, kind: EventKind, new: _NewEvents, columns: list[str] | None = None) -> pa.Table:
         events = self._batch.events[kind]

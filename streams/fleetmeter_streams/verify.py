@@ -22,6 +22,7 @@ from fleetmeter_warehouse.columns import differ, integers
 from fleetmeter_warehouse.gpu.stored import costed_days
 from fleetmeter_warehouse.kinds import gpu_split, summary_kinds
 from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
+from fleetmeter_warehouse.reports.gaps import lost_calls
 from fleetmeter_warehouse.schema import Kind
 from fleetmeter_warehouse.sql import identifier, open_duckdb, scan
 
@@ -44,6 +45,7 @@ def differences(snapshot: Snapshot, since: datetime | None = None) -> Iterator[s
         yield from _repeats(snapshot, since)
         yield from _wrong_split(snapshot, since)
     yield from _recorded_gaps(snapshot, since)
+    yield from map(str, lost_calls(snapshot, since))
 
 
 def stray_summaries(snapshot: Snapshot) -> list[DataFile]:

@@ -41,6 +41,8 @@ class Kind:
     is_derived: bool = False
     # Makes the summary of a compacted file, with its rows in a fixed order.
     summarize: Callable[[pa.Table], pa.Table] | None = None
+    # Says the same in fewer rows, when files are compacted.
+    condense: Callable[[pa.Table], pa.Table] | None = None
     rows_per_group: int = 65_536
     # Columns with few distinct values, which Parquet stores as a dictionary. None tries that for every column.
     dictionary_columns: tuple[str, ...] | None = None

@@ -1,4 +1,4 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 lazy from itertools import chain
 
 import click
@@ -7,10 +7,12 @@ from fleetmeter.cli.options import with_settings
 from fleetmeter.cli.output import say
 lazy from fleetmeter.ledgers import open_ledger
 lazy from fleetmeter_core.settings import Settings
+lazy from fleetmeter_core.spool_counts import REPORT_INTERVAL_S
 lazy from fleetmeter_core.text import counted
 lazy from fleetmeter_streams.kafka.losses import losses_ahead
 lazy from fleetmeter_streams.verify import differences, gaps_ahead
 lazy from fleetmeter_transport.spool import spool_partitions
+lazy from fleetmeter_warehouse.reports.gaps import silent_spools
 lazy from fleetmeter_warehouse.reports.ranges import parse_time
 
 
@@ -20,8 +22,8 @@ lazy from fleetmeter_warehouse.reports.ranges import parse_time
 def command(settings: Settings, since: str | None) -> None:
     """Check the books, and exit with 1 if anything is wrong.
 
-    Each event must be stored once, each aggregate must equal its calls, each cost must equal its price, and no
-    record of Kafka or the spool may have been skipped.
+    Each event must be stored once, each aggregate must equal its calls, each cost must equal its price, and
+    every call that a spool has counted must have arrived.
     """
 
     ledger = open_ledger(settings)
@@ -35,6 +37,10 @@ def command(settings: Settings, since: str | None) -> None:
     for difference in chain(gaps, differences(snapshot, start)):
         found += 1
         say(difference)
+    # One report may be on its way.
+    for silent in silent_spools(snapshot, datetime.now(UTC) - timedelta(seconds=2 * REPORT_INTERVAL_S)):
+        if start is None or silent.since >= start:
+            say(str(silent))
     if found:
         raise click.ClickException(f"The books are wrong in {counted(found, 'way')}.")
     calls = sum(file.rows for file in snapshot.files("call", start))

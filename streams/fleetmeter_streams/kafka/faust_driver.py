@@ -8,7 +8,8 @@ interface for that, so both are pinned, and tests/streams/test_private_names.py 
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import faust
@@ -117,7 +118,21 @@ class _WholeFetches(dict[TopicPartition, Any]):
     def _whole(partition: TopicPartition, fetch: Any) -> Iterator[Fetched]:
         batches = deque(iter(fetch._records.next_batch, None))
         start, fetch.next_fetch_offset = fetch.next_fetch_offset, batches[-1].next_offset
-        yield Fetched(partition.partition, start, batches)
+        aborted = set(_aborted_batches(batches, fetch._aborted_transactions))
+        yield Fetched(partition.partition, start, batches, aborted)
+
+
+def _aborted_batches(batches: Iterable[Any], transactions: Iterable[tuple[int, int]]) -> Iterator[int]:
+    """Kafka names each aborted transaction by its producer and first offset. It ends at that producer's next marker."""
+    ahead = deque(sorted(transactions, key=itemgetter(1)))
+    aborting = set()
+    for batch in batches:
+        while ahead and ahead[0][1] <= batch.base_offset:
+            aborting.add(ahead.popleft()[0])
+        if aborting and batch.is_transactional and batch.producer_id in aborting:
+            yield batch.base_offset
+            if batch.is_control_batch:
+                aborting.remove(batch.producer_id)
 
 
 class _Abandonable(WorkerThread):
@@ -145,6 +160,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             client_id="fleetmeter",
             group_id=self.app.conf.id,
             enable_auto_commit=False,
+            isolation_level="read_committed",
             # A position out of range must raise, not skip.
             auto_offset_reset="none",
             session_timeout_ms=session_ms,

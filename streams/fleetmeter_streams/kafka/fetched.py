@@ -1,15 +1,23 @@
 """Kafka's record batches, from the wire to the step's chunks."""
 
+import contextlib
 import zlib
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from fleetmeter_core.records import NO_CHECKSUM, Chunk
+from fleetmeter_core.spool_counts import SpoolCount
 from fleetmeter_transport.kafka import KafkaUnavailable
+from fleetmeter_transport.kafka.topic import COUNTS_HEADER
 
 # A tiny record costs the step about as much memory as one of this size.
 _RECORD_BYTES_MIN = 320
+
+_decode_counts = msgspec.json.Decoder(list[SpoolCount]).decode
 
 
 @dataclass
@@ -20,6 +28,8 @@ class Fetched:
     start: int
     # A batch keeps what it decompressed, so each is let go as it is used.
     batches: deque[Any]
+    # The first offsets of the batches whose transactions were aborted.
+    aborted: Collection[int] = ()
 
 
 @dataclass
@@ -34,8 +44,9 @@ class Pending:
     last: Any = None
     # Offsets between `start` and `end` that Kafka no longer has, which only compaction causes.
     missing_count: int = 0
+    counts: list[SpoolCount] = field(default_factory=list)
 
-    def take(self, batch: Any) -> int:
+    def take(self, batch: Any, *, aborted: bool = False) -> int:
         """Add the batch's records from `end` on, and return their size."""
         if not batch.validate_crc():
             raise KafkaUnavailable(f"Kafka sent a damaged batch at offset {batch.base_offset}.")
@@ -44,7 +55,7 @@ class Pending:
         self.missing_count += max(batch.base_offset - self.end, 0)
         first = max(batch.base_offset, self.end)
         self.end, self.last = batch.next_offset, None
-        if batch.is_control_batch:
+        if batch.is_control_batch or aborted:
             return 0
         # A list of the records themselves would keep the garbage collector busy.
         last = None
@@ -55,11 +66,15 @@ class Pending:
         self.missing_count += self.end - first - len(values)
         if last is not None and last.offset == self.end - 1:
             self.last = last
+            # The counts are of the whole batch. Another producer may put anything in a header.
+            if first == batch.base_offset and (counts := dict(last.headers).get(COUNTS_HEADER)):
+                with contextlib.suppress(ValueError):
+                    self.counts += _decode_counts(counts)
         return max(sum(map(len, values)), len(values) * _RECORD_BYTES_MIN)
 
     def chunk(self, log: str, gap: str | None) -> Chunk:
         checksum = NO_CHECKSUM if self.last is None else checksum_of(self.last)
-        return Chunk(log, self.start, self.end, self.records, self.offsets, checksum=checksum, gap=gap)
+        return Chunk(log, self.start, self.end, self.records, self.offsets, checksum, gap, counts=self.counts)
 
 
 def checksum_of(record: Any) -> int:

@@ -115,7 +115,7 @@ class Intake:
             return
         batch = fetched.batches.popleft()
         fetched.start = batch.next_offset
-        self._pending_bytes += self._pending[partition].take(batch)
+        self._pending_bytes += self._pending[partition].take(batch, aborted=batch.base_offset in fetched.aborted)
 
     async def _commit_in_turn(self) -> bool:
         async with self._turn:

@@ -3,15 +3,19 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Self
 
+import msgspec
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from fleetmeter_core.records import RECORD_BYTES_MAX, Record
 from fleetmeter_core.settings.kafka import KafkaSettings
+from fleetmeter_core.spool_counts import SpoolCount
 from fleetmeter_transport.kafka.failures import KafkaUnavailable, explain
 from fleetmeter_transport.kafka.security import security_options
 
+# On a batch's last message: which of their spools' calls the batch holds. Kafka keeps or loses a batch whole.
+COUNTS_HEADER = "fleetmeter-counts"
 REPLICAS_MAX = 3
 # aiokafka retries a dead broker in silence, for minutes or for ever.
 PATIENCE_S = 10
@@ -78,14 +82,15 @@ class Topic:
                 consumer.unsubscribe()
             return message if message.offset == offset else None
 
-    async def append(self, partition: int, records: Sequence[Record]) -> None:
+    async def append(self, partition: int, records: Sequence[Record], counts: Sequence[SpoolCount] = ()) -> None:
         """Return once every replica in sync holds the records. After a failure they may arrive all the same."""
         async with self._attempt(PATIENCE_S + sum(len(record.lines) for record in records) / _SLOWEST_BYTES_PER_S):
             producer = await self._producer()
             batch = producer.create_batch()
-            for key, lines in records:
+            for number, (key, lines) in enumerate(records, start=1):
+                headers = [(COUNTS_HEADER, msgspec.json.encode(counts))] if counts and number == len(records) else []
                 # Stamped with now, never with the event's time: retention goes by the stamp.
-                batch.append(key=key.encode(), value=lines, timestamp=None)
+                batch.append(key=key.encode(), value=lines, timestamp=None, headers=headers)
             try:
                 await (await producer.send_batch(batch, self.name, partition=partition))
             except (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError) as error:

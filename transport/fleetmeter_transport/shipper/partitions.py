@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.records import Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_transport.kafka import Outage, Topic, security_options
-from fleetmeter_transport.shipper.publish import publish
+from fleetmeter_transport.shipper.publish import CountedRecord, publish_counted
 from fleetmeter_transport.spool import SpoolPartition, spool_partitions
+from fleetmeter_transport.spool.reader import Read
 
 POLL_INTERVAL_S = 0.5
 # How often to look for new partitions, and for those whose shipper has died.
@@ -90,7 +90,7 @@ class _Claim:
         read = await asyncio.to_thread(self._partition.read, start, READ_BYTES_MAX) if self.bytes_waiting else None
         if read is None:
             return False
-        await publish(topic, map(Record, read.keys, read.records, strict=False))
+        await publish_counted(topic, _counted_records(read))
         self._position = read.end
         # A crash here sends these records again, and the stream counts them once.
         try:
@@ -102,6 +102,18 @@ class _Claim:
         if read.gap and start:
             log.error("Events may be lost: %s.", read.gap)
         return read.cut_short
+
+
+def _counted_records(read: Read) -> list[CountedRecord]:
+    """A count without a record goes with the last record of its key, so that it overtakes none of its calls."""
+    counts = ([count] if count else [] for count in read.counts)
+    records = list(map(CountedRecord, read.keys, read.records, counts, strict=True))
+    last_by_key = {record.key: record for record in records}
+    for count in read.lone_counts:
+        if count.record_key not in last_by_key:
+            records.append(last_by_key.setdefault(count.record_key, CountedRecord(count.record_key, b"", [])))
+        last_by_key[count.record_key].counts.append(count)
+    return records
 
 
 class _Claims:

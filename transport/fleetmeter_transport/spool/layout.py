@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.spool_counts import SpoolCount
 
 FORMAT_VERSION = 1
 SEGMENT_SUFFIX = f".v{FORMAT_VERSION}.ndjson"
@@ -14,11 +15,13 @@ SEGMENT_SUFFIX = f".v{FORMAT_VERSION}.ndjson"
 SEGMENT_SPAN = 2**32
 
 
-class Header(msgspec.Struct, tag="record", tag_field="type", gc=False):
+class Header(msgspec.Struct, tag="record", tag_field="type", omit_defaults=True, gc=False):
     """The line before each record. Its length tells a whole record from a torn one."""
 
     key: str
     size: int
+    # None for a record without calls. With a size of 0, the header is there for the count alone.
+    count: SpoolCount | None = None
 
 
 HEADER_START = b'{"type":"record",'

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from fleetmeter_core.records import NO_CHECKSUM, Chunk
+from fleetmeter_core.spool_counts import SpoolCount, joined
 from fleetmeter_transport.disk import flush
 from fleetmeter_transport.spool.layout import (
     HEADER_START,
@@ -35,14 +36,24 @@ class Read:
     keys: list[str] = field(default_factory=list)
     records: list[bytes] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
+    # One for each record, and those that came without a record.
+    counts: list[SpoolCount | None] = field(default_factory=list)
+    lone_counts: list[SpoolCount] = field(default_factory=list)
     gap: str | None = None
     cut_short: bool = False
 
-    def add(self, key: str, record: bytes, size: int) -> None:
-        self.keys.append(key)
-        self.records.append(record)
-        self.offsets.append(self.end)
+    def add(self, key: str, record: bytes, size: int, count: SpoolCount | None = None) -> None:
+        if count and not record:
+            self.lone_counts.append(count)
+        else:
+            self.keys.append(key)
+            self.records.append(record)
+            self.offsets.append(self.end)
+            self.counts.append(count)
         self.end = self.records_end = self.end + size
+
+    def all_counts(self) -> list[SpoolCount]:
+        return joined([*filter(None, self.counts), *self.lone_counts])
 
 
 @dataclass(frozen=True)
@@ -83,13 +94,20 @@ class SpoolPartition:
 
     def read_chunk(self, position: int, checksum: int | None, bytes_max: int) -> Chunk | None:
         read = self.read(self.resume_at(position, checksum), bytes_max)
-        if read is None or not (read.records or read.gap):
+        if read is None or not (read.records or read.lone_counts or read.gap):
             return None
         # The position stays right behind a record, so that there are bytes before it to know the partition by.
         end = read.end if read.gap else read.records_end
-        return Chunk(
-            self.name, position, end, read.records, read.offsets, self._checksum_before(end), read.gap, read.cut_short
-        )
+        checksum, counts = self._checksum_before(end), read.all_counts()
+        return Chunk(self.name, position, end, read.records, read.offsets, checksum, read.gap, read.cut_short, counts)
+
+    def unclosed_counts(self) -> list[SpoolCount]:
+        """How far a writer that was killed had got. Each segment begins with all counts, so the last one tells."""
+        read = Read(0)
+        for number in segment_numbers(self.path)[-1:]:
+            self._read_segment(read, number, 0, SEGMENT_SPAN, sealed=True)
+        in_order = sorted(read.all_counts(), key=lambda count: (count.end_call, count.closed))
+        return [count for count in {count.numbering: count for count in in_order}.values() if not count.closed]
 
     def resume_at(self, position: int, checksum: int | None) -> int:
         """Where a reader goes on: at its position, or at the start if this is not the partition that it read.
@@ -168,7 +186,7 @@ class SpoolPartition:
                     continue
                 record = file.read(header.size)
                 if len(record) == header.size:
-                    read.add(header.key, record, len(line) + len(record))
+                    read.add(header.key, record, len(line) + len(record), header.count)
                 elif sealed:
                     # A record counts whole or not at all. As one line after its header, it goes to `rejects`.
                     read.add(header.key, (line + record).replace(b"\n", b" "), len(line) + len(record))

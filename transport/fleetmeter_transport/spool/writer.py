@@ -2,14 +2,19 @@ import contextlib
 import fcntl
 import logging
 import os
+import platform
+import re
 import secrets
 import threading
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.spool_counts import REPORT_INTERVAL_S, SpoolCount
 from fleetmeter_transport.spool.layout import SEGMENT_SPAN, Header, partition_paths, segment_numbers, segment_path
 from fleetmeter_transport.spool.reader import SpoolPartition
 
@@ -17,9 +22,12 @@ SEGMENT_BYTES_MAX = 16 * 2**20
 SYNC_INTERVAL_S = 0.5
 # Below this much free space no new call should start, so that those in flight can still be recorded.
 RESERVE_BYTES = 32 * 2**20
+# Senders choose the keys. Past this many, the next report closes their counts, and those that go on begin anew.
+_COUNTED_KEYS_MAX = 1_000
 
 log = logging.getLogger(__name__)
 _encode = msgspec.json.Encoder().encode
+_find_calls = re.compile(rb'"type"\s*:\s*"call"').findall
 
 
 class SpoolFull(FleetmeterError):
@@ -27,9 +35,15 @@ class SpoolFull(FleetmeterError):
 
 
 class SpoolWriter:
-    """Appends records to a partition of its own. Safe to share between threads."""
+    """Appends records to a partition of its own, and counts their calls. Safe to share between threads.
 
-    def __init__(self, spool: Path) -> None:
+    Given a `node`, it reports from the start, so that the ledger misses it even if no call of it ever arrives.
+    """
+
+    def __init__(self, spool: Path, *, node: str | None = None, clock: Callable[[], float] = time.time) -> None:
+        self._node, self._always_reports, self._clock = node or platform.node(), node is not None, clock
+        # The latest of each key.
+        self._counts: dict[str, SpoolCount] = {}
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._unsynced = False
@@ -38,9 +52,12 @@ class SpoolWriter:
             # A backup may hold a `shipped` note that is newer than its segments, and nothing before that is read.
             shipped_into = (SpoolPartition(self.partition).shipped - 1) // SEGMENT_SPAN
             self._number = max([shipped_into, *segment_numbers(self.partition)])
+            abandoned = SpoolPartition(self.partition).unclosed_counts()
             self._fd = self._open_next_segment()
         except OSError as error:
             raise FleetmeterError(f"Cannot write the spool in {spool}: {error.strerror}.") from error
+        self._write_counts(count.next(0, count.ended_at_us, closed=True) for count in abandoned)
+        self._report()
         self._syncer = threading.Thread(target=self._sync_often, name="spool-sync", daemon=True)
         self._syncer.start()
 
@@ -48,12 +65,15 @@ class SpoolWriter:
         """Write one record. It then survives this process, but a power cut only after the next sync."""
         if not lines.endswith(b"\n"):
             lines += b"\n"
-        framed = b"%b\n%b" % (_encode(Header(key, len(lines))), lines)
+        calls = len(_find_calls(lines))
         with self._lock:
             try:
                 if self._size >= SEGMENT_BYTES_MAX:
                     self._roll()
-                self._write(framed)
+                count = self._next_count(key, calls) if calls else None
+                self._write(b"%b\n%b" % (_encode(Header(key, len(lines), count)), lines))
+                if count:
+                    self._counts[key] = count
             except OSError as error:
                 raise SpoolFull(f"Cannot write the spool in {self.partition.parent}: {error.strerror}.") from error
 
@@ -75,6 +95,8 @@ class SpoolWriter:
     def close(self) -> None:
         self._closing.set()
         self._syncer.join()
+        with self._lock:
+            self._close_counts()
         self.sync()
         os.close(self._fd)
         os.close(self._partition_fd)
@@ -84,6 +106,29 @@ class SpoolWriter:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _next_count(self, key: str, calls: int, *, closed: bool = False) -> SpoolCount:
+        now_us = int(self._clock() * 1e6)
+        latest = self._counts.get(key) or SpoolCount(self._node, key, now_us, 0, 0, now_us, now_us)
+        return latest.next(calls, now_us, closed=closed)
+
+    def _report(self) -> None:
+        """Write how many calls there have been, which shows a reader any that it has missed."""
+        self._reported_in = self._clock() // REPORT_INTERVAL_S
+        if len(self._counts) > _COUNTED_KEYS_MAX:
+            self._close_counts()
+        keys = {*self._counts, self._node} if self._always_reports else self._counts
+        self._counts = {key: self._next_count(key, 0) for key in keys}
+        self._write_counts(self._counts.values())
+
+    def _close_counts(self) -> None:
+        self._write_counts(self._next_count(key, 0, closed=True) for key in self._counts)
+        self._counts = {}
+
+    def _write_counts(self, counts: Iterable[SpoolCount]) -> None:
+        # On a full disk the calls matter more, and the ledger then shows this spool as silent.
+        with contextlib.suppress(OSError):
+            self._write(b"".join(_encode(Header(count.record_key, 0, count)) + b"\n" for count in counts))
 
     def _write(self, framed: bytes) -> None:
         written = 0
@@ -101,6 +146,7 @@ class SpoolWriter:
         os.fsync(self._fd)
         full, self._fd = self._fd, self._open_next_segment()
         os.close(full)
+        self._report()
 
     def _open_next_segment(self) -> int:
         fd = os.open(segment_path(self.partition, self._number + 1), os.O_WRONLY | os.O_CREAT, 0o644)
@@ -111,6 +157,9 @@ class SpoolWriter:
 
     def _sync_often(self) -> None:
         while not self._closing.wait(SYNC_INTERVAL_S):
+            if self._clock() // REPORT_INTERVAL_S != self._reported_in:
+                with self._lock:
+                    self._report()
             if self._unsynced:
                 try:
                     self.sync()
