@@ -4,15 +4,19 @@ It runs each batch through the pipeline, and then replaces fleetmeter.duckdb. A 
 one commit behind until the next `tend` or command.
 """
 
+import logging
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 
 import pyarrow as pa
 
+from fleetmeter_core.clock import Pulse
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
+from fleetmeter_core.text import counted
 from fleetmeter_streams.commit import StalePosition
 from fleetmeter_streams.gpu_split import refresh_split
 from fleetmeter_streams.maintenance import Maintenance
@@ -22,7 +26,9 @@ from fleetmeter_streams.rejects import Reject
 from fleetmeter_warehouse.catalog import Catalog
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.ledger.billing import check_billing
+from fleetmeter_warehouse.ledger.home import claim_home
 from fleetmeter_warehouse.ledger.migrations import migrate
+from fleetmeter_warehouse.ledger.witness import Sighting, Witness
 
 __all__ = ["BATCH_BYTES_MAX", "GAP_REASON", "Reject", "Result", "Sender", "StalePosition", "Step"]
 
@@ -36,26 +42,38 @@ _FREED_PAGES_KEPT_MS = 10_000
 _CATALOG_INTERVAL_IN_BACKLOG_S = 10
 _SPLIT_CHECK_INTERVAL_S = 5
 
+log = logging.getLogger(__name__)
+
 
 class Step:
     """It opens the ledger for writing, which migrates one of an earlier format."""
 
-    def __init__(self, settings: Settings, *, dry_run: bool = False, any_billing: bool = False) -> None:
-        if "jemalloc" in pa.supported_memory_backends():
+    def __init__(
+        self, settings: Settings, *, dry_run: bool = False, any_billing: bool = False, ledger: Ledger | None = None
+    ) -> None:
+        if ledger is None and "jemalloc" in pa.supported_memory_backends():
             # With the default pool, a sixth of the CPU time goes to the kernel clearing pages for each batch anew.
             pa.jemalloc_set_decay_ms(_FREED_PAGES_KEPT_MS)
             pa.set_memory_pool(pa.jemalloc_memory_pool())
-        self.ledger = Ledger(settings)
+        self.pulse = Pulse()
+        # Read before the ledger is, so that another process cannot have noted a later commit.
+        seen = Witness(settings.data_dir).last_sighting()
+        self.ledger = ledger or Ledger(settings)
+        found = Sighting.of(self.ledger.snapshot()) if seen else None
         if not any_billing:
             check_billing(settings.billing, self.ledger.snapshot().billing)
         if not dry_run:
             migrate(self.ledger)
+            if settings.kafka.servers:
+                claim_home(self.ledger)
         self._aimd = settings.aimd
         self._catalog = Catalog(self.ledger)
         self._maintenance = Maintenance(self.ledger)
         self._notices = Notices()
         self._backlog_until = self._split_due_at = 0.0
         self._published_at = time.monotonic()
+        if seen and found and seen.is_later_than(found) and not dry_run:
+            self._note_going_back(seen, found, on_kafka=bool(settings.kafka.servers))
 
     def apply(self, chunks: Sequence[Chunk]) -> Result:
         """Commit chunks with their positions. Those of one log must follow each other."""
@@ -73,6 +91,7 @@ class Step:
 
     def store(self, records: Sequence[bytes], sender: Sender) -> Result:
         """Commit records. After a run of large batches, call `settle`."""
+        self.pulse.beat()
         result = Pipeline(records, sender, self._aimd).run(self.ledger)
         if sum(map(len, records)) >= _BACKLOG_BYTES:
             self._backlog_until = time.monotonic() + _BACKLOG_MEMORY_S
@@ -85,6 +104,7 @@ class Step:
 
     def tend(self) -> bool:
         """Do a piece of the maintenance that is due, and say whether there was any."""
+        self.pulse.beat()
         in_backlog = time.monotonic() < self._backlog_until
         worked = self._maintenance.work(urgent_only=in_backlog)
         if not (worked or in_backlog) and time.monotonic() >= self._split_due_at:
@@ -95,6 +115,7 @@ class Step:
 
     def publish(self) -> None:
         """Bring fleetmeter.duckdb up to date now, even in a backlog."""
+        self.ledger.witness.note(self.ledger.snapshot())
         self._catalog.publish()
         self._published_at = time.monotonic()
 
@@ -109,6 +130,23 @@ class Step:
         while self._maintenance.work() or (split and refresh_split(self.ledger, at_once=True)):
             pass
         self._backlog_until = 0
+        self.publish()
+
+    def _note_going_back(self, seen: Sighting, found: Sighting, *, on_kafka: bool) -> None:
+        log.warning(
+            "The ledger has gone back from %s to %s. Revoked keys stay revoked. Later calls are read again from %s, "
+            "and `fleetmeter verify` shows any that are gone.%s",
+            counted(seen.calls, "call"),
+            f"{found.calls:,}",
+            "Kafka" if on_kafka else "the spool",
+            " Make later changes, such as prices and budgets, again." * (not on_kafka),
+        )
+        lost_imports = 0 if on_kafka else seen.imports - found.imports
+        if lost_imports > 0:
+            gap = Reject(
+                f"{GAP_REASON}: the backup that was put back lacks {counted(lost_imports, 'import')}", "ledger"
+            )
+            self.store([], replace(Sender.named("ledger"), rejects=[gap]))
         self.publish()
 
     def _publish_if_due(self) -> None:

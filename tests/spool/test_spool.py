@@ -37,9 +37,9 @@ def test_records_come_back_whole_and_in_order(tmp_path_factory, written, bytes_m
 
 def test_a_segment_is_plain_ndjson(tmp_path):
     with SpoolWriter(tmp_path) as spooler:
-        spooler.append("gpu-1", b'{"type":"call"}')
+        spooler.append("gpu-1", b'{"type":"price"}')
     lines = segments(tmp_path)[0].read_text().splitlines()
-    assert [json.loads(line) for line in lines] == [{"type": "record", "key": "gpu-1", "size": 16}, {"type": "call"}]
+    assert [json.loads(line) for line in lines] == [{"type": "record", "key": "gpu-1", "size": 17}, {"type": "price"}]
 
 
 def test_writers_at_once_get_a_partition_each_and_later_ones_reuse_them(tmp_path):

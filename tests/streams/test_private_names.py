@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[2]
 USED = {
     "fleetmeter_streams.kafka.faust_driver": {
         "aiokafka.consumer.consumer": "_coordinator _fetcher",
-        "aiokafka.consumer.fetcher": "_aborted_transactions _partition_records _prefetch_backoff _records _records_iterator",
+        "aiokafka.consumer.fetcher": (
+            "_aborted_transactions _partition_records _prefetch_backoff _records _records_iterator"
+        ),
         "aiokafka.consumer.group_coordinator": "_pending_exception",
         "faust.transport.consumer": "_getmany _new_consumer_thread _read_offset _to_message",
         "faust.transport.drivers.aiokafka": "_create_consumer",

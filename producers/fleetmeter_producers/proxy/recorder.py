@@ -18,7 +18,7 @@ _WITHDRAWN = Record("", b"")
 
 class Recorder:
     def __init__(self, settings: Settings) -> None:
-        self.spool = SpoolWriter(settings.spool_dir)
+        self.spool = SpoolWriter(settings.spool_dir, node=settings.node)
         self._folder = journal_folder(settings.spool_dir)
         self._journal = Journal(self._folder)
         # For each call in flight, what gives its record as of now.

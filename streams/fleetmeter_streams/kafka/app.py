@@ -14,6 +14,7 @@ from fleetmeter_streams.kafka.fetched import Fetched
 from fleetmeter_streams.kafka.intake import COMMIT_INTERVAL_S, Intake
 from fleetmeter_streams.step import Step
 from fleetmeter_transport.kafka import KafkaUnavailable, Topic
+from fleetmeter_warehouse.ledger.home import consumer_group, is_copy
 
 LOSS_CHECK_INTERVAL_S = 10
 # How often to look whether the ledger has reached the end that the worker waits for.
@@ -23,6 +24,8 @@ CATCH_UP_TIMEOUT_S = 5
 LEAVE_TIMEOUT_S = 5
 _QUEUED_FETCHES_MAX = 8
 
+log = logging.getLogger(__name__)
+
 
 def run_on_kafka(
     step: Step, settings: KafkaSettings, stop: threading.Event, *, drain: bool = False, accept_loss: bool = False
@@ -31,7 +34,11 @@ def run_on_kafka(
     # They log each failed attempt with a traceback. The worker names the cause once.
     for library in ("faust", "mode"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
-
+    if is_copy(step.ledger):
+        log.warning(
+            "This ledger is a copy, so it reads the topic by itself and publishes no changes. "
+            "If it has replaced its original, run `fleetmeter worker --take-over` once."
+        )
     try:
         asyncio.run(_read_topic(step, settings, stop, drain=drain, accept_loss=accept_loss))
         while drain and step.finish():
@@ -47,7 +54,7 @@ async def _read_topic(
         with contextlib.closing(Intake(step, topic, settings, accept_loss=accept_loss)) as intake:
             if accept_loss:
                 await intake.check_positions(range(await topic.partition_count()))
-            group = settings.group or f"{settings.topic}.{str(step.ledger.snapshot().table_id)[:8]}"
+            group = consumer_group(step.ledger, settings)
             ends = {partition: span.stop for partition, span in enumerate(await topic.spans())}
             await _Worker(_build_app(group, settings, intake), stop).run(ends if drain else None)
 

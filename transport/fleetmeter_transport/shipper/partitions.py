@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from fleetmeter_core.clock import Pulse
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
 from fleetmeter_transport.kafka import Outage, Topic, security_options
@@ -28,11 +29,17 @@ READ_BYTES_MAX = 2**20
 log = logging.getLogger(__name__)
 
 
-async def ship(settings: Settings, stop: asyncio.Event, *, drain_timeout_s: float | None = DRAIN_TIMEOUT_S) -> None:
+async def ship(
+    settings: Settings,
+    stop: asyncio.Event,
+    *,
+    drain_timeout_s: float | None = DRAIN_TIMEOUT_S,
+    pulse: Pulse | None = None,
+) -> None:
     """Ship each spool partition that no other process ships, until `stop` is set and then what is left."""
     with contextlib.closing(_Claims(settings.spool_dir)) as claims:
         async with Topic(settings.kafka) as topic, asyncio.TaskGroup() as tasks:
-            flow = tasks.create_task(_flow(topic, claims, stop))
+            flow = tasks.create_task(_flow(topic, claims, stop, pulse or Pulse()))
             await stop.wait()
             await asyncio.wait([flow], timeout=drain_timeout_s)
             flow.cancel()
@@ -48,23 +55,23 @@ def ship_all(settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def shipping(settings: Settings) -> Iterator[None]:
+def shipping(settings: Settings) -> Iterator[Pulse | None]:
     """Run `ship` in a thread for the length of the block, if there is a Kafka to ship to."""
     if not settings.kafka.servers:
-        yield
+        yield None
         return
     # A missing password or certificate is an error of the caller's, not of the thread.
     security_options(settings.kafka)
-    stop, loop = asyncio.Event(), asyncio.new_event_loop()
+    stop, loop, pulse = asyncio.Event(), asyncio.new_event_loop(), Pulse()
 
     def run() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(ship(settings, stop))
+            runner.run(ship(settings, stop, pulse=pulse))
 
     thread = threading.Thread(target=run, name="shipper")
     thread.start()
     try:
-        yield
+        yield pulse
     finally:
         if thread.is_alive():
             loop.call_soon_threadsafe(stop.set)
@@ -138,7 +145,7 @@ class _Claims:
             os.close(self.held.popitem()[1].lock)
 
 
-async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event) -> None:
+async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event, pulse: Pulse) -> None:
     outage = Outage("shipper")
     claim_due_at_s = 0.0
     while True:
@@ -152,6 +159,7 @@ async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event) -> None:
             await topic.partition_count()
             more = any([await claim.ship_some(topic) for claim in claims.held.values()])
             outage.ended()
+            pulse.beat()
             if more:
                 continue
             pause_s = POLL_INTERVAL_S if claims.held else CLAIM_INTERVAL_S

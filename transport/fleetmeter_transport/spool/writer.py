@@ -6,13 +6,13 @@ import platform
 import re
 import secrets
 import threading
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.spool_counts import REPORT_INTERVAL_S, SpoolCount
 from fleetmeter_transport.spool.layout import SEGMENT_SPAN, Header, partition_paths, segment_numbers, segment_path
@@ -40,7 +40,9 @@ class SpoolWriter:
     Given a `node`, it reports from the start, so that the ledger misses it even if no call of it ever arrives.
     """
 
-    def __init__(self, spool: Path, *, node: str | None = None, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, spool: Path, *, node: str | None = None, clock: Callable[[], float] = fleet_clock.seconds
+    ) -> None:
         self._node, self._always_reports, self._clock = node or platform.node(), node is not None, clock
         # The latest of each key.
         self._counts: dict[str, SpoolCount] = {}

@@ -32,7 +32,7 @@ def count_rows(counts: Iterable[SpoolCount]) -> pa.Table:
 def _condense(rows: pa.Table) -> pa.Table:
     in_order = rows.sort_by([("first_call", "ascending"), ("ended_at", "ascending")]).columns
     columns = (values.cast(pa.int64()) if values.type == TIME else values for values in in_order)
-    return count_rows(map(SpoolCount, *(values.to_pylist() for values in columns)))
+    return count_rows(map(SpoolCount, *(values.to_pylist() for values in columns), strict=True))
 
 
 KIND = Kind("spool_count", _SCHEMA, "ended_at", condense=_condense)

@@ -49,7 +49,8 @@ def _fence_off_format_1(ledger: Ledger, snapshot: Snapshot) -> bool:
     if not _is_format_1(snapshot) or _FENCE_PATH in pa.table(snapshot.delta.get_add_actions())["path"].to_pylist():
         return False
     pq.write_table(pa.table({"id": pa.array([], pa.string())}), content := io.BytesIO())
-    size = ledger.storage.write(_FENCE_PATH, content.getvalue())
+    ledger.storage.write(_FENCE_PATH, content.getvalue())
+    size = content.getbuffer().nbytes
     fence = AddAction(
         _FENCE_PATH, size, {"kind": "fence", "day": None}, time.time_ns() // 10**6, False, '{"numRecords":0}'
     )
@@ -102,6 +103,13 @@ def _drop_equal_shares(ledger: Ledger, snapshot: Snapshot) -> bool:
     return bool(summaries)
 
 
+def _store_lasting_changes(ledger: Ledger, snapshot: Snapshot) -> bool:
+    """Those that a backup lacks, if one was put in the ledger's place by hand."""
+    if events := ledger.witness.missing_from(snapshot):
+        ledger.commit(snapshot, Change(snapshot.store.write(control.KIND, control_rows(events, ()))))
+    return bool(events)
+
+
 def _is_format_1(snapshot: Snapshot) -> bool:
     return snapshot.delta.metadata().configuration[FORMAT_PROPERTY] == "1"
 
@@ -112,4 +120,5 @@ STEPS: tuple[MigrationStep, ...] = (
     _add_columns,
     _store_billing,
     _drop_equal_shares,
+    _store_lasting_changes,
 )

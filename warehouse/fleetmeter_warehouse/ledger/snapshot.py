@@ -2,10 +2,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cached_property
+from typing import cast
 
 import pyarrow as pa
 from deltalake import DeltaTable
 
+from fleetmeter_core.events.admission import KeyRevocation
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.price_book import PriceBook
@@ -38,6 +40,8 @@ class Snapshot:
             self._positions |= previous._next_positions
         self._controls: Controls | None = previous._controls if previous else None
         self._controls_checked = False
+        # What a backup lacks that was put back by hand. Readers heed it before any writer has stored it again.
+        self.unstored_revocations: list[KeyRevocation] = []
 
     @cached_property
     def committed_at(self) -> datetime:
@@ -70,6 +74,9 @@ class Snapshot:
             files = [file for file in files if file.first_us < until_us]
         return files
 
+    def all_files(self) -> list[DataFile]:
+        return list(self._files_by_name.values())
+
     def summary(self, calls: DataFile, kind: str) -> DataFile | None:
         """The file of this kind that sums up a file of calls, if it has one."""
         return self._files_by_name.get((kind, calls.name))
@@ -82,7 +89,10 @@ class Snapshot:
 
     def controls[Control: ControlEvent](self, control_type: type[Control]) -> list[Control]:
         """The events of one type, oldest `set_at` first. It is the same list until the control files change."""
-        return self.all_controls.of_type(control_type)
+        stored = self.all_controls.of_type(control_type)
+        if control_type is KeyRevocation and self.unstored_revocations:
+            return [*stored, *cast(list[Control], self.unstored_revocations)]
+        return stored
 
     @property
     def price_book(self) -> PriceBook:

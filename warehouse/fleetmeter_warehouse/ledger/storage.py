@@ -1,19 +1,29 @@
 """Where the ledger's files live: a local folder or S3."""
 
 import contextlib
+import fcntl
 import glob
 import os
+import secrets
+import zlib
+from abc import abstractmethod
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import pyarrow.fs
 from deltalake.exceptions import DeltaError
+lazy import obstore.exceptions
+lazy import obstore.store
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
-from fleetmeter_transport.disk import flush
+from fleetmeter_transport.disk import flush, replace_durably
+
+_CHECK_FILE = "_conditional_writes"
 
 
 class Storage:
@@ -23,6 +33,15 @@ class Storage:
     delta_uri: str
     filesystem: pyarrow.fs.FileSystem
     delta_options: dict[str, str]
+
+    @property
+    def place(self) -> str:
+        """Short, the same for all who use these very files, and different for a copy of them."""
+        return f"{zlib.crc32(repr(self._whereabouts).encode()):08x}"
+
+    @property
+    @abstractmethod
+    def _whereabouts(self) -> object: ...
 
     def modified_at(self, path: str) -> datetime | None:
         """None if there is no such file."""
@@ -34,17 +53,29 @@ class Storage:
 
     def times_in(self, folder: str) -> dict[str, datetime]:
         """When each file in a folder was modified, by its path."""
-        listed = self.filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self.root}/{folder}"))
+        listed = self.filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self.root}/{folder}", allow_not_found=True))
         return {f"{folder}/{file.base_name}": file.mtime for file in listed if file.is_file}
 
-    def write(self, path: str, content: bytes) -> int:
-        """Write a file durably, and return its size."""
-        with self.naming_failures():
-            self.make_room_for(path)
-            with self.filesystem.open_output_stream(f"{self.root}/{path}") as output:
-                output.write(content)
-            self.make_durable(path)
-        return len(content)
+    def read(self, path: str) -> bytes:
+        """Raises FileNotFoundError if there is no such file."""
+        with self.filesystem.open_input_file(f"{self.root}/{path}") as file:
+            content: bytes = file.read()
+        return content
+
+    @abstractmethod
+    def write(self, path: str, content: bytes) -> None:
+        """Durably, and so that no reader sees half of it."""
+
+    @abstractmethod
+    def create(self, path: str, content: bytes) -> bool:
+        """As `write`, but return False if the file exists. Of several who try at once, one succeeds."""
+
+    def check_conditional_writes(self) -> None:
+        """Raise unless `create` can be relied on."""
+
+    def locked(self) -> contextlib.AbstractContextManager[object]:
+        """Keeps out other processes that ask for it, where there are locks."""
+        return contextlib.nullcontext()
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -73,6 +104,44 @@ class LocalStorage(Storage):
         self.delta_uri = folder.resolve().as_uri()
         self.filesystem = pyarrow.fs.LocalFileSystem()
         self.delta_options = {}
+
+    @cached_property
+    def _whereabouts(self) -> object:
+        # A copy may have the same path on another machine, or in another container. The inode is that of the folder
+        # above, so that a backup which is put in the ledger's place is no copy.
+        machine = Path("/etc/machine-id")
+        return self.root, Path(self.root).parent.stat().st_ino, machine.is_file() and machine.read_bytes()
+
+    def write(self, path: str, content: bytes) -> None:
+        with self.naming_failures():
+            self.make_room_for(path)
+            replace_durably(file := Path(self.root, path), content)
+            flush(file.parent)
+
+    def create(self, path: str, content: bytes) -> bool:
+        file = Path(self.root, path)
+        draft = file.with_name(f".{file.name}.{secrets.token_hex(8)}")
+        with self.naming_failures():
+            self.make_room_for(path)
+            try:
+                draft.write_bytes(content)
+                flush(draft)
+                file.hardlink_to(draft)
+            except FileExistsError:
+                return False
+            finally:
+                draft.unlink(missing_ok=True)
+            flush(file.parent)
+        return True
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        folder = os.open(self.root, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
 
     def make_room_for(self, path: str) -> None:
         folder = Path(self.root, path).parent
@@ -106,6 +175,42 @@ class S3Storage(Storage):
             self.delta_options["aws_region"] = region
         if endpoint:
             self.delta_options |= {"aws_endpoint_url": endpoint, "allow_http": str(endpoint.startswith("http://"))}
+
+    @property
+    def _whereabouts(self) -> object:
+        return self.url, self.delta_options.get("aws_endpoint_url", "").rstrip("/")
+
+    def write(self, path: str, content: bytes) -> None:
+        with self.naming_failures(), self.filesystem.open_output_stream(f"{self.root}/{path}") as output:
+            output.write(content)
+
+    def create(self, path: str, content: bytes) -> bool:
+        try:
+            self._bucket.put(f"{self.root}/{path}".partition("/")[2], content, mode="create")
+        except obstore.exceptions.AlreadyExistsError:
+            return False
+        except (obstore.exceptions.BaseError, OSError) as error:
+            cause = " ".join(str(error).partition("Debug source")[0].split())
+            raise FleetmeterError(f"Cannot use the ledger in {self.url}: {cause}") from error
+        return True
+
+    def check_conditional_writes(self) -> None:
+        # The file stays, so from the second start on this takes one request.
+        if self.create(_CHECK_FILE, b"") and self.create(_CHECK_FILE, b""):
+            raise FleetmeterError(
+                f"The store of {self.url} ignores conditional writes (If-None-Match), so two writers could overwrite "
+                "each other's commits. Use one that honours them, as Amazon S3 and SeaweedFS do."
+            )
+
+    @cached_property
+    def _bucket(self) -> obstore.store.S3Store:
+        """Arrow has no conditional write. This is the client that Delta commits with, set up in the same way."""
+        options: Any = {name: value for name, value in self.delta_options.items() if name != "allow_http"}
+        return obstore.store.S3Store(
+            self.root.partition("/")[0],
+            config=options,
+            client_options={"allow_http": self.delta_options.get("allow_http") == "True"},
+        )
 
 
 def open_storage(settings: Settings) -> Storage:

@@ -11,14 +11,17 @@ from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundErr
 from deltalake.transaction import AddAction, CommitProperties, PostCommitHookProperties, RemoveAction, Transaction
 
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.admission import KeyRevocation
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger.billing import first_billing
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore
-from fleetmeter_warehouse.ledger.log import LOG_FOLDER, LOG_KEPT_MINUTES, finish_commit, log_entry
+from fleetmeter_warehouse.ledger.log import LINES_KEY, LOG_FOLDER, LOG_KEPT_MINUTES, finish_commit, log_entry
 from fleetmeter_warehouse.ledger.snapshot import Snapshot, checksum_name
 from fleetmeter_warehouse.ledger.storage import open_storage
+from fleetmeter_warehouse.ledger.torn import mend_log, name_damage
+from fleetmeter_warehouse.ledger.witness import Witness
 
 FORMAT_VERSION = 2
 REPLACED_FILES_KEPT_HOURS = 24
@@ -65,8 +68,12 @@ class Ledger:
         self.data_dir = settings.data_dir
         self.storage = open_storage(settings)
         self.store = FileStore(self.storage)
+        self.witness = Witness(self.data_dir)
         self._lock = threading.Lock()
+        if create:
+            self.storage.check_conditional_writes()
         with self.storage.naming_failures():
+            mend_log(self.storage)
             try:
                 delta = self._open()
             except TableNotFoundError:
@@ -75,7 +82,7 @@ class Ledger:
                 self._create()
                 delta = self._open()
             self._first_billing = first_billing(settings)
-            self._newest = Snapshot(delta, self.store, self._first_billing, None)
+            self._newest = self._snapshot_of(delta, None)
 
     def snapshot(self) -> Snapshot:
         """The newest snapshot: the same object as before if nothing was committed since."""
@@ -83,7 +90,7 @@ class Ledger:
             version = self._newest.version
             # Old log entries are removed oldest first, so while this one is there a later one cannot be missing.
             if self.storage.exists(log_entry(version + 1)) or not self.storage.exists(log_entry(version)):
-                self._newest = Snapshot(self._open(), self.store, self._first_billing, self._newest)
+                self._newest = self._snapshot_of(self._open(), self._newest)
             return self._newest
 
     def commit(self, base: Snapshot, change: Change) -> None:
@@ -101,9 +108,13 @@ class Ledger:
         ]
         positions = change.positions | {checksum_name(log): checksum for log, checksum in change.checksums.items()}
         properties = CommitProperties(
-            max_commit_retries=0, app_transactions=[Transaction(log, position) for log, position in positions.items()]
+            max_commit_retries=0,
+            app_transactions=[Transaction(log, position) for log, position in positions.items()],
+            custom_metadata={LINES_KEY: str(1 + len(actions) + len(positions))},
         )
         with self.storage.naming_failures():
+            # Its writer may not have got to that yet, and only the log's last entry can be done without.
+            self.storage.make_durable(log_entry(base.version))
             try:
                 base.delta.create_write_transaction(
                     actions,
@@ -153,8 +164,20 @@ class Ledger:
                 self.storage.delete(path)
         return len(doomed)
 
+    def _snapshot_of(self, delta: DeltaTable, previous: Snapshot | None) -> Snapshot:
+        snapshot = Snapshot(delta, self.store, self._first_billing, previous)
+        goes_on = previous and previous.table_id == snapshot.table_id and previous.version < snapshot.version
+        if not (previous and goes_on) or previous.unstored_revocations:
+            missing = self.witness.missing_from(snapshot)
+            snapshot.unstored_revocations = [event for event in missing if isinstance(event, KeyRevocation)]
+        return snapshot
+
     def _open(self) -> DeltaTable:
-        delta = DeltaTable(self.storage.delta_uri, storage_options=self.storage.delta_options)
+        try:
+            delta = DeltaTable(self.storage.delta_uri, storage_options=self.storage.delta_options)
+        except DeltaError, OSError:
+            name_damage(self.storage)
+            raise
         # Checked each time, since a newer Fleetmeter may migrate the ledger while this one runs.
         stored = delta.metadata().configuration.get(FORMAT_PROPERTY)
         if stored not in [str(version) for version in range(1, FORMAT_VERSION + 1)]:
