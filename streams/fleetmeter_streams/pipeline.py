@@ -53,9 +53,10 @@ class Result:
     # The new control events, as they are stored.
     controls: list[ControlEvent] = field(default_factory=list)
     nodes_ahead: list[str] = field(default_factory=list)
-    # What its prices and voids did to the calls that were already stored.
+    # What its prices, voids and reassignments did to the calls that were already stored.
     repriced_calls: int = 0
     voided_calls: int = 0
+    moved_calls: int = 0
     cost_change: Decimal = Decimal(0)
 
     @property
@@ -126,6 +127,7 @@ class Pipeline:
                     new.result,
                     repriced_calls=restated.repriced_calls,
                     voided_calls=restated.voided_calls,
+                    moved_calls=restated.moved_calls,
                     cost_change=restated.cost_change,
                 )
 
@@ -210,7 +212,7 @@ def _write_as_sent(snapshot: Snapshot, kind: EventKind, events: pa.Table, rules:
 
 def _write_priced(snapshot: Snapshot, kind: EventKind, calls: pa.Table, rules: Rules) -> list[DataFile]:
     files = []
-    for day, priced in split_by_day(call.KIND, price(calls, rules.book)):
+    for day, priced in split_by_day(call.KIND, price(calls, rules.book, rules.moves)):
         files += write_day(snapshot.store, day, priced, {node_speed.KIND: fold_speed(priced)})
     return files
 

@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.control import UNORDERED, ControlEvent
 from fleetmeter_core.events.fields import type_name
-from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.finance import Billing
+from fleetmeter_core.events.prices import ExchangeRate, Price
 from fleetmeter_core.history import Subject, replaced_by
-from fleetmeter_core.price_book import PriceBook
+from fleetmeter_core.price_book import REPORTED_CURRENCY, PriceBook
 from fleetmeter_warehouse.kinds import control
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore
 
@@ -44,7 +45,8 @@ class Controls:
 
     @cached_property
     def price_book(self) -> PriceBook:
-        return PriceBook(self.of_type(Price))
+        currency = billings[-1].currency if (billings := self.of_type(Billing)) else REPORTED_CURRENCY
+        return PriceBook(self.of_type(Price), self.of_type(ExchangeRate), currency)
 
     @cached_property
     def last_set_at(self) -> datetime:
