@@ -77,6 +77,8 @@ class Sender:
     actor: str | None = None
     # The parts of the logs that the records were read from, if they were.
     chunks: Sequence[Chunk] = ()
+    # Whether the records are imported. They are then no news about any credential, and move no cap.
+    is_import: bool = False
 
     @classmethod
     def named(cls, origin: str, actor: str | None = None) -> Sender:
@@ -165,8 +167,10 @@ class Pipeline:
         return files
 
     def _write_caps(self, snapshot: Snapshot, new: _NewEvents) -> list[DataFile]:
+        if self._sender.is_import:
+            return []
         calls = self._new_rows(CALL, new, ["credential", "outcome", "ended_at"])
-        caps = fold_caps(snapshot, calls, self._new_rows(THROTTLE, new), self._aimd)
+        caps = fold_caps(snapshot, calls, self._new_rows(THROTTLE, new), self._aimd, from_log=bool(self._sender.chunks))
         return [] if caps is None else snapshot.store.write(cap.KIND, caps)
 
     def _write_controls(self, snapshot: Snapshot, events: list[ControlEvent]) -> list[DataFile]:
