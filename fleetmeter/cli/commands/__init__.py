@@ -41,5 +41,7 @@ SUMMARIES = {
         "audit": "Show who changed what, when and why.",
         "verify": "Check the books.",
         "rebuild": "Derive costs, aggregates and caps again.",
+        "backup": "Copy the ledger to a folder or to S3.",
+        "restore": "Put a backup in place of the ledger.",
     },
 }
