@@ -14,6 +14,7 @@ from tests.support.processes import free_port
 from tests.support.proxies import (
     CHAT,
     DIE,
+    LAST_EVENTS,
     STREAM,
     WORD,
     Reply,
@@ -168,6 +169,32 @@ async def test_a_servers_error_passes_and_a_429_or_5xx_is_a_throttle(status, kin
     )
     expected = [throttle | {"credential": "cloud"}] if throttle else []
     assert [{name: event[name] for name in expected[0]} for event in spooled(tmp_path, "throttle")] == expected
+
+
+@pytest.mark.parametrize(
+    ("document", "throttles"),
+    [
+        ({"error": {"code": 429}}, [{"status": 429}]),
+        ({"error": {"code": "429", "type": "insufficient_quota"}}, [{"status": 429, "out_of_money": True}]),
+        ([{"error": {"status": "RESOURCE_EXHAUSTED"}}], [{"status": 429}]),
+        ({"object": "error", "code": 503}, [{"status": 503}]),
+        ({"choices": [{"finish_reason": "error", "error": {"code": 502}}]}, [{"status": 502}]),
+        ({"choices": [{"finish_reason": "abort"}]}, []),
+    ],
+)
+async def test_a_200_whose_body_is_an_error(document, throttles, tmp_path, server, proxy, http):
+    server.reply = json_reply(document)
+    assert await (await begin(http, proxy)).json() == document
+    assert [(call["outcome"], call.get("input_tokens")) for call in proxy.calls()] == [("error", None)]
+    names = {"status", "out_of_money"}
+    assert [{name: each[name] for name in names & each.keys()} for each in spooled(tmp_path, "throttle")] == throttles
+
+
+async def test_a_stream_that_sglang_aborts_is_an_error_with_its_counts(server, proxy, http):
+    server.reply = stream_reply(WORD, {"choices": [{"delta": {}, "finish_reason": "abort"}]}, *LAST_EVENTS[1:])
+    await (await begin(http, proxy, STREAM)).read()
+    (call,) = proxy.calls()
+    assert (call["outcome"], call["output_tokens"], call["tokens_estimated"]) == ("error", 5, False)
 
 
 async def test_a_full_disk_refuses_new_calls_and_keeps_those_in_flight(server, proxy, http, monkeypatch):

@@ -1,6 +1,8 @@
 """The official SDKs, through the proxy, against a real llama.cpp and a real Ollama."""
 
 import contextlib
+import json
+import re
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -105,6 +107,60 @@ def test_ollamas_older_embeddings_have_an_estimate_under_the_listed_name(front):
     assert ollama.Client(front.url).embeddings(f"library/{MODEL}", TEXT).embedding
     (call,) = front.calls()
     assert (call["model"], call["input_tokens"], call["tokens_estimated"]) == ("smol:latest", 9, True)
+
+
+def post(url, body):
+    with urllib.request.urlopen(url, json.dumps(body).encode()) as reply:
+        return reply.read()
+
+
+@pytest.mark.parametrize("front", ["llama_server"], indirect=True)
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "ask"),
+    [
+        ("chat/completions", ASK | {"n": 4}),
+        ("completions", {"prompt": [f"{'So ' * (number % 3)}{number}" for number in range(16)], "max_tokens": 3}),
+        ("completions", {"prompt": ["One, two", TEXT], "n": 2, "max_tokens": 8, "stop": [",", "e"]}),
+        ("responses", {"input": TEXT, "n": 2, "max_output_tokens": 3}),
+    ],
+)
+def test_several_choices_equal_llama_cpps_own_counters(path, ask, stream, front, llama_server):
+    def counters():
+        with urllib.request.urlopen(llama_server + "/metrics") as reply:
+            page = reply.read().decode()
+        return [int(re.search(rf"^llamacpp:{name}_total (\d+)", page, re.M)[1]) for name in names]
+
+    names = ("prompt_tokens", "tokens_predicted")
+    before = counters()
+    post(f"{front.url}/v1/{path}", ask | {"stream": stream})
+    ((input_tokens, output_tokens),) = stored(front)
+    # The server's counter leaves out what it had in its cache.
+    processed = input_tokens - front.calls()[0]["cached_tokens"]
+    assert [before[0] + processed, before[1] + output_tokens] == counters()
+
+
+@pytest.mark.parametrize("front", ["llama_server"], indirect=True)
+@pytest.mark.parametrize(
+    ("path", "ask"),
+    [("chat/completions", ASK | {"logprobs": True}), ("completions", {"prompt": ["One, two", TEXT], "max_tokens": 4})],
+)
+def test_several_choices_are_the_same_as_from_llama_cpp_itself(path, ask, front, llama_server):
+    def shape(url):
+        reply = json.loads(post(f"{url}/v1/{path}", ask | {"n": 2, "temperature": 0}))
+        for choice in reply["choices"]:
+            choice["logprobs"] = choice["logprobs"] and [each["token"] for each in choice["logprobs"]["content"]]
+        return reply.keys(), reply["object"], reply["choices"]
+
+    assert shape(front.url) == shape(llama_server)
+
+
+@pytest.mark.parametrize("front", ["ollama_server"], indirect=True)
+def test_ollama_passes_over_max_completion_tokens(front):
+    reply = gpt(front).chat.completions.create(
+        model=MODEL, messages=ASK["messages"], max_completion_tokens=1, stop=["."], temperature=0
+    )
+    assert reply.usage.completion_tokens > 1, "the token bound may now go by this limit"
 
 
 def test_embeddings_on_llama_cpp(tmp_path):
