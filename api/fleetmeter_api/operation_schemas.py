@@ -67,6 +67,9 @@ def _schema(kind: Any) -> dict[str, Any]:
     def whole(part: Any) -> Any:
         if isinstance(part, dict):
             fields = components[part["$ref"]] | part if "$ref" in part else part
+            if isinstance(pattern := fields.get("pattern"), str):
+                # JSON Schema's patterns are JavaScript's, where `$` is what Python writes as `\Z`.
+                fields = fields | {"pattern": pattern.replace(r"\Z", "$")}
             return {name: whole(value) for name, value in fields.items() if name != "$ref"}
         return [whole(item) for item in part] if isinstance(part, list) else part
 

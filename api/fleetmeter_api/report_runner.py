@@ -50,12 +50,12 @@ class ReportRunner:
 
 
 class _Job[Result]:
-    def __init__[Result](self, database: Database, work: Callable[[Reader], Result]) -> None:
+    def __init__(self, database: Database, work: Callable[[Reader], Result]) -> None:
         self._database = database
         self._work = work
         self._reader: Reader | None = None
 
-    def run[Result](self) -> Result:
+    def run(self) -> Result:
         with Reader(self._database) as self._reader:
             try:
                 return self._work(self._reader)

@@ -19,7 +19,7 @@ lazy from fleetmeter_control.upload import Upload
 lazy from fleetmeter_core.events.finance import Billing
 lazy from fleetmeter_core.settings import Settings
 lazy from fleetmeter_warehouse.reports.formats import encode_json
-lazy from fleetmeter_warehouse.reports.ranges import parse_range
+lazy from fleetmeter_warehouse.reports.ranges import BadParameter, parse_range
 lazy from fleetmeter_warehouse.reports.reader import Answer, Database, Reader
 
 
@@ -39,6 +39,11 @@ class Books(ABC):
         common = {"reason": given_reason(), "dry_run": is_dry_run()}
         given = {name: value for name, value in common.items() if value} | given
         fields = {name.rstrip("_"): value for name, value in given.items() if value is not msgspec.UNSET}
+        for name, value in fields.items():
+            try:
+                msgspec.json.encode(value)
+            except UnicodeEncodeError:
+                raise BadParameter(name, "it is not UTF-8.") from None
         return cast(Result, self._perform(operation, converted(fields, operation.request_type), upload))
 
     @abstractmethod

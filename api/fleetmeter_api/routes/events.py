@@ -43,7 +43,7 @@ class EventSpool:
 
     def keep(self, body: bytes) -> None:
         with self._lock:
-            spool = self._spool = self._spool or SpoolWriter(self._settings.spool_dir)
+            spool = self._spool = self._spool or SpoolWriter(self._settings.spool_dir, node=self._settings.node)
         if not spool.has_room():
             raise SpoolFull(f"The disk of {self._settings.spool_dir} is nearly full. Nothing in this request was kept.")
         for record in keyed_records(body) if self._settings.kafka.servers else [Record(UNKEYED, body)]:

@@ -75,7 +75,7 @@ async def _fields(request: Request, operation: Operation) -> dict[str, Any]:
         except (ValueError, RecursionError) as error:
             raise BadParameter("body", f"it is not a JSON object: {error}.") from None
     else:
-        types = (operation.request_type, *[UploadQuery] * operation.takes_file)
+        types: tuple[Any, ...] = (operation.request_type, *[UploadQuery] * operation.takes_file)
         repeatable = {
             field.encode_name
             for kind in types

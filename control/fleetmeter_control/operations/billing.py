@@ -8,6 +8,8 @@ from fleetmeter_control.operation import FINANCE, operation
 from fleetmeter_control.operations.store import LedgerWriter, checked
 from fleetmeter_core.events.fields import Name, doc
 from fleetmeter_core.events.finance import Billing
+from fleetmeter_core.times import time_zone
+from fleetmeter_warehouse.reports.ranges import BadParameter
 from fleetmeter_warehouse.reports.reader import Reader
 
 
@@ -36,6 +38,10 @@ def set_billing(
 
     What is left out stays as it is. No amount is converted, and months that are closed keep theirs.
     """
+    try:
+        time_zone(timezone or "UTC")
+    except ValueError as error:
+        raise BadParameter("timezone", f"{error}.") from None
     before = writer.snapshot.billing
     given = {"currency": currency, "timezone": timezone, "issuer": issuer}
     billing = checked(Billing, **before.decision | {name: value for name, value in given.items() if value is not None})

@@ -68,9 +68,9 @@ def create_key(
     The same request again gives the same key for as long as that is valid. For a second key, give another `name` or
     another `Idempotency-Key`. What a tenant-admin key leaves out is taken from that key.
     """
-    fields = {"role": role, "tenant": tenant, "name": name, "user": user, "tags": tags or None, "models": models}
-    fields |= {"rpm": rpm, "tpm": tpm, "concurrency": concurrency, "expires_at": _expiry(writer, expires)}
-    return _store_key(writer, _requested_id(writer), fields)
+    labels = {"role": role, "tenant": tenant, "name": name, "user": user, "tags": tags or None}
+    limits = {"models": models, "rpm": rpm, "tpm": tpm, "concurrency": concurrency}
+    return _store_key(writer, _requested_id(writer), {**labels, **limits, "expires_at": _expiry(writer, expires)})
 
 
 @operation("POST /v1/keys/{id}/rotate", roles=_TEAM_ADMIN, creates_ledger=False)
@@ -91,7 +91,7 @@ def rotate_key(writer: LedgerWriter, *, id: Name, overlap: Ahead = "24h", expire
     fields = {name: value for name, value in old.decision.items() if name not in ("digest", "salt")}
     fields |= {"replaces": old.id, "expires_at": _expiry(writer, expires) or old.expires_at}
     budgets = [
-        Budget(**budget.decision | {"key_id": successor_id})
+        checked(Budget, **budget.decision | {"key_id": successor_id})
         for budget in latest(writer.snapshot.controls(Budget)).values()
         if budget.key_id == old.id and budget.limit is not None
     ]

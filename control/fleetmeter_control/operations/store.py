@@ -23,6 +23,7 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.step import Reject, Result, Sender, Step
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
+from fleetmeter_warehouse.ledger.home import is_copy
 lazy from fleetmeter_transport.kafka import Topic, check_reachable
 lazy from fleetmeter_transport.shipper import publish
 lazy from fleetmeter_transport.spool import SpoolWriter
@@ -53,9 +54,11 @@ class LedgerWriter:
         """The API gives its open `ledger`, and the `caller` whose request this is."""
         self.settings, self.dry_run, self.caller = settings, dry_run, caller
         self._actor, self._reason = actor, reason
-        self._step = Step(settings, dry_run=dry_run, any_billing=any_billing)
+        self._step = Step(settings, dry_run=dry_run, any_billing=any_billing, ledger=ledger)
         self.ledger = self._step.ledger
         self._sources_at_first = _split_sources(self.snapshot)
+        # A change that is rehearsed on a copy of the ledger must not reach the real one through the topic.
+        self._publishes = bool(settings.kafka.servers) and not is_copy(self.ledger)
         self._numbered = Counter[type]()
         self._unpublished: list[ControlEvent] = []
         self._kafka_state: Literal["unknown", "up", "down"] = "unknown"
@@ -71,7 +74,7 @@ class LedgerWriter:
         # Also when nothing was stored, since an earlier run may have been killed between its commit and this.
         put_in_force(self.settings, self.snapshot)
         # Last, so that a revocation does not wait for a Kafka that is down. The API ships its spool by itself.
-        if self._unpublished and self.settings.kafka.servers:
+        if self._unpublished and self._publishes:
             (self._spool if self.caller else self._publish)([Record(CONTROL_KEY, encode_lines(self._unpublished))])
 
     @property
@@ -80,11 +83,11 @@ class LedgerWriter:
 
     def store_records(self, records: Sequence[Record], sender: Sender) -> Result:
         """Commit events of any kind. Those that cannot be used go to `rejects`."""
-        if self.settings.kafka.servers and self._kafka_state == "unknown":
+        if self._publishes and self._kafka_state == "unknown":
             check_reachable(self.settings.kafka)
             self._kafka_state = "up"
         result = self._run(records, sender)
-        if self.settings.kafka.servers and result.stored and not self.dry_run:
+        if self._publishes and result.stored and not self.dry_run:
             self._publish(list(_without_rejects(records, result.rejects)))
         return result
 
@@ -139,7 +142,7 @@ class LedgerWriter:
         self._spool(records)
 
     def _spool(self, records: Sequence[Record]) -> None:
-        with SpoolWriter(self.settings.spool_dir) as spool:
+        with SpoolWriter(self.settings.spool_dir, node=self.settings.node) as spool:
             for record in records:
                 spool.append(*record)
 
