@@ -29,7 +29,7 @@ SUMMARIES = {
     "Limits": {
         "budget": "Limit what a tenant or a job may spend.",
         "tenant": "Say where a tenant's prompts may go.",
-        "key": "Create, list and revoke keys.",
+        "key": "Create, list, rotate and revoke keys.",
     },
     "Capacity": {
         "diagnose": "Say why a node is slow, and what to do.",
