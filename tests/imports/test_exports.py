@@ -26,8 +26,8 @@ SPEND_LOG = (
 
 def test_a_row_of_openai_is_many_calls_of_its_own_day_in_any_zone(cli):
     cli("billing set --timezone Europe/Berlin")
-    cli("prices set openai gpt-5 --per-million-input 2 --per-million-cached 0 --per-million-output 10")
-    cli("prices set openai gpt-5 --above-input-tokens 272k --per-million-input 4")
+    cli("provider model openai gpt-5 --per-million-input 2 --per-million-cached 0 --per-million-output 10 --from 2026-01-01")
+    cli("provider model openai gpt-5 --above-input-tokens 272k --per-million-input 4 --from 2026-01-01")
     cli.write("usage.csv", OPENAI)
     assert cli("import usage.csv").startswith("2 rows: 2 stored, 0 repeated, 0 rejected.\nRead as OpenAI's usage")
 
@@ -40,8 +40,8 @@ def test_a_row_of_openai_is_many_calls_of_its_own_day_in_any_zone(cli):
 
 def test_anthropic_has_its_cache_apart_and_says_which_rows_are_long_prompts(cli):
     rates = "--per-million-input 3 --per-million-cached 0.3 --per-million-cache-write 3.75 --per-million-output 15"
-    cli(f"prices set anthropic claude-sonnet-4-5 {rates}")
-    cli("prices set anthropic claude-sonnet-4-5 --above-input-tokens 200k --per-million-input 6")
+    cli(f"provider model anthropic claude-sonnet-4-5 {rates} --from 2026-01-01")
+    cli("provider model anthropic claude-sonnet-4-5 --above-input-tokens 200k --per-million-input 6 --from 2026-01-01")
     start = "claude-sonnet-4-5,ci,Default,standard"
     rows = (
         f"2026-12-01,{start},≤ 200k,1000000,0,0,0,100000,0,not_available,",

@@ -13,3 +13,5 @@ SELECT
     END AS unexplained_ms,
     coalesce(server_queued_ms, CASE WHEN unexplained_ms < 0 THEN 0 ELSE unexplained_ms END) AS server_wait_ms
 FROM {call}
+-- A row that sums up many calls says nothing of any one of them.
+WHERE summed_calls IS NULL
