@@ -26,7 +26,8 @@ SPEND_LOG = (
 
 def test_a_row_of_openai_is_many_calls_of_its_own_day_in_any_zone(cli):
     cli("billing set --timezone Europe/Berlin")
-    cli("provider model openai gpt-5 --per-million-input 2 --per-million-cached 0 --per-million-output 10 --from 2026-01-01")
+    rates = "--per-million-input 2 --per-million-cached 0 --per-million-output 10"
+    cli(f"provider model openai gpt-5 {rates} --from 2026-01-01")
     cli("provider model openai gpt-5 --above-input-tokens 272k --per-million-input 4 --from 2026-01-01")
     cli.write("usage.csv", OPENAI)
     assert cli("import usage.csv").startswith("2 rows: 2 stored, 0 repeated, 0 rejected.\nRead as OpenAI's usage")
