@@ -1,10 +1,12 @@
 import asyncio
+from collections import Counter
 from time import monotonic
 
 import msgspec
 import pytest
 
 from fleetmeter_core.deployments import Deployment
+from fleetmeter_core.policy import Policy
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission import Admission, Ask, Caller
@@ -181,3 +183,16 @@ async def test_retry_after_pauses_the_credential(fleet, server):
     assert [(await fleet.chat(proxy)).status for _ in range(2)] == [429, 200]
     fleet.book()
     assert fleet.books.value("SELECT max(sent_at) - min(ended_at) >= INTERVAL 290 MILLISECOND FROM calls")
+
+
+async def test_batch_work_yields_to_people_and_still_gets_its_turns(tmp_path):
+    door, one_slot = Door(tmp_path), deployment(slots=1)
+    door.admission.link.policy = Policy(weights_by_tenant={"batch": 0.25, "vip": 2})
+    await door.knock(one_slot, tenant="batch", count=20)
+    for tenant in ("people", "vip"):
+        await door.knock(one_slot, tenant=tenant, count=20)
+    for index in range(60):
+        await door.finish(index)
+    turns = [tenant for tenant, _ in door.entered]
+    assert Counter(turns[1:27]) == {"batch": 2, "people": 8, "vip": 16}
+    assert "batch" not in turns[1:10]
