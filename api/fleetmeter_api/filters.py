@@ -7,7 +7,7 @@ from fastapi import Depends, Query, Request
 
 from fleetmeter_api import auth
 from fleetmeter_api.answers import Range
-from fleetmeter_core.dimensions import DIMENSION_LIST, DIMENSIONS, Dimension, tag_name
+from fleetmeter_core.dimensions import DIMENSION_LIST, REPORTED, Dimension, tag_name
 from fleetmeter_warehouse.reports.buckets import BUCKETS_MAX, Bucket
 from fleetmeter_warehouse.reports.ranges import BadParameter
 from fleetmeter_warehouse.reports.selection import Filters, Selection
@@ -47,7 +47,7 @@ _filters.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         inspect.Parameter("request", inspect.Parameter.KEYWORD_ONLY, annotation=Request),
         *(
             _parameter(name, value_type(dimension), "Only these. It may be repeated", dimension.example)
-            for name, dimension in DIMENSIONS.items()
+            for name, dimension in REPORTED.items()
         ),
         _parameter("tag", str, "Only calls with this tag. `tag.project=atlas` says the same", "project=atlas"),
     ]

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, create_model
 
 from fleetmeter_api.answers import Money, Rows
 from fleetmeter_api.filters import value_type
-from fleetmeter_core.dimensions import DIMENSIONS
+from fleetmeter_core.dimensions import COST_CENTER, REPORTED
 from fleetmeter_warehouse.catalog import views
 from fleetmeter_warehouse.kinds import call
 from fleetmeter_warehouse.reports.speed import PERCENTS
@@ -29,10 +29,10 @@ _TYPICAL = {"queued_ms": 3.1, "first_token_ms": 212.0, "prompt_tps": 1830.0, "de
 
 
 def _dimension_fields() -> dict[str, Any]:
-    comments = views()["calls"].column_comments
+    comments = views()["calls"].column_comments | {COST_CENTER: "The tenant's cost centre when the call ended"}
     return {
         name: (value_type(dimension) | None, Field(None, description=comments[name], examples=[dimension.example]))
-        for name, dimension in DIMENSIONS.items()
+        for name, dimension in REPORTED.items()
     }
 
 

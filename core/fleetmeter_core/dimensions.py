@@ -1,7 +1,7 @@
 """What calls are grouped and filtered by.
 
-Each dimension is a field of `Call`, and is declared here once. The commands' options, the API's parameters and schema,
-the proxy's headers and the reports' plans follow from this list.
+Each dimension is declared here once, and all but the cost centre are fields of `Call`. The commands' options, the API's
+parameters and schema, the proxy's headers and the reports' plans follow from this list.
 """
 
 from dataclasses import dataclass
@@ -41,10 +41,15 @@ DIMENSIONS = {
     )
 }
 
+# No call stores it. A report finds it from the call's tenant and end, so a new mapping rewrites nothing.
+COST_CENTER = "cost_center"
+# What reports group and filter by, besides tags.
+REPORTED = DIMENSIONS | {COST_CENTER: Dimension(COST_CENTER, "research")}
+
 # The fields of a call that only label it.
 LABELS = (*(name for name, dimension in DIMENSIONS.items() if dimension.optional), "tags")
 # For help texts.
-DIMENSION_LIST = f"{', '.join(DIMENSIONS)} or {TAG_PREFIX}NAME"
+DIMENSION_LIST = f"{', '.join(REPORTED)} or {TAG_PREFIX}NAME"
 
 
 def tag_name(dimension: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fleetmeter.cli.options import Command
-from fleetmeter_core.dimensions import DIMENSIONS
+from fleetmeter_core.dimensions import REPORTED
 lazy from fleetmeter_warehouse.reports.selection import Filters
 
 
@@ -17,11 +17,11 @@ def filter_options(function: Command) -> Command:
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
 
-        given = {name: options.pop(name) for name in (*DIMENSIONS, "tag")}
+        given = {name: options.pop(name) for name in (*REPORTED, "tag")}
         return function(*arguments, filters=Filters.of(given), **options)
 
     command: Command = run
-    for name, dimension in reversed(DIMENSIONS.items()):
+    for name, dimension in reversed(REPORTED.items()):
         words = name.replace("_", " ")
         text = f"Only this {words}, such as {dimension.example}."
         command = click.option(f"--{name.replace('_', '-')}", multiple=True, help=text)(command)

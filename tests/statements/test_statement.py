@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fleetmeter_control.operations import months
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_warehouse.reports.statements import statement
+from fleetmeter_warehouse.reports.statements import unstated
 from fleetmeter_warehouse.reports.statements.cents import in_proportion
 from tests.support.books import Books, call, price
 from tests.support.statements import (
@@ -167,8 +167,8 @@ def test_an_undone_import_is_taken_back_however_large(books):
 def test_an_untouched_closed_month_is_not_added_up_again(books, monkeypatch):
     books.store(*two_tenants())
     close(books, "2026-10")
-    tallied, tally = [], statement.tally
-    monkeypatch.setattr(statement, "tally", lambda reader, period: tallied.append(period) or tally(reader, period))
+    tallied, tally = [], unstated.tally
+    monkeypatch.setattr(unstated, "tally", lambda reader, book: tallied.append(book.period) or tally(reader, book))
     rows_of(books, "2026-11")
     assert [period.since.month for period in tallied] == [11]
 
@@ -220,10 +220,10 @@ def test_of_two_closings_at_once_only_one_is_stored(books, monkeypatch, losing_m
         monkeypatch.undo()
         close(books, "2026-10")
         books.store(call(ended_at=OCTOBER))
-        return {}
+        return []
 
     # This runs between drawing the statement up and storing it.
-    monkeypatch.setattr(months, "silent_nodes", let_another_close)
+    monkeypatch.setattr(months, "doubts", let_another_close)
     with pytest.raises(FleetmeterError, match="Another closing was stored meanwhile"):
         close(books, losing_month)
     assert columns(rows_of(books, "2026-10"), "line", "calls") == [("usage", "1")]

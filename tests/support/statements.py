@@ -12,9 +12,7 @@ from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.ledger import Change
 from fleetmeter_warehouse.reports.reader import Database, Reader
 from fleetmeter_warehouse.reports.selection import Filters
-from fleetmeter_warehouse.reports.statements.breakdown import break_down
 from fleetmeter_warehouse.reports.statements.exports import export
-from fleetmeter_warehouse.reports.statements.statement import statement
 from tests.support.books import call
 
 
@@ -55,13 +53,10 @@ def reader_of(books):
         yield reader
 
 
-def exported(books, month, file_format="csv", idle="line", tenant=None, by=()):
+def exported(books, month, file_format="csv", idle=None, tenant=None, by=()):
     with reader_of(books) as reader:
-        return export(
-            break_down(reader, statement(reader, month), by, Filters.of({"tenant": tenant and [tenant]})),
-            file_format,
-            idle,
-        )
+        filters = Filters.of({"tenant": tenant and [tenant]})
+        return export(reader, filters, month, file_format, ",".join(by), idle)[0]
 
 
 def rows_of(books, month, file_format="csv", **options):
@@ -78,7 +73,7 @@ def total(rows, name):
 
 def close(books, month):
     with LedgerWriter(books.settings, "test") as writer:
-        close_month(writer, month)
+        close_month(writer, month=month, force=True)
 
 
 def with_billing(books, **fields):

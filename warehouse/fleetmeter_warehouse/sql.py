@@ -10,12 +10,14 @@ from importlib.resources import files as package_files
 import duckdb
 import msgspec
 
-from fleetmeter_core.dimensions import DIMENSIONS, tag_name
+from fleetmeter_core.dimensions import COST_CENTER, DIMENSIONS, tag_name
+from fleetmeter_core.events.chargeback import CostCenter
 from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import UNSERVED_OUTCOMES
 from fleetmeter_core.history import periods, timelines
 from fleetmeter_core.price_book import MILLION
+from fleetmeter_core.times import to_microseconds
 from fleetmeter_warehouse.gpu.stored import Split
 from fleetmeter_warehouse.kinds import all_kinds, schema_id
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
@@ -42,16 +44,28 @@ def open_duckdb(storage: Storage) -> duckdb.DuckDBPyConnection:
 
 
 def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
+    # DuckDB's parser would take a NUL for the end of the query.
+    quoted = "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+    return f"({quoted})" if "\0" in text else quoted
 
 
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def dimension_sql(name: str) -> str:
+def dimension_sql(name: str, snapshot: Snapshot) -> str:
     """A call's value in a dimension."""
+    if name == COST_CENTER:
+        return _cost_center_sql(snapshot)
     return f"tags[{literal(tag)}]" if (tag := tag_name(name)) else identifier(name)
+
+
+def floor_among(value: str, steps: Sequence[int]) -> str:
+    """SQL for the last of the sorted steps that the value has reached, as a binary search. Null gets the first."""
+    if len(steps) == 1:
+        return f"CAST({steps[0]} AS BIGINT)"
+    below, above = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+    return f"CASE WHEN {value} >= {above[0]} THEN {floor_among(value, above)} ELSE {floor_among(value, below)} END"
 
 
 def scan(snapshot: Snapshot, kind: str, files: Sequence[DataFile]) -> str:
@@ -86,10 +100,10 @@ def split_sql(snapshot: Snapshot, split: Split) -> str:
     return rows if split.is_stored else f"(FROM {rows} UNION ALL FROM {UNSTORED_SPLIT})"
 
 
-def label_parts(dimensions: Sequence[str]) -> dict[str, str]:
-    """SQL that selects these dimensions as `label_0` and so on, since it would take `tag.Env` for `tag.env`."""
-    names = [f"label_{number}" for number in range(len(dimensions))]
-    selected = (f"{dimension_sql(dimension)} AS {name}, " for dimension, name in zip(dimensions, names, strict=True))
+def label_parts(labels: Sequence[str]) -> dict[str, str]:
+    """SQL that selects these expressions as `label_0` and so on, since it would take `tag.Env` for `tag.env`."""
+    names = [f"label_{number}" for number in range(len(labels))]
+    selected = (f"{label} AS {name}, " for label, name in zip(labels, names, strict=True))
     return {"labels": "".join(selected), "label_names": "".join(f"{name}, " for name in names)}
 
 
@@ -158,6 +172,30 @@ def _node_cost_periods(snapshot: Snapshot) -> str:
     return _rows_sql(rows, **types, valid_from="TIMESTAMPTZ", valid_until="TIMESTAMPTZ")
 
 
+def _cost_center_sql(snapshot: Snapshot) -> str:
+    """Tenants with the same history share a branch, so there are about as many branches as cost centres."""
+    tenants_by_history: dict[str, list[str]] = {}
+    for (tenant,), timeline in timelines(snapshot.controls(CostCenter)).items():
+        history = " ".join(
+            f"WHEN epoch_us(ended_at) >= {to_microseconds(record.valid_from)} "
+            f"THEN {literal(record.cost_center) if record.cost_center else 'NULL'}"
+            for record in reversed(timeline)
+        )
+        tenants_by_history.setdefault(history, []).append(literal(tenant))
+    branches = (f"WHEN tenant IN ({', '.join(them)}) THEN CASE {it} END" for it, them in tenants_by_history.items())
+    return f"CAST(CASE WHEN false THEN NULL {' '.join(branches)} END AS VARCHAR)"
+
+
+def _cost_center_periods(snapshot: Snapshot) -> str:
+    rows = [
+        record.decision | {"valid_until": until}
+        for timeline in timelines(snapshot.controls(CostCenter)).values()
+        for record, until in periods(timeline)
+        if record.cost_center
+    ]
+    return _rows_sql(rows, tenant="VARCHAR", cost_center="VARCHAR", valid_from="TIMESTAMPTZ", valid_until="TIMESTAMPTZ")
+
+
 def _rows_sql(rows: Sequence[object], **types: str) -> str:
     """Rows as a part of the query itself, so that a view can hold them."""
     content, structure = (literal(msgspec.json.encode(value).decode()) for value in (rows, [types]))
@@ -170,6 +208,7 @@ _RULES: dict[str, Callable[[Snapshot], str]] = {
     "dimensions": lambda _: ", ".join(map(identifier, DIMENSIONS)),
     "price_ends": _price_ends,
     "node_cost_periods": _node_cost_periods,
+    "cost_center_periods": _cost_center_periods,
 }
 
 

@@ -1,10 +1,10 @@
 """The monthly statement, and what the hardware cost."""
 
-from datetime import date
+from datetime import date, datetime
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from fleetmeter_api.answers import (
     REPORT_HEADERS,
@@ -20,13 +20,12 @@ from fleetmeter_api.answers import (
 from fleetmeter_api.filters import AnyFilters, ViewersFilters
 from fleetmeter_api.rows import Dimensions
 from fleetmeter_core.dimensions import DIMENSION_LIST
+from fleetmeter_core.events.finance import Idle
 from fleetmeter_warehouse.reports.reader import Reader
-from fleetmeter_warehouse.reports.selection import Selection, parse_by
-from fleetmeter_warehouse.reports.statements.breakdown import break_down
+from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.statements.exports import Format, export, file_name
-from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_report
-from fleetmeter_warehouse.reports.statements.rows import Idle
-from fleetmeter_warehouse.reports.statements.statement import statement
+from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_cost_report, gpu_work_report
+from fleetmeter_warehouse.reports.statements.summary import DEFAULT_BY, statement_summary
 
 _MEDIA_TYPES = {
     "csv": "text/csv",
@@ -34,6 +33,13 @@ _MEDIA_TYPES = {
     "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
     "parquet": "application/vnd.apache.parquet",
 }
+
+Month = Annotated[str, Query(description="In the billing zone", examples=["2026-12"])]
+IdleRule = Annotated[
+    Idle | None,
+    Query(description="Idle GPU cost on its own line, or shared among each node's users. Default: as the books say"),
+]
+LineKind = Literal["usage", "idle", "adjustment", "overhead", "correction", "remainder"]
 
 router = APIRouter(prefix="/v1", tags=["finance"])
 
@@ -74,7 +80,7 @@ class GpuWorkRow(Dimensions):  # type: ignore[misc]
 
 class StatementRow(Dimensions):  # type: ignore[misc]
     month: str
-    line: Literal["usage", "idle", "correction", "remainder"]
+    line: LineKind
     corrects: str | None = Field(description="The closed month that a correction is for")
     tenant: str | None = Field(description="Null for idle time, as are provider and model")
     provider: str | None
@@ -94,10 +100,66 @@ class StatementRow(Dimensions):  # type: ignore[misc]
     unpriced_calls: int = Field(description="Remote calls with no price, which the charges leave out")
     estimated_calls: int = Field(description="Calls whose server gave no token count")
     estimated_tokens: int
+    due_at_price: Money | None = Field(None, description="This and the rest are absent where the closing lacks them")
+    due_at_gpu_cost: Money | None = None
+    markup: Money | None = Field(None, description="Negative for a discount")
+    adjustments: Money | None = None
+    amount_due: Money | None = Field(None, description="What the tenant owes: the sum of the four before it")
+    entry: str | None = Field(None, description="An adjustment's name")
+    reason: str | None = Field(None, description="Why an adjustment was made")
 
 
 class StatementAnswer(Rows[StatementRow]):
     closed: bool
+
+
+class StatementTotal(BaseModel):
+    amount_due: Money
+    adjustments: Money = Field(description="Credits, fees and shares of overhead")
+    of_which_corrections: Money = Field(description="The part of the amount due that is for earlier months")
+    charges: Money
+    allocated_gpu_cost: Money
+    of_which_idle: Money
+    calls: int
+    unpriced_calls: int
+    estimated_tokens: int
+
+
+class AmountDueRow(StatementTotal, Dimensions):  # type: ignore[misc]
+    """It has the columns of `by`. Idle time that nobody was given has no tenant."""
+
+    due_at_price: Money
+    due_at_gpu_cost: Money
+    markup: Money = Field(description="Negative for a discount")
+    gpu_seconds: float | None
+    input_tokens: int
+    output_tokens: int
+    estimated_calls: int
+
+
+class StatementChange(BaseModel):
+    line: LineKind
+    corrects: str | None
+    cost_center: str | None
+    tenant: str | None
+    provider: str | None
+    model: str | None
+    entry: str | None
+    reason: str | None
+    calls: int
+    amount_due: Money
+
+
+class AmountsDue(Rows[AmountDueRow]):
+    month: str
+    since: datetime
+    until: datetime
+    timezone: str
+    closed: bool
+    closed_at: datetime | None
+    corrects: list[str] = Field(description="The earlier months that it has corrections for")
+    total: StatementTotal | None = Field(description="Null if it has no lines")
+    changes: list[StatementChange] = Field(description="Its corrections and adjustments, line by line")
 
 
 @router.get("/gpu-cost", summary="What the hardware cost", responses=documented(Rows[GpuCostRow]))
@@ -108,7 +170,7 @@ async def get_gpu_cost(
     by: Annotated[str | None, Query(description=f"Any of day, {DIMENSION_LIST}. The default is node")] = None,
 ) -> Response:
     """Only time for which a node has a cost counts. Days are those of the billing zone."""
-    return await respond(lambda reader: gpu_report(reader, Selection(period, filters), by), period)
+    return await respond(lambda reader: gpu_cost_report(reader, Selection(period, filters), by), period)
 
 
 @router.get("/gpu-work", summary="The work behind each share of GPU cost", responses=documented(Rows[GpuWorkRow]))
@@ -119,7 +181,19 @@ async def get_gpu_work(
     by: Annotated[str | None, Query(description="As for `/v1/gpu-cost`. The default is node,model,tenant")] = None,
 ) -> Response:
     """A rate is the mean of those that were fitted each hour, weighted by GPU-seconds."""
-    return await respond(lambda reader: gpu_report(reader, Selection(period, filters), by, explain=True), period)
+    return await respond(lambda reader: gpu_work_report(reader, Selection(period, filters), by), period)
+
+
+@router.get("/statement", summary="What each tenant or cost centre owes", responses=documented(AmountsDue))
+async def get_statement(
+    respond: Respond,
+    filters: ViewersFilters,
+    month: Month,
+    by: Annotated[str, Query(description=f"Any of {DIMENSION_LIST}")] = DEFAULT_BY,
+    idle: IdleRule = None,
+) -> Response:
+    """The sums of the lines of `/v1/export`. A tenant's key gets its own only."""
+    return await respond(lambda reader: statement_summary(reader, filters, month, by, idle))
 
 
 @router.get(
@@ -130,20 +204,16 @@ async def get_gpu_work(
 async def get_export(
     request: Request,
     filters: ViewersFilters,
-    month: Annotated[str, Query(description="In the billing zone", examples=["2026-12"])],
+    month: Month,
     format: Annotated[Format, Query(description="`focus` is CSV in FOCUS 1.2")] = "json",
-    idle: Annotated[
-        Idle, Query(description="Idle GPU cost on its own line, or shared among each node's users")
-    ] = "line",
+    idle: IdleRule = None,
     by: Annotated[str, Query(description="Divides each line by these dimensions", examples=["user,tag.project"])] = "",
 ) -> Response:
     """A closed month's lines are the same ever after. A tenant's key gets its own lines only."""
     refuse_stray_parameters(request)
-    keys = parse_by(by)
 
     def respond(reader: Reader) -> Response:
-        stated = statement(reader, month)
-        contents = export(break_down(reader, stated, keys, filters), format, idle)
+        contents, (stated, *_) = export(reader, filters, month, format, by, idle)
         if format != "json":
             headers = REPORT_HEADERS | {"Content-Disposition": f'attachment; filename="{file_name(month, format)}"'}
             return Response(contents, headers=headers, media_type=_MEDIA_TYPES[format])

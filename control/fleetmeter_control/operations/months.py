@@ -2,35 +2,51 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Annotated
 
+import msgspec
+
+from fleetmeter_control.operation import FINANCE, operation
 from fleetmeter_control.operations.store import LedgerWriter
-from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.errors import Conflict, FleetmeterError
+from fleetmeter_core.events.fields import doc
 from fleetmeter_core.events.finance import Closing
 from fleetmeter_warehouse.reports.reader import Database, Reader
-from fleetmeter_warehouse.reports.statements.silence import silent_nodes
+from fleetmeter_warehouse.reports.statements.breakdown import whole_lines
+from fleetmeter_warehouse.reports.statements.doubts import Doubt, doubts
+from fleetmeter_warehouse.reports.statements.rows import statement_rows
 from fleetmeter_warehouse.reports.statements.statement import Statement, statement
+from fleetmeter_warehouse.reports.statements.summary import Overview, overview
+from fleetmeter_warehouse.reports.statements.workings import with_workings
+
+_DOUBTS_IN_ERROR = 20
 
 
-class MonthClosed(NamedTuple):
-    statement: Statement
-    # The nodes that have reported no call since the month's end, each with its last call's end.
-    silent_nodes: dict[str, datetime | None]
+class MonthClosed(msgspec.Struct):
+    statement: Overview
+    doubts: Annotated[list[Doubt], doc("What is frozen wrongly, or in a dry run would be")]
 
 
-def close_month(writer: LedgerWriter, month: str) -> MonthClosed:
+@operation("POST /v1/closings", roles=FINANCE, dry_runs=True, creates_ledger=False)
+def close_month(
+    writer: LedgerWriter,
+    *,
+    month: Annotated[str, doc("Such as 2026-12")],
+    force: Annotated[bool, doc("Close it although something would be frozen wrongly")] = False,
+) -> MonthClosed:
+    """Freeze a month's statement for good.
+
+    It answers 409 if calls lack a price, a node's cost or their times, if calls are missing, or if estimates are large.
+    """
     with Reader(Database(writer.ledger)) as reader:
         stated = _ready_statement(reader, month)
-        silent = silent_nodes(reader, stated.closing.since, stated.closing.until)
-    try:
-        result = writer.store_changes([stated.closing])
-    except FleetmeterError:
-        if all(closing.id != stated.closing.id for closing in writer.snapshot.controls(Closing)):
-            raise
-        result = None
-    if not (result and result.stored):
-        raise FleetmeterError("Another closing was stored meanwhile, so this one was not. Run it again.")
-    return MonthClosed(replace(stated, closed=not writer.dry_run), silent)
+        found = doubts(reader, stated.closing)
+        if not writer.dry_run:
+            _refuse_doubts(month, [] if force else found)
+            stated = replace(with_workings(reader, stated), closed=True)
+            _store(writer, stated.closing)
+    breakdown = whole_lines(stated)
+    return MonthClosed(overview(breakdown, statement_rows(breakdown)), found)
 
 
 def _ready_statement(reader: Reader, month: str) -> Statement:
@@ -40,9 +56,28 @@ def _ready_statement(reader: Reader, month: str) -> Statement:
     stated = statement(reader, month)
     closing, zone = stated.closing, reader.snapshot.billing.zone
     if stated.closed:
-        raise FleetmeterError(f"{month} was already closed, on {closing.when.astimezone(zone):%Y-%m-%d at %H:%M}.")
+        raise Conflict(f"{month} was already closed, on {closing.when.astimezone(zone):%Y-%m-%d at %H:%M}.")
     if now < closing.until:
-        raise FleetmeterError(
+        raise Conflict(
             f"{month} has not ended. It can be closed from {closing.until.astimezone(zone):%Y-%m-%d %H:%M} ({zone})."
         )
     return stated
+
+
+def _refuse_doubts(month: str, found: list[Doubt]) -> None:
+    if found:
+        texts = [doubt.text for doubt in found[:_DOUBTS_IN_ERROR]]
+        texts += [f"A dry run shows {len(found) - len(texts):,} more."] * (len(found) > len(texts))
+        remedy = "Mend this first, or close it with --force. What is mended later becomes a correction."
+        raise Conflict("\n".join((f"{month} was not closed.", *(f"- {text}" for text in texts), remedy)))
+
+
+def _store(writer: LedgerWriter, closing: Closing) -> None:
+    try:
+        result = writer.store_changes([closing])
+    except FleetmeterError:
+        if all(stored.id != closing.id for stored in writer.snapshot.controls(Closing)):
+            raise
+        result = None
+    if not (result and result.stored):
+        raise Conflict("Another closing was stored meanwhile, so this one was not. Run it again.")

@@ -5,6 +5,7 @@ from decimal import Decimal
 from fleetmeter_core.events.control import AMOUNT_MAX, ControlEvent, check_amount
 from fleetmeter_core.events.fields import Name, Time
 from fleetmeter_core.events.finance import Month
+from fleetmeter_core.times import EPOCH
 
 MARKUP_PERCENT_MAX = 10_000
 _PERCENT_PLACES = 4
@@ -39,9 +40,9 @@ class Markup(ControlEvent, tag="markup", kw_only=True):
     def __post_init__(self) -> None:
         percent = self.percent
         if not (percent.is_finite() and -100 <= percent <= MARKUP_PERCENT_MAX):
-            raise ValueError(f"a markup must be from -100 to {MARKUP_PERCENT_MAX:,} percent, not {percent}")
+            raise ValueError(f"percent must be from -100 to {MARKUP_PERCENT_MAX:,}, not {percent}")
         if percent != round(percent, _PERCENT_PLACES):
-            raise ValueError(f"a markup may have at most {_PERCENT_PLACES} decimal places, and {percent} has more")
+            raise ValueError(f"percent may have at most {_PERCENT_PLACES} decimal places, and {percent} has more")
 
 
 class CostCenter(ControlEvent, tag="cost_center", kw_only=True):
@@ -52,3 +53,7 @@ class CostCenter(ControlEvent, tag="cost_center", kw_only=True):
     tenant: Name
     cost_center: Name | None
     valid_from: Time
+
+    def __post_init__(self) -> None:
+        if self.valid_from < EPOCH:
+            raise ValueError(f"valid_from cannot be before {EPOCH.year}")

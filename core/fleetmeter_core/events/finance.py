@@ -18,15 +18,20 @@ _MONTHLY_PLACES = 6
 
 Month = Annotated[str, Meta(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])\Z")]
 Currency = Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")]
-Meter = Literal["seconds", "input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens"]
+# What a local call is due at: its price, its share of the GPU cost, or `auto` for the first if it has one.
+LocalCalls = Literal["auto", "gpu-cost", "price"]
+# Whether idle GPU cost stays on a line of its own, or is shared among each node's users.
+Idle = Literal["line", "share"]
 
 
 class Billing(ControlEvent, tag="billing", kw_only=True):
-    """The currency and the zone that the books are kept in, and who issues their statements."""
+    """The currency and the zone that the books are kept in, who issues their statements, and by what rules."""
 
     currency: Currency
     timezone: Name
     issuer: Name
+    local_calls: LocalCalls = "auto"
+    idle: Idle = "line"
 
     def __post_init__(self) -> None:
         time_zone(self.timezone)
@@ -107,7 +112,10 @@ def _check_dates(valid_from: datetime, valid_until: datetime | None) -> None:
 
 
 class Figures(NamedTuple):
-    """What a statement's line adds up. On a correction each is a change, and may be negative."""
+    """What a statement's line adds up. On a correction each is a change, and may be negative.
+
+    A cent stands for the currency's minor unit, whatever that is.
+    """
 
     calls: int = 0
     unpriced_calls: int = 0
@@ -127,6 +135,9 @@ class Figures(NamedTuple):
     charges_cents: int = 0
     gpu_cents: int = 0
     idle_cents: int = 0
+    # A markup, or the whole of an adjustment. The second holds where idle cost is shared, since both may follow it.
+    added_cents: int = 0
+    added_with_idle_cents: int = 0
 
 
 class Payer(NamedTuple):
@@ -137,12 +148,26 @@ class Payer(NamedTuple):
     model: str | None = None
 
 
+class Terms(NamedTuple):
+    """How a line comes to be due, and to whom it rolls up. A payer has a line for each set of terms in the month."""
+
+    basis: Literal["price", "gpu_cost", "adjustment", "overhead"] = "price"
+    cost_center: str | None = None
+    markup_percent: Decimal = Decimal(0)
+    # An adjustment's name, and why it was made.
+    entry: str | None = None
+    reason: str | None = None
+
+
 class Rate(NamedTuple):
-    meter: Meter
+    # `seconds`, a kind of token such as `input_tokens`, or another billed quantity.
+    meter: str
     # Picos for a second, or for a million tokens.
     picos: int
     # The date of the price that set it. A local model that has none is free.
     valid_from: Time | None
+    # What others pay, where the tenant has a price of its own.
+    list_picos: int | None = None
 
 
 class Line(NamedTuple):
@@ -152,13 +177,58 @@ class Line(NamedTuple):
     figures: Figures
     # The microseconds or tokens that were charged at each rate.
     metered: tuple[tuple[Rate, int], ...]
+    terms: Terms = Terms()
+
+
+class NodeRate(NamedTuple):
+    """The time in a month for which a node had one cost."""
+
+    node: str
+    since: Time
+    until: Time
+    gpus: float
+    per_gpu_hour: Decimal
+    microseconds: int
+    cost: Decimal
+
+
+class NodeUse(NamedTuple):
+    """A tenant's part of a node's month. Idle time has no tenant, and neither has the sum of the smallest parts."""
+
+    node: str
+    tenant: str | None
+    is_idle: bool
+    gpu_microseconds: int
+    picos: int
+    # Its part of the node's idle cost, were that shared out.
+    idle_picos: int
+
+
+class BudgetUse(NamedTuple):
+    tenant: str
+    # The part of the tenant that the budget is for, such as `job nightly`.
+    scope: str | None
+    per: str
+    set_at: Time
+    limit_picos: int
+    spent_picos: int
+
+
+class Workings(NamedTuple):
+    """What a workbook shows beside the lines, so that its figures can be traced."""
+
+    node_rates: tuple[NodeRate, ...]
+    node_uses: tuple[NodeUse, ...]
+    # Each tenant's amount due on the statement before, by that month's rules.
+    due_before: tuple[tuple[str | None, Decimal], ...]
+    budgets: tuple[BudgetUse, ...]
 
 
 class Closing(ControlEvent, tag="closing", kw_only=True):
     """A month's statement, with all that its exports show."""
 
     subject_fields = ("month",)
-    unaudited_fields = ("lines", "digests")
+    unaudited_fields = ("lines", "digests", "workings")
 
     month: Month
     since: Time
@@ -171,6 +241,12 @@ class Closing(ControlEvent, tag="closing", kw_only=True):
     digests: dict[Month, str]
     # How busy GPU time is split in this month, also for its corrections. Format 1 knew only equal shares.
     gpu_rule: Literal["equal", "work"] = "equal"
+    # Null in a month that was closed before statements had an amount due. Such a month billed its charges.
+    local_calls: LocalCalls | None = None
+    idle: Idle = "line"
+    # The decimal places of the cents in `lines`.
+    places: Annotated[int, Meta(ge=0, le=MONEY_PLACES)] = 2
+    workings: Workings | None = None
 
     def __post_init__(self) -> None:
         time_zone(self.timezone)

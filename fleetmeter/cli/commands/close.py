@@ -1,38 +1,34 @@
 import click
 
-from fleetmeter.cli.changes import open_writer, reason_option
-from fleetmeter.cli.options import with_settings
+from fleetmeter.cli.books import Books, LocalBooks, with_books
+from fleetmeter.cli.changes import reason_option
 from fleetmeter.cli.output import say
 lazy from fleetmeter.cli.statement_text import statement_text
-lazy from fleetmeter.ledgers import warn_of_unread_events
+lazy from fleetmeter.ledgers import open_ledger, warn_of_unread_events
 lazy from fleetmeter_control.operations.months import close_month
-lazy from fleetmeter_core.settings import Settings
-lazy from fleetmeter_warehouse.reports.statements.breakdown import whole_lines
 
 
 @click.command("close")
 @click.argument("month")
-@click.option("--dry-run", is_flag=True, help="Show the totals and the silent nodes, and leave the month open.")
+@click.option("--dry-run", is_flag=True, help="Show the totals and what is in doubt, and leave the month open.")
+@click.option("--force", is_flag=True, help="Close it although something would be frozen wrongly.")
 @reason_option
-@with_settings
-def command(settings: Settings, month: str, dry_run: bool) -> None:
+@with_books
+def command(books: Books, month: str, dry_run: bool, force: bool) -> None:
     """Freeze a month's statement for good.
 
+    It stops if calls lack a price, a node's cost or their times, if calls are missing, or if estimates are large.
     Late calls and later price changes become corrections in the next open month.
 
     \b
+    fleetmeter close 2026-12 --dry-run
     fleetmeter close 2026-12
     """
 
-    with open_writer(settings, create=False, dry_run=dry_run) as writer:
-        warn_of_unread_events(settings, writer.ledger)
-        stated, silent = close_month(writer, month)
-    click.echo(statement_text(whole_lines(stated)))
-    zone = writer.snapshot.billing.zone
-    if silent:
-        click.echo(
-            "These nodes have not reported past the month's end. Calls that they still hold will be corrections:"
-        )
-    for node, last in silent.items():
-        heard = f"last call {last.astimezone(zone):%Y-%m-%d %H:%M}" if last else "no call in the month"
-        say(f"  {node}: {heard}")
+    if isinstance(books, LocalBooks):
+        warn_of_unread_events(books.settings, open_ledger(books.settings))
+    done = books.perform(close_month, month=month, force=force)
+    click.echo(statement_text(done.statement))
+    if done.doubts:
+        say("This would be frozen wrongly:" if dry_run else "It was closed in spite of this:")
+        say(*(f"- {doubt.text}" for doubt in done.doubts))

@@ -2,17 +2,18 @@ import sys
 from pathlib import Path
 
 import click
+lazy import msgspec
 
+from fleetmeter.cli.books import Books, LocalBooks, with_books
 from fleetmeter.cli.filter_options import filter_options
-from fleetmeter.cli.options import with_settings
-from fleetmeter.cli.output import harmless_lines, reading, say
+from fleetmeter.cli.output import harmless_lines, say
+lazy from fleetmeter.cli.remote import RemoteBooks, query_of
 lazy from fleetmeter.cli.statement_text import statement_text
-lazy from fleetmeter_core.settings import Settings
-lazy from fleetmeter_warehouse.reports.selection import Filters, parse_by
-lazy from fleetmeter_warehouse.reports.statements.breakdown import break_down
+lazy from fleetmeter_core.events.finance import Idle
+lazy from fleetmeter_warehouse.reports.selection import Filters
 lazy from fleetmeter_warehouse.reports.statements.exports import Format, export, file_name
-lazy from fleetmeter_warehouse.reports.statements.rows import Idle
-lazy from fleetmeter_warehouse.reports.statements.statement import statement
+lazy from fleetmeter_warehouse.reports.statements.rows import statement_rows
+lazy from fleetmeter_warehouse.reports.statements.summary import Overview, overview, statement_summary
 
 _BINARY = ("xlsx", "parquet")
 
@@ -28,9 +29,7 @@ _BINARY = ("xlsx", "parquet")
 @click.option(
     "--idle",
     type=click.Choice(["line", "share"]),
-    default="line",
-    show_default=True,
-    help="Idle GPU cost on its own line, or shared among each node's users.",
+    help="Idle GPU cost on its own line, or shared among each node's users.  [default: as the books say]",
 )
 @click.option("--by", default="", help="Divide each line by these, such as user,tag.project.")
 @click.option(
@@ -39,18 +38,18 @@ _BINARY = ("xlsx", "parquet")
     type=click.Path(dir_okay=False, allow_dash=True),
     help="The file to write.  [default: standard output; at a terminal, xlsx and parquet go to fleetmeter-MONTH.*]",
 )
-@with_settings
+@with_books
 @filter_options
 def command(
-    settings: Settings,
+    books: Books,
     month: str,
     file_format: Format | None,
-    idle: Idle,
+    idle: Idle | None,
     by: str,
     filters: Filters,
     output: str | None,
 ) -> None:
-    """Write a month's statement: tokens, charges and GPU cost for each tenant and model.
+    """Write a month's statement: tokens, charges, GPU cost and amount due for each tenant and model.
 
     \b
     fleetmeter export --month 2026-12 > december.csv
@@ -59,9 +58,17 @@ def command(
 
     by_suffix: dict[str, Format] = {".xlsx": "xlsx", ".parquet": "parquet", ".json": "json"}
     file_format = file_format or by_suffix.get(Path(output or "").suffix.lower(), "csv")
-    with reading(settings) as reader:
-        breakdown = break_down(reader, statement(reader, month), parse_by(by), filters)
-    contents = export(breakdown, file_format, idle)
+    if isinstance(books, LocalBooks):
+        contents, breakdown = export(books.reader, filters, month, file_format, by, idle)
+        stated = overview(breakdown, statement_rows(breakdown, idle))
+    else:
+        assert isinstance(books, RemoteBooks)
+        asked = {"filters": filters, "month": month, "format": file_format, "by": by, "idle": idle}
+        contents = books.send("GET", "/v1/export", list(query_of(asked)))
+        if file_format == "json":
+            contents = bytes(msgspec.json.decode(contents, type=dict[str, msgspec.Raw])["data"])
+        summary = books.report("/v1/statement", statement_summary, filters, month, "tenant", idle)
+        stated = msgspec.convert(summary.extras, Overview)
     if file_format in _BINARY and output in (None, "-") and sys.stdout.isatty():
         output = file_name(month, file_format)
     if output is None or output == "-":
@@ -69,4 +76,4 @@ def command(
     else:
         Path(output).write_bytes(contents)
         say(f"Wrote {output}.", err=True)
-    click.echo(statement_text(breakdown, idle, filtered=bool(filters.values)), err=True)
+    click.echo(statement_text(stated, filtered=bool(filters.values)), err=True)

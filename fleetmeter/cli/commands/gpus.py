@@ -4,14 +4,13 @@ import click
 lazy import pyarrow as pa
 lazy import pyarrow.compute as pc
 
+from fleetmeter.cli.books import Books, with_books, with_period
 from fleetmeter.cli.filter_options import filter_options
-from fleetmeter.cli.options import with_settings
-from fleetmeter.cli.output import format_option, print_rows, ranged_report
+from fleetmeter.cli.output import format_option, print_rows
 from fleetmeter_core.dimensions import DIMENSION_LIST
 lazy from fleetmeter_warehouse.reports.ranges import TimeRange
-lazy from fleetmeter_warehouse.reports.reader import Reader
 lazy from fleetmeter_warehouse.reports.selection import Filters, Selection
-lazy from fleetmeter_warehouse.reports.statements.gpu_cost import READINGS, gpu_report
+lazy from fleetmeter_warehouse.reports.statements.gpu_cost import READINGS, gpu_cost_report, gpu_work_report
 
 _TABLE_PLACES = {
     "gpu_seconds": 1,
@@ -35,11 +34,11 @@ have no token counts, or their month was closed under that rule."""
 @click.option("--by", help=f"Any of day, {DIMENSION_LIST}.  [default: node]")
 @click.option("--explain", is_flag=True, help="Show the work behind each tenant's share, and the fitted rates.")
 @format_option
-@with_settings
-@ranged_report
+@with_books
+@with_period
 @filter_options
 def command(
-    reader: Reader, period: TimeRange, filters: Filters, by: str | None, explain: bool, output_format: str
+    books: Books, period: TimeRange, filters: Filters, by: str | None, explain: bool, output_format: str
 ) -> None:
     """Show how busy the GPUs were, and what a million tokens really cost.
 
@@ -51,7 +50,8 @@ def command(
     fleetmeter gpus --since 2026-12-01 --explain --tenant acme
     """
 
-    rows = gpu_report(reader, Selection(period, filters), by, explain=explain)
+    path, report = ("/v1/gpu-work", gpu_work_report) if explain else ("/v1/gpu-cost", gpu_cost_report)
+    rows = books.report(path, report, Selection(period, filters), by).rows
     if output_format != "table":
         print_rows(rows, output_format, period.zone)
     elif len(rows):

@@ -94,7 +94,7 @@ def _range(since_us: int, until_us: int) -> TimeRange:
 
 def _read(reader: Reader, selection: Selection, page: Page, cursor: _Cursor | None, limit: int) -> pa.Table:
     """Finding the calls takes a few columns of the whole range, and showing them takes all columns of a few rows."""
-    wanted, parameters = _wanted(selection, page, cursor)
+    wanted, parameters = _wanted(reader, selection, page, cursor)
     keys = [*filter(None, [_RANKED_BY.get(page.sort)]), "ended_at", "node", "id"]
     direction = "ascending" if page.sort == "oldest" else "descending"
 
@@ -121,9 +121,9 @@ def _read(reader: Reader, selection: Selection, page: Page, cursor: _Cursor | No
     return best([first(group, "*", f"ended_at IN ({own})", keys) for group, own in times.items()], keys)
 
 
-def _wanted(selection: Selection, page: Page, cursor: _Cursor | None) -> tuple[str, dict[str, object]]:
+def _wanted(reader: Reader, selection: Selection, page: Page, cursor: _Cursor | None) -> tuple[str, dict[str, object]]:
     """The condition that a call passes the filters and the search and comes after the cursor, and its parameters."""
-    tests = [selection.filters.sql()]
+    tests = [selection.filters.sql(reader.snapshot)]
     if page.search:
         matches = " OR ".join(f"contains(lower({identifier(column)}), lower($search))" for column in SEARCHED)
         tests.append((f"({matches})", {"search": page.search}))

@@ -22,9 +22,18 @@ type Rows = pa.Table | pa.RecordBatchReader
 ARROW_FIELDS_KEY = b"fleetmeter"
 ROWS_PER_BATCH = 1_000
 _SECONDS_PLACES = 6
+# A whole amount, such as one in yen, is told from a whole count by this precision.
+_WHOLE_MONEY = pa.decimal128(37, 0)
+# A terminal or a parser would act on these. Tabs and line ends are safe inside CSV's quotes.
+_CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 
 encode_json = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def money_type(places: int) -> pa.DataType:
+    """For amounts that are rounded to a currency's minor unit."""
+    return pa.decimal128(38, places) if places else _WHOLE_MONEY
 
 
 def to_json(rows: pa.Table, zone: ZoneInfo) -> bytes:
@@ -71,7 +80,9 @@ def plain_rows(rows: pa.Table, zone: ZoneInfo) -> Iterator[tuple[Any, ...]]:
 
 
 def spreadsheet_text(text: str) -> str:
-    """With an apostrophe in front of what a spreadsheet would run as a formula."""
+    """With an apostrophe in front of what a spreadsheet would run as a formula, and control characters spelt out."""
+    if not text.isprintable():
+        text = _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
     return f"'{text}" if _FORMULA.match(text) else text
 
 
@@ -117,7 +128,8 @@ def _values(name: str, column: pa.Array, zone: ZoneInfo) -> list[Any]:
         return values
     texts = column.cast(pa.string()).to_pylist()
     # Seconds and whole sums are exact too, but they are not money. A name alone never makes a number of an amount.
-    if not column.type.scale or (column.type.scale == _SECONDS_PLACES and "seconds" in name):
+    is_count = not column.type.scale and column.type != _WHOLE_MONEY
+    if is_count or (column.type.scale == _SECONDS_PLACES and "seconds" in name):
         return [text and Decimal(text) for text in texts]
     return [f"{Decimal(text):f}" if text and "E" in text else text for text in texts]
 

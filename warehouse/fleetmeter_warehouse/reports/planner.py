@@ -4,11 +4,15 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from fleetmeter_core.times import from_microseconds, to_microseconds
+from fleetmeter_core.dimensions import COST_CENTER
+from fleetmeter_core.events.chargeback import CostCenter
+from fleetmeter_core.history import record_at, timelines
+from fleetmeter_core.times import EPOCH, from_microseconds, to_microseconds
 from fleetmeter_warehouse.columns import integers
 from fleetmeter_warehouse.ledger import DataFile
 from fleetmeter_warehouse.reports.buckets import Bucket, bucket_starts
@@ -35,6 +39,27 @@ def totals(
 
     With `top`, groups that cannot be among so many costliest may be left out.
     """
+    if COST_CENTER in {*by, *selection.filters.columns}:
+        parts = _with_cost_centers(reader, selection, by, bucket, measures)
+    else:
+        parts = _passing_rollups(reader, selection, by, bucket, measures, top)
+    rows = _added_as_they_come(reader, parts, by, measures)
+    return rows.rename_columns({START: "bucket"}).drop_columns([] if bucket else ["bucket"])
+
+
+def in_order(rows: pa.Table, by: Sequence[str], bucket: Bucket | None) -> pa.Table:
+    keys = ["bucket", *by] if bucket else by
+    return rows.sort_by([(key, "ascending") for key in keys]) if keys else rows
+
+
+def _passing_rollups(
+    reader: Reader,
+    selection: Selection,
+    by: Sequence[str],
+    bucket: Bucket | None,
+    measures: Sequence[str],
+    top: int | None = None,
+) -> Iterator[pa.Table]:
     filters, ranked_by = selection.filters, tuple(by) if top else ()
     # A summary's rollups are small enough to keep unfiltered, and then serve every tenant's page alike.
     shape = Shape(tuple(sorted({*by, *filters.columns})), tuple(measures), Filters(), ranked_by)
@@ -43,13 +68,28 @@ def totals(
     parts = _rollups(reader, selection.period, bucket, shape)
     if filters.values:
         parts = (part.filter(filters.passes(part)) for part in parts)
-    rows = _added_as_they_come(reader, _contending(reader, parts, top) if top and by else parts, by, measures)
-    return rows.rename_columns({START: "bucket"}).drop_columns([] if bucket else ["bucket"])
+    return _contending(reader, parts, top) if top and by else parts
 
 
-def in_order(rows: pa.Table, by: Sequence[str], bucket: Bucket | None) -> pa.Table:
-    keys = ["bucket", *by] if bucket else by
-    return rows.sort_by([(key, "ascending") for key in keys]) if keys else rows
+def _with_cost_centers(
+    reader: Reader, selection: Selection, by: Sequence[str], bucket: Bucket | None, measures: Sequence[str]
+) -> Iterator[pa.Table]:
+    """The tenants' rollups, for each stretch of the range in which no tenant changes its cost centre."""
+    period, histories = selection.period, timelines(reader.snapshot.controls(CostCenter))
+    changes = {record.valid_from for history in histories.values() for record in history} - {EPOCH, period.since}
+    own, others = (
+        Filters(tuple(item for item in selection.filters.values if (item[0] == COST_CENTER) is wanted))
+        for wanted in (True, False)
+    )
+    keys = list(dict.fromkeys("tenant" if key == COST_CENTER else key for key in (*by, "tenant")))
+    tenants = pa.array([tenant for (tenant,) in histories], pa.string())
+    for since, until in pairwise([period.since, *sorted(filter(period.holds, changes)), period.until]):
+        records = (record_at(history, since or EPOCH) for history in histories.values())
+        names = pa.array([record and record.cost_center for record in records], pa.string())
+        stretch = Selection(TimeRange(since, until, period.zone), others)
+        for part in _passing_rollups(reader, stretch, keys, bucket, measures):
+            named = part.append_column(COST_CENTER, names.take(pc.index_in(part["tenant"], tenants)))
+            yield named.filter(own.passes(named))
 
 
 def _contending(reader: Reader, parts: Iterator[pa.Table], top: int) -> Iterator[pa.Table]:

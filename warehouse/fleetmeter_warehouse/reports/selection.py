@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.dimensions import DIMENSIONS, TAG_PREFIX, tag_name
+from fleetmeter_core.dimensions import REPORTED, TAG_PREFIX, tag_name
 from fleetmeter_core.tags import check_tags, split_tag
 from fleetmeter_warehouse.columns import Flags, flags
+from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 from fleetmeter_warehouse.sql import dimension_sql
 
@@ -34,22 +35,22 @@ class Filters:
                     raise BadParameter(name, "it is not UTF-8.")
                 dimension, text = _tag_filter(value) if name == "tag" else (name, value)
                 passing.setdefault(dimension, []).append(text)
-        _check_dimensions("tag", list(passing), DIMENSIONS)
+        _check_dimensions("tag", list(passing), REPORTED)
         for name, texts in passing.items():
-            if name in DIMENSIONS and DIMENSIONS[name].choices:
-                check_choices(name, texts, DIMENSIONS[name].choices)
+            if name in REPORTED and REPORTED[name].choices:
+                check_choices(name, texts, REPORTED[name].choices)
         return cls(tuple((name, tuple(texts)) for name, texts in passing.items()))
 
     @property
     def columns(self) -> set[str]:
         return {name for name, _ in self.values}
 
-    def sql(self) -> tuple[str, dict[str, object]]:
+    def sql(self, snapshot: Snapshot) -> tuple[str, dict[str, object]]:
         """The condition, and its parameters."""
         tests, parameters = ["true"], dict[str, object]()
         for number, (name, values) in enumerate(self.values):
             named = {f"filter_{number}_{index}": value for index, value in enumerate(values)}
-            column = dimension_sql(name)
+            column = dimension_sql(name, snapshot)
             tests.append(f"({column} IN (${', $'.join(named)}){f' OR {column} IS NULL' if '' in values else ''})")
             parameters |= named
         return " AND ".join(tests), parameters
@@ -76,7 +77,7 @@ def parse_list(name: str, text: str, choices: Sequence[str]) -> tuple[str, ...]:
     return items
 
 
-def parse_by(text: str, choices: Collection[str] = DIMENSIONS) -> tuple[str, ...]:
+def parse_by(text: str, choices: Collection[str] = REPORTED) -> tuple[str, ...]:
     """What to group by, such as `user,tag.project`. Any tag may be named besides the choices."""
     _check_dimensions("by", items := _items(text), choices)
     return items

@@ -89,8 +89,10 @@ def retries(reader: Reader, selection: Selection, by: Sequence[str] = GROUPS) ->
 def _attempts(reader: Reader, since: datetime, until: datetime, filters: Filters, others: Sequence[str]) -> pa.Table:
     """Each retry that passes the filters. The attempt before it is of the same tenant, and need not pass the rest."""
     files, aliases = reader.snapshot.files("call", since - LOOK_BACK, until), _aliases(others, others)
-    of_tenants, tenants = Filters(tuple(item for item in filters.values if item[0] == "tenant")).sql()
-    selected = _listed(f"{dimension_sql(name)} AS {alias}" for name, alias in zip(others, aliases, strict=True))
+    of_tenants, tenants = Filters(tuple(item for item in filters.values if item[0] == "tenant")).sql(reader.snapshot)
+    selected = _listed(
+        f"{dimension_sql(name, reader.snapshot)} AS {alias}" for name, alias in zip(others, aliases, strict=True)
+    )
     parameters = {"since": since - LOOK_BACK, "until": until, **tenants}
     troubled = fetch(reader, "troubled", files, parameters, {"others": selected, "of_tenants": of_tenants})
     # It starts on an hour, so that the stored shares serve.

@@ -1,23 +1,27 @@
 """A statement's lines, divided by further dimensions such as the user or a tag.
 
-The statement itself is kept by tenant and model alone, so its lines and its corrections do not depend on any label.
+The statement itself is kept by tenant, model and terms alone, so neither its lines nor corrections depend on a label.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fleetmeter_core.events.finance import Figures, Line, Payer, Rate
+from fleetmeter_core.dimensions import COST_CENTER
+from fleetmeter_core.events.finance import Closing, Figures, Line, Payer, Rate
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.selection import Filters
-from fleetmeter_warehouse.reports.statements.cents import CENT_PICOS, apportion
-from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE, Labels
-from fleetmeter_warehouse.reports.statements.statement import Statement, metered_in_order
+from fleetmeter_warehouse.reports.statements.cents import Item, apportion, cent_picos, percent_of
+from fleetmeter_warehouse.reports.statements.gpu_cost import Labels
+from fleetmeter_warehouse.reports.statements.statement import Statement, terms_of
 from fleetmeter_warehouse.reports.statements.tally import LineTotals, tally_by
+from fleetmeter_warehouse.reports.statements.terms import before_markup
+from fleetmeter_warehouse.reports.statements.unstated import ADDED, metered_in_order
+from fleetmeter_warehouse.sql import dimension_sql
 
 _AMOUNTS = ("charges", "gpu", "idle")
 # Dividing a node's time among more parts moves the last digits of each. Up to these amounts, the parts make the line.
-_NOISE = {"gpu_microseconds": 100_000, "gpu_picos": CENT_PICOS // 100, "idle_picos": CENT_PICOS // 100}
+_NOISE = {"gpu_microseconds": 100_000, "gpu_picos": 10**8, "idle_picos": 10**8}
 
 
 class Part(NamedTuple):
@@ -28,12 +32,18 @@ class Part(NamedTuple):
     # It takes back what has changed in the month since it was closed, which a later statement has as a correction.
     is_remainder: bool = False
 
+    @property
+    def dimensions(self) -> dict[str, str | None]:
+        return {**self.line.payer._asdict(), COST_CENTER: self.line.terms.cost_center, **self.labels}
+
 
 class Breakdown(NamedTuple):
     statement: Statement
     # The dimensions that each part has a value in.
     by: tuple[str, ...]
     parts: list[Part]
+    # What chose the parts.
+    filters: Filters = Filters()
 
 
 def whole_lines(statement: Statement) -> Breakdown:
@@ -42,22 +52,34 @@ def whole_lines(statement: Statement) -> Breakdown:
 
 def break_down(reader: Reader, statement: Statement, by: Sequence[str], filters: Filters) -> Breakdown:
     """Each line's parts add up to it, to the cent. A dimension that is filtered by is also grouped by."""
-    labels = tuple(name for name in dict.fromkeys((*by, *sorted(filters.columns))) if name not in Payer._fields)
-    month, found = statement.closing.month, defaultdict[Payer, dict[Labels, LineTotals]](dict)
-    if labels and month in statement.periods:
-        for (payer, values), totals in tally_by(reader, statement.periods[month], labels).items():
-            found[payer][values] = totals
+    closing = statement.closing
+    own = (*Payer._fields, *[COST_CENTER] * bool(closing.local_calls))
+    labels = tuple(name for name in dict.fromkeys((*by, *sorted(filters.columns))) if name not in own)
+    found = _totals_by_labels(reader, closing, labels) if labels else {}
     parts: list[Part] = []
-    for line in statement.closing.lines:
-        if labels and line.month == month and line.payer != IDLE:
-            parts += _parts_of(line, labels, found[line.payer])
+    for line in closing.lines:
+        if line.month == closing.month and (item := (line.payer, line.terms)) in found:
+            parts += _parts_of(line, labels, found[item], cent_picos(closing.places))
         else:
             parts.append(Part(line, dict.fromkeys(labels)))
-    passing = [part for part in parts if filters.pass_one({**part.line.payer._asdict(), **part.labels})]
-    return Breakdown(statement, labels, passing)
+    return Breakdown(statement, labels, [part for part in parts if filters.pass_one(part.dimensions)], filters)
 
 
-def _parts_of(line: Line, labels: Sequence[str], found: Mapping[Labels, LineTotals]) -> Iterator[Part]:
+def _totals_by_labels(reader: Reader, closing: Closing, labels: Sequence[str]) -> dict[Item, dict[Labels, LineTotals]]:
+    """For each of the month's own lines of calls."""
+    items = [(line.payer, line.terms) for line in closing.lines if line.month == closing.month and line.payer.model]
+    found = {item: defaultdict[Labels, LineTotals](LineTotals) for item in items}
+    # Calls whose terms have changed since the month was closed are still in the line that was stated for them.
+    first_of = {item[0]: item for item in reversed(items)}
+    book, sql = terms_of(reader.snapshot, closing.month), [dimension_sql(name, reader.snapshot) for name in labels]
+    for (item, values), totals in tally_by(reader, book, sql).items():
+        if stated := item if item in found else first_of.get(item[0]):
+            found[stated][values].figures.update(totals.figures)
+            found[stated][values].metered.update(totals.metered)
+    return dict(found)
+
+
+def _parts_of(line: Line, labels: Sequence[str], found: Mapping[Labels, LineTotals], cent: int) -> Iterator[Part]:
     totals: dict[Labels | None, LineTotals] = {
         values: found[values] for values in sorted(found, key=lambda values: [(it is None, it) for it in values])
     }
@@ -68,10 +90,16 @@ def _parts_of(line: Line, labels: Sequence[str], found: Mapping[Labels, LineTota
     differences = (abs(gap) > _NOISE.get(name, 0) for name, gap in rest.figures.items() if not name.endswith("_cents"))
     if any(differences) or any(rest.metered.values()) or not totals:
         totals[None] = rest
+
+    def deal_out(name: str, exact: Mapping[Labels | None, int]) -> None:
+        for values, cents in apportion(getattr(line.figures, name), exact, cent).items():
+            totals[values].figures[name] = cents
+
     for amount in _AMOUNTS:
-        exact = {values: part.figures[f"{amount}_picos"] for values, part in totals.items()}
-        for values, cents in apportion(getattr(line.figures, f"{amount}_cents"), exact, CENT_PICOS).items():
-            totals[values].figures[f"{amount}_cents"] = cents
+        deal_out(f"{amount}_cents", {values: part.figures[f"{amount}_picos"] for values, part in totals.items()})
+    for idle, added in ADDED.items():
+        due = {values: before_markup(line.terms, part.figures, idle, "picos") for values, part in totals.items()}
+        deal_out(added, {values: percent_of(picos, line.terms.markup_percent) for values, picos in due.items()})
     for values, part in totals.items():
         divided = line._replace(figures=Figures(**part.figures), metered=metered_in_order(part.metered))
         yield Part(divided, dict(zip(labels, values or [None] * len(labels), strict=True)), values is None)

@@ -7,6 +7,7 @@ SELECT
     {epoch} AS epoch,
     {tier} AS tier,
     {served} AND cost IS NOT NULL AS charged,
+    locality,
     tokens_estimated,
     count(*) AS calls,
     count(*) - count(cost) AS unpriced_calls,

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fleetmeter_core.dimensions import DIMENSIONS
+from fleetmeter_core.dimensions import REPORTED
 from fleetmeter_core.events.finance import Payer
 from fleetmeter_core.price_book import MILLION, from_picos
 from fleetmeter_warehouse.reports.file_groups import added_up
@@ -20,16 +20,16 @@ from fleetmeter_warehouse.reports.selection import Selection, parse_by
 from fleetmeter_warehouse.reports.statements.cents import in_proportion, scaled
 from fleetmeter_warehouse.reports.statements.node_days import fetch_split, node_costs
 from fleetmeter_warehouse.schema import MONEY
-from fleetmeter_warehouse.sql import label_parts
+from fleetmeter_warehouse.sql import dimension_sql, label_parts
 
-GROUPS = ("day", *DIMENSIONS)
+GROUPS = ("day", *REPORTED)
 IDLE = Payer()
 SECONDS = pa.decimal128(38, 6)
 
 # The columns that come from the cards' own readings.
 READINGS = ("measured_utilization", "unmetered_gpu_seconds", "kwh", "kwh_per_million_tokens")
 
-Labels = tuple[str | None, ...]
+Labels = tuple[Any, ...]
 _KEYS = ("day", "node", *Payer._fields)
 _MEASURES = [
     ("gpu_seconds", SECONDS),
@@ -63,7 +63,10 @@ class NodeShare:
 def node_shares(
     reader: Reader, period: TimeRange, *, daily: bool = False, labels: Sequence[str] = ()
 ) -> Iterator[NodeShare]:
-    """Each node's idle time goes to those who used that node in the range, or that day, by their GPU-seconds."""
+    """Each node's idle time goes to those who used that node in the range, or that day, by their GPU-seconds.
+
+    `labels` are SQL over the columns of the split.
+    """
     idle = IDLE, (None,) * len(labels)
     for (day, node), rows in groupby(_rows(reader, period, daily, labels), key=lambda row: row[:2]):
         used = {(payer, values): sums for _, _, payer, values, *sums in rows}
@@ -73,10 +76,13 @@ def node_shares(
             yield NodeShare(day, node, *user, time, picos, tokens, times.get(user, 0), costs.get(user, 0))
 
 
-def gpu_report(reader: Reader, selection: Selection, by: str | None, *, explain: bool = False) -> pa.Table:
+def gpu_cost_report(reader: Reader, selection: Selection, by: str | None) -> pa.Table:
     """`by` is as a user gives it."""
-    report, usual = (gpu_work, "node,model,tenant") if explain else (gpu_cost, "node")
-    return report(reader, selection, parse_by(usual if by is None else by, GROUPS))
+    return gpu_cost(reader, selection, parse_by("node" if by is None else by, GROUPS))
+
+
+def gpu_work_report(reader: Reader, selection: Selection, by: str | None) -> pa.Table:
+    return gpu_work(reader, selection, parse_by("node,model,tenant" if by is None else by, GROUPS))
 
 
 def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Table:
@@ -90,7 +96,7 @@ def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Tabl
     groups: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
     measured: dict[tuple[Any, ...], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     shares, readings = (
-        list(node_shares(reader, period, daily=daily, labels=labels)),
+        list(node_shares(reader, period, daily=daily, labels=[dimension_sql(it, reader.snapshot) for it in labels])),
         node_readings(reader, period, daily=daily),
     )
     whole_us = Counter[tuple[date | None, str]]()
@@ -115,8 +121,8 @@ def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Tabl
 
 def gpu_work(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Table:
     """Why each group's GPU-seconds are what they are: its kinds of work, and the rates that were fitted."""
-    keys, (filters, parameters) = _keys(by), selection.filters.sql()
-    parts = {"labels": label_parts(keys)["labels"], "filters": filters}
+    keys, (filters, parameters) = _keys(by), selection.filters.sql(reader.snapshot)
+    parts = {"labels": label_parts([dimension_sql(key, reader.snapshot) for key in keys])["labels"], "filters": filters}
     rows = fetch_split(reader, template("statements/gpu_work"), selection.period, parts, parameters)
     reader.check_size(len(rows))
     return rows.rename_columns([*keys, *rows.column_names[len(keys) :]])

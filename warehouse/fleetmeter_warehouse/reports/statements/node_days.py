@@ -63,7 +63,7 @@ def fetch_split(
     now = datetime.now(UTC)
     snapshot, since, until = reader.snapshot, period.since or EPOCH, min(period.until or now, now)
     split = Split(snapshot, to_microseconds(since), to_microseconds(until))
-    spans = _span_parts(snapshot, TimeRange(period.since, until))
+    spans = span_parts(snapshot, TimeRange(period.since, until))
     sql = render(source, snapshot, gpu_split=split_sql(snapshot, split), **spans, **parts)
     return reader.fetch(sql, parameters, **{UNSTORED_SPLIT: split}, **tables)
 
@@ -78,13 +78,13 @@ def _days(reader: Reader, period: TimeRange) -> Iterator[_Day]:
     """As the view cuts them, so that the days of two queries never overlap."""
     snapshot = reader.snapshot
     if snapshot.controls(NodeCost):
-        sql = render(template("statements/cost_days"), snapshot, **_span_parts(snapshot, period))
+        sql = render(template("statements/cost_days"), snapshot, **span_parts(snapshot, period))
         for row in reader.fetch(sql).to_pylist():
             since, until = from_microseconds(row["from_us"]), from_microseconds(row["to_us"])
             files = tuple(files_running_in(snapshot, since, until))
             yield _Day(row["day"], TimeRange(since, until), until - since, files)
 
 
-def _span_parts(snapshot: Snapshot, period: TimeRange) -> dict[str, str]:
+def span_parts(snapshot: Snapshot, period: TimeRange) -> dict[str, str]:
     since, until = (time_sql(end) if end else "NULL" for end in (period.since, period.until))
     return {"billing_zone": literal(snapshot.billing.timezone), "since": since, "until": until, "unsplit_days": "[]"}

@@ -1,31 +1,30 @@
 """A statement's lines as a reader sees them: with idle time apart or shared out."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from fleetmeter_core.events.finance import Figures, Rate
+from fleetmeter_core.dimensions import COST_CENTER
+from fleetmeter_core.events.finance import Figures, Idle, Line
+from fleetmeter_warehouse.reports.formats import money_type
 from fleetmeter_warehouse.reports.statements.breakdown import Breakdown, Part
 from fleetmeter_warehouse.reports.statements.cents import scaled
-from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE, SECONDS
+from fleetmeter_warehouse.reports.statements.gpu_cost import SECONDS
+from fleetmeter_warehouse.reports.statements.tally import IDLE_ITEM
+from fleetmeter_warehouse.reports.statements.unstated import ADDED
 from fleetmeter_warehouse.rollups import TOKENS
 
-Idle = Literal["line", "share"]
-
-CENTS = pa.decimal128(38, 2)
 CAVEATS = ("unpriced_calls", "estimated_calls", "estimated_tokens")
-SCHEMA = pa.schema(
-    [
-        *((name, pa.string()) for name in ("month", "line", "corrects", "tenant", "provider", "model")),
-        *((name, pa.int64()) for name in ("calls", *TOKENS)),
-        *((name, SECONDS) for name in ("call_seconds", "gpu_seconds")),
-        *((name, CENTS) for name in ("charges", "allocated_gpu_cost", "of_which_idle")),
-        ("currency", pa.string()),
-        *((name, pa.int64()) for name in CAVEATS),
-    ]
-)
+# The last is the sum of the others.
+DUE = ("due_at_price", "due_at_gpu_cost", "markup", "adjustments", "amount_due")
+COSTS = ("charges", "allocated_gpu_cost", "of_which_idle")
+
+# A meter's unit, the decimal places that its quantity is counted in, and the power of ten that its price is for.
+_TOKENS, _UNITS_OF_OTHERS = ("Tokens", 0, 6), ("Units", 0, 6)
+_UNITS = {"seconds": ("Seconds", 6, 0), "gpu_seconds": ("GPU-Seconds", 6, 0), "unpriced_calls": ("Requests", 0, 0)}
 
 
 class Metered(NamedTuple):
@@ -35,21 +34,31 @@ class Metered(NamedTuple):
     units: Decimal
     unit_price: Decimal
     amount: Decimal
+    # What `quantity` and `units` count.
+    unit: str
+    pricing_unit: str
 
     @classmethod
-    def of(cls, rate: Rate, quantity: int) -> Metered:
-        counted = scaled(quantity, 6 if rate.meter == "seconds" else 0)
-        return cls(counted, scaled(quantity, 6), scaled(rate.picos, 12), scaled(quantity * rate.picos, 18))
+    def of(cls, meter: str, quantity: int, picos: int) -> Metered:
+        unit, places, block = _UNITS.get(meter, _TOKENS if meter.endswith("_tokens") else _UNITS_OF_OTHERS)
+        units = scaled(quantity, places + block)
+        amount = scaled(quantity * picos, places + block + 12)
+        pricing_unit = f"{10**block} {unit}" if block else unit
+        return cls(scaled(quantity, places), units, scaled(picos, 12), amount, unit, pricing_unit)
 
 
-def shown_parts(breakdown: Breakdown, idle: Idle) -> Iterator[Part]:
-    """On these `gpu_cents` is all that the line is allocated, and `idle_cents` the part of it that was idle."""
+def shown_parts(breakdown: Breakdown, idle: Idle | None) -> Iterator[Part]:
+    """On these `gpu_cents` is all that the line is allocated, `idle_cents` the part of it that was idle, and
+    `added_cents` its markup or adjustment. Without `idle`, each month goes by its own rule.
+    """
     for part in breakdown.parts:
         line = part.line
-        figures = line.figures._replace(gpu_picos=0, idle_picos=0)
-        if idle == "line":
-            figures = figures._replace(idle_cents=figures.gpu_cents if line.payer == IDLE else 0)
-        elif line.payer == IDLE:
+        rule, is_idle = idle or breakdown.statement.idle_rules[line.month], (line.payer, line.terms) == IDLE_ITEM
+        added = getattr(line.figures, ADDED[rule])
+        figures = line.figures._replace(gpu_picos=0, idle_picos=0, added_cents=added, added_with_idle_cents=0)
+        if rule == "line":
+            figures = figures._replace(idle_cents=figures.gpu_cents if is_idle else 0)
+        elif is_idle:
             figures = Figures(gpu_cents=figures.idle_cents, idle_cents=figures.idle_cents)
         else:
             figures = figures._replace(gpu_cents=figures.gpu_cents + figures.idle_cents)
@@ -57,32 +66,80 @@ def shown_parts(breakdown: Breakdown, idle: Idle) -> Iterator[Part]:
             yield part._replace(line=line._replace(figures=figures))
 
 
-def statement_rows(breakdown: Breakdown, idle: Idle = "line") -> pa.Table:
-    closing, rows = breakdown.statement.closing, []
-    for (month, payer, figures, _), labels, is_remainder in shown_parts(breakdown, idle):
-        corrects = None if month == closing.month else month
-        rows.append(
-            {
-                "month": closing.month,
-                "line": "remainder"
-                if is_remainder
-                else "correction"
-                if corrects
-                else "idle"
-                if payer == IDLE
-                else "usage",
-                "corrects": corrects,
-                **payer._asdict(),
-                **labels,
-                **figures._asdict(),
-                "call_seconds": scaled(figures.microseconds, 6),
-                "gpu_seconds": None if payer == IDLE and idle == "share" else scaled(figures.gpu_microseconds, 6),
-                "charges": scaled(figures.charges_cents, 2),
-                "allocated_gpu_cost": scaled(figures.gpu_cents, 2),
-                "of_which_idle": scaled(figures.idle_cents, 2),
-                "currency": closing.currency,
-            }
-        )
-    fields, place = list(SCHEMA), SCHEMA.get_field_index("model") + 1
-    fields[place:place] = [pa.field(name, pa.string()) for name in breakdown.by]
-    return pa.Table.from_pylist(rows, pa.schema(fields))
+def cents_of(line: Line) -> dict[str, int]:
+    """The `COSTS` and the `DUE` of a line from `shown_parts`."""
+    figures, basis = line.figures, line.terms.basis
+    due = (
+        figures.charges_cents * (basis == "price"),
+        figures.gpu_cents * (basis == "gpu_cost"),
+        *((0, figures.added_cents) if line.terms.entry else (figures.added_cents, 0)),
+    )
+    costs = figures.charges_cents, figures.gpu_cents, figures.idle_cents
+    return dict(zip((*COSTS, *DUE), (*costs, *due, sum(due)), strict=True))
+
+
+def statement_rows(breakdown: Breakdown, idle: Idle | None = None) -> pa.Table:
+    """Lines that differ only in their basis or their markup are one row."""
+    closing, rules = breakdown.statement.closing, breakdown.statement.idle_rules
+    named: dict[tuple[Any, ...], dict[str, Any]] = {}
+    sums = defaultdict[tuple[Any, ...], Counter[str]](Counter)
+    for part in shown_parts(breakdown, idle):
+        line = part.line
+        names = {
+            "line": _kind(part, closing.month),
+            "corrects": None if line.month == closing.month else line.month,
+            **part.dimensions,
+            "entry": line.terms.entry,
+            "reason": line.terms.reason,
+        }
+        if (line.payer, line.terms) == IDLE_ITEM and (idle or rules[line.month]) == "share":
+            names["gpu_seconds"] = None
+        named[key := tuple(names.values())] = names
+        sums[key].update(line.figures._asdict() | cents_of(line))
+    rows = [
+        {
+            "month": closing.month,
+            "currency": closing.currency,
+            **figures,
+            "call_seconds": scaled(figures["microseconds"], 6),
+            "gpu_seconds": scaled(figures["gpu_microseconds"], 6),
+            **{name: scaled(figures[name], closing.places) for name in (*COSTS, *DUE)},
+            **named[key],
+        }
+        for key, figures in sums.items()
+    ]
+    return pa.Table.from_pylist(rows, _schema(breakdown))
+
+
+def exported_rows(breakdown: Breakdown, idle: Idle | None = None) -> pa.Table:
+    """A month that was closed before statements had an amount due exports as it did."""
+    rows = statement_rows(breakdown, idle)
+    if breakdown.statement.closing.local_calls:
+        return rows
+    return rows.select(range(rows.column_names.index(CAVEATS[-1]) + 1))
+
+
+def _kind(part: Part, month: str) -> str:
+    line = part.line
+    if part.is_remainder:
+        return "remainder"
+    if line.month != month:
+        return "correction"
+    return line.terms.basis if line.terms.entry else "usage" if line.payer.tenant else "idle"
+
+
+def _schema(breakdown: Breakdown) -> pa.Schema:
+    money = money_type(breakdown.statement.closing.places)
+    texts = ("month", "line", "corrects", "tenant", "provider", "model", *breakdown.by)
+    columns = [
+        *((name, pa.string()) for name in texts),
+        *((name, pa.int64()) for name in ("calls", *TOKENS)),
+        *((name, SECONDS) for name in ("call_seconds", "gpu_seconds")),
+        *((name, money) for name in COSTS),
+        ("currency", pa.string()),
+        *((name, pa.int64()) for name in CAVEATS),
+        (COST_CENTER, pa.string()),
+        *((name, money) for name in DUE),
+        *((name, pa.string()) for name in ("entry", "reason")),
+    ]
+    return pa.schema(dict(columns))

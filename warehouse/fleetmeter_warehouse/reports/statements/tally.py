@@ -1,27 +1,26 @@
-"""What the ledger says of a month now, exactly, for each tenant and model."""
+"""What the ledger says of a month now, exactly, for each tenant, model and set of terms."""
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from functools import cache
+from typing import Any
 
-from fleetmeter_core.events.finance import Meter, NodeCost, Payer, Rate, ServerGpus
+from fleetmeter_core.events.chargeback import Adjustment, CostCenter, Markup
+from fleetmeter_core.events.finance import NodeCost, Payer, Rate, ServerGpus, Terms
 from fleetmeter_core.events.prices import Price
-from fleetmeter_core.price_book import Scope, rates_for, to_picos
-from fleetmeter_core.times import from_microseconds, to_microseconds
+from fleetmeter_core.price_book import Scope, to_picos
 from fleetmeter_warehouse.ledger import Snapshot
-from fleetmeter_warehouse.reports.file_groups import added_up, file_groups
-from fleetmeter_warehouse.reports.ranges import TimeRange
-from fleetmeter_warehouse.reports.reader import Reader, template
-from fleetmeter_warehouse.reports.statements.gpu_cost import Labels, node_shares
-from fleetmeter_warehouse.reports.statements.node_days import files_running_in
-from fleetmeter_warehouse.rollups import TOKENS
-from fleetmeter_warehouse.sql import label_parts, render
+from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.reports.statements.cents import Item
+from fleetmeter_warehouse.reports.statements.charges import SUMMED, charge_rows
+from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE, Labels, node_shares
+from fleetmeter_warehouse.reports.statements.terms import TermsBook
 
-_SUMMED = ("calls", "unpriced_calls", *TOKENS, "microseconds")
-# In the order of the meters and of the rates.
-_QUANTITIES = ("microseconds", "plain_input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens")
+IDLE_ITEM: Item = IDLE, Terms()
+
+_DATED: tuple[Any, ...] = (Price, NodeCost, ServerGpus, Markup, CostCenter)
 
 
 @dataclass
@@ -32,79 +31,45 @@ class LineTotals:
     metered: Counter[Rate] = field(default_factory=Counter)
 
 
-TotalsByPayer = defaultdict[Payer, LineTotals]
-TotalsByLabels = defaultdict[tuple[Payer, Labels], LineTotals]
+TotalsByItem = defaultdict[Item, LineTotals]
+TotalsByLabels = defaultdict[tuple[Item, Labels], LineTotals]
 
 
-def tally(reader: Reader, period: TimeRange) -> TotalsByPayer:
-    return defaultdict(LineTotals, {payer: totals for (payer, _), totals in tally_by(reader, period, ()).items()})
+def tally(reader: Reader, book: TermsBook) -> TotalsByItem:
+    return defaultdict(LineTotals, {item: totals for (item, _), totals in tally_by(reader, book, ()).items()})
 
 
-def tally_by(reader: Reader, period: TimeRange, labels: Sequence[str]) -> TotalsByLabels:
-    """For each payer, and each set of values that its calls have in these further dimensions."""
+def tally_by(reader: Reader, book: TermsBook, labels: Sequence[str]) -> TotalsByLabels:
+    """For each line, and each set of values that its calls have in these further labels, which are SQL."""
     lines: TotalsByLabels = defaultdict(LineTotals)
-    _add_charges(reader, period, labels, lines)
-    for share in node_shares(reader, period, labels=labels):
-        lines[share.payer, share.labels].figures.update(
+    labelled, terms_of = (*labels, book.stretch_sql()), cache(book.of_calls)
+    for row in charge_rows(reader, book.period, labelled):
+        *values, stretch_us = (row[f"label_{number}"] for number in range(len(labelled)))
+        scope = Scope(row["provider"], row["model"], row["tenant"], row["priced_node"])
+        terms = terms_of(scope, stretch_us, local=row["locality"] == "local")
+        line = lines[(Payer(row["tenant"], row["provider"], row["model"]), terms), tuple(values)]
+        line.figures.update({name: row[name] for name in SUMMED}, charges_picos=to_picos(row["cost"]))
+        if row["tokens_estimated"]:
+            tokens = row["input_tokens"] + row["output_tokens"]
+            line.figures.update(estimated_calls=row["calls"], estimated_tokens=tokens)
+        for rate, quantity in row["metered"].items():
+            # A month that was closed without list prices must not get a correction for them.
+            line.metered[rate if book.local_calls else Rate(*rate[:3])] += quantity
+    for share in node_shares(reader, book.period, labels=(*labelled, "head")):
+        *values, stretch_us, head = share.labels
+        item, (tenant, provider, model) = IDLE_ITEM, share.payer
+        if provider and model:
+            item = share.payer, terms_of(Scope(provider, model, tenant, head or share.node), stretch_us, local=True)
+        lines[item, tuple(values)].figures.update(
             gpu_microseconds=share.microseconds, gpu_picos=share.picos, idle_picos=share.idle_picos
         )
     return lines
 
 
-def digest(snapshot: Snapshot, period: TimeRange) -> str:
-    """While this stays the same, so does the tally. It spares each statement from adding up all earlier months."""
-    assert period.since and period.until
-    dated: list[Price | NodeCost | ServerGpus] = [
-        *snapshot.controls(Price),
-        *snapshot.controls(NodeCost),
-        *snapshot.controls(ServerGpus),
-    ]
-    sources = sorted(file.name for file in files_running_in(snapshot, period.since, period.until))
-    sources += [event.id for event in dated if event.valid_from < period.until]
+def digest(snapshot: Snapshot, month: str, book: TermsBook) -> str:
+    """While this stays the same, so do the month's lines. It spares a statement from adding up all earlier ones."""
+    sources = sorted(file.name for file in book.files)
+    sources += [event.id for kind in _DATED for event in snapshot.controls(kind) if event.valid_from < book.last_end]
+    entries = {adjustment.entry for adjustment in snapshot.controls(Adjustment) if adjustment.month == month}
+    sources += [adjustment.id for adjustment in snapshot.controls(Adjustment) if adjustment.entry in entries]
     return hashlib.sha256(repr(sources).encode()).hexdigest()[:32]
-
-
-def _add_charges(reader: Reader, period: TimeRange, labels: Sequence[str], lines: TotalsByLabels) -> None:
-    assert period.since and period.until
-    book = reader.snapshot.price_book
-    prices = [price for history in book.histories.values() for price in history if price.valid_from < period.until]
-    starts = {period.since, *(price.valid_from for price in prices if price.valid_from > period.since)}
-    lengths = sorted({0, *(tier.above_input_tokens + 1 for price in prices for tier in price.tiers)})
-    keys = {
-        "node": "node" if any(price.node for price in prices) else "NULL",
-        "epoch": _floor_among("epoch_us(ended_at)", sorted(map(to_microseconds, starts))),
-        "labels": label_parts(labels)["labels"],
-        "tier": _floor_among("input_tokens", lengths),
-    }
-    for row in _charges(reader, period, keys):
-        values = tuple(row[f"label_{number}"] for number in range(len(labels)))
-        line = lines[Payer(row["tenant"], row["provider"], row["model"]), values]
-        line.figures.update({name: row[name] for name in _SUMMED}, charges_picos=to_picos(row["cost"]))
-        if row["tokens_estimated"]:
-            tokens = row["input_tokens"] + row["output_tokens"]
-            line.figures.update(estimated_calls=row["calls"], estimated_tokens=tokens)
-        if row["charged"]:
-            scope = Scope(row["provider"], row["model"], row["tenant"], row["priced_node"])
-            price = book.price_at(scope, from_microseconds(row["epoch"]))
-            rates = rates_for(price, row["tier"]) if price else [0] * len(_QUANTITIES)
-            for meter, picos, quantity in zip(get_args(Meter), rates, _QUANTITIES, strict=True):
-                if picos or meter != "seconds":
-                    line.metered[Rate(meter, picos, price.valid_from if price else None)] += row[quantity]
-
-
-def _charges(reader: Reader, period: TimeRange, keys: Mapping[str, str]) -> list[dict[str, Any]]:
-    parts = []
-    for group in file_groups(reader.snapshot, period):
-        sql = render(template("statements/charges"), reader.snapshot, call=group.calls, in_range=group.in_range, **keys)
-        parts.append(group.fetch(reader, sql))
-    summed = [*dict.fromkeys((*_SUMMED, *_QUANTITIES)), "cost"]
-    rows = added_up(parts, summed).to_pylist()
-    return [row | {name: int(row[name]) for name in summed[:-1]} for row in rows]
-
-
-def _floor_among(value: str, steps: Sequence[int]) -> str:
-    """SQL for the last of the sorted steps that the value has reached, as a binary search. Null gets the first."""
-    if len(steps) == 1:
-        return f"CAST({steps[0]} AS BIGINT)"
-    below, above = steps[: len(steps) // 2], steps[len(steps) // 2 :]
-    return f"CASE WHEN {value} >= {above[0]} THEN {_floor_among(value, above)} ELSE {_floor_among(value, below)} END"

@@ -1,44 +1,55 @@
-"""The statement as a workbook. Names are written as text, so none can become a formula, and amounts as numbers."""
+"""The statement as a workbook, in which an amount due can be followed to its prices and its nodes."""
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from xlsxwriter import Workbook
-from xlsxwriter.utility import xl_range
 
-from fleetmeter_core.dimensions import tag_name
+from fleetmeter_core.dimensions import COST_CENTER, tag_name
+from fleetmeter_core.events.finance import Closing, Idle, Workings
+from fleetmeter_core.price_book import from_picos
 from fleetmeter_core.times import time_zone
 from fleetmeter_warehouse.reports.ranges import BadParameter
+from fleetmeter_warehouse.reports.selection import Filters
 from fleetmeter_warehouse.reports.statements.breakdown import Breakdown
-from fleetmeter_warehouse.reports.statements.rows import Idle, Metered, shown_parts, statement_rows
-from fleetmeter_warehouse.reports.statements.statement import Statement
+from fleetmeter_warehouse.reports.statements.cents import scaled
+from fleetmeter_warehouse.reports.statements.rows import DUE, Metered, shown_parts, statement_rows
+from fleetmeter_warehouse.reports.statements.sheets import Column, add_sheet
+from fleetmeter_warehouse.reports.statements.summary import summary_rows
+from fleetmeter_warehouse.rollups import HOUR_US
 
-_COUNT, _MONEY, _PRICE, _TIME = "#,##0", "#,##0.00", "#,##0.00##########", "yyyy-mm-dd hh:mm"
-_HEADING_ROW = 3
-_WIDTH_MAX = 48
+# `_MONEY` stands for the format that has the currency's places.
+_COUNT, _MONEY, _HOURS, _PERCENT = "#,##0", "money", "#,##0.00", "0.0%"
+_PRICE, _TIME = "#,##0.00##########", "yyyy-mm-dd hh:mm"
 # A spreadsheet has 1,048,576, and the titles, totals and notes need a few.
 _ROWS_MAX = 1_048_000
 
-
-class Column(NamedTuple):
-    heading: str
-    # None for text.
-    number_format: str | None = None
-    summed: bool = True
+type Row = dict[str, Any]
 
 
+class Sheet(NamedTuple):
+    name: str
+    columns: Sequence[str]
+    rows: Sequence[Row]
+    notes: Sequence[str] = ()
+
+
+# A column that is not listed holds text, and is headed by its name.
 _COLUMNS = {
-    "line": Column("Line"),
-    "corrects": Column("Corrects"),
-    "tenant": Column("Tenant"),
-    "provider": Column("Provider"),
-    "model": Column("Model"),
+    "cost_center": Column("Cost centre"),
+    "amount_due": Column("Amount due", _MONEY),
+    "due_at_price": Column("Calls at their price", _MONEY),
+    "due_at_gpu_cost": Column("Calls at their GPU cost", _MONEY),
+    "markup": Column("Markup or discount", _MONEY),
+    "adjustments": Column("Adjustments", _MONEY),
+    "due_before": Column("Due the month before", _MONEY),
+    "change": Column("Change", _MONEY),
     "charges": Column("Charges", _MONEY),
-    "corrections": Column("Of which corrections", _MONEY),
+    "of_which_corrections": Column("Of which corrections", _MONEY),
     "allocated_gpu_cost": Column("Allocated GPU cost", _MONEY),
     "of_which_idle": Column("Of which idle", _MONEY),
     "gpu_seconds": Column("GPU-seconds", _COUNT),
@@ -55,137 +66,170 @@ _COLUMNS = {
     "meter": Column("Charged for"),
     "valid_from": Column("Price from", _TIME, summed=False),
     "unit_price": Column("Price", _PRICE, summed=False),
-    "per": Column("Per"),
     "quantity": Column("Quantity", _COUNT, summed=False),
     "amount": Column("Charge before rounding", "#,##0.000000"),
+    "list_price": Column("List price", _PRICE, summed=False),
+    "markup_percent": Column("Markup, in %", "0.0###", summed=False),
+    "since": Column("From", _TIME, summed=False),
+    "until": Column("Until", _TIME, summed=False),
+    "gpus": Column("GPUs", "General", summed=False),
+    "hours": Column("Hours", _HOURS),
+    "per_gpu_hour": Column("Per GPU-hour", "#,##0.00####", summed=False),
+    "cost": Column("Cost", _MONEY),
+    "gpu_hours": Column("GPU-hours", _HOURS),
+    "part": Column("Part of the node's cost", _PERCENT, summed=False),
+    "idle_share": Column("Idle cost, if shared", _MONEY),
+    "scope": Column("For"),
+    "set_at": Column("Set on", _TIME, summed=False),
+    "limit": Column("Limit", _MONEY, summed=False),
+    "spent": Column("Spent", _MONEY, summed=False),
+    "used": Column("Used", _PERCENT, summed=False),
 }
-_SUMMARY = (
-    *("charges", "corrections", "allocated_gpu_cost", "of_which_idle", "gpu_seconds"),
-    *("calls", "input_tokens", "output_tokens", "unpriced_calls", "estimated_tokens"),
+_DUE = ("amount_due", *DUE[:-1])
+_USE = ("calls", "input_tokens", "output_tokens", "unpriced_calls", "estimated_tokens")
+_GPU_COST = ("allocated_gpu_cost", "of_which_idle", "gpu_seconds")
+_LINE = ("line", "corrects", "tenant", "provider", "model")
+_DETAIL = (
+    *("charges", *_GPU_COST, "call_seconds", "calls", "input_tokens", "cached_tokens", "cache_write_tokens"),
+    *("output_tokens", "reasoning_tokens", "unpriced_calls", "estimated_calls", "estimated_tokens"),
 )
-_PRICES = ("corrects", "tenant", "provider", "model", "meter", "valid_from", "unit_price", "per", "quantity", "amount")
-_NOTES = (
+_PRICES = ("meter", "valid_from", "unit_price", "per", "quantity", "amount")
+_CHARGES_NOTES = (
     "Charges are the calls at their prices. Allocated GPU cost is their share of what the hardware cost.",
     "They are two views of the same use, so do not add them together. Unpriced calls are not in the charges.",
 )
+_DUE_NOTES = (
+    "The amount due is the sum of the four columns after it. Detail has it for each model and adjustment.",
+    "Prices has each price and quantity behind it, and Node split each node's part of the GPU cost.",
+)
+_SPLIT_NOTES = ("A node's busy time is split by the work that each call caused. Corrections are not in these amounts.",)
+_BUDGET_NOTES = (
+    "A budget counts calls at their prices. A daily one shows its costliest day, and a total one all so far.",
+)
 
 
-def workbook(breakdown: Breakdown, idle: Idle = "line") -> bytes:
-    statement, rows = breakdown.statement, statement_rows(breakdown, idle)
-    closing, prices = statement.closing, list(_prices(breakdown, idle))
-    if max(len(rows), len(prices)) > _ROWS_MAX:
+def workbook(breakdown: Breakdown, idle: Idle | None = None) -> bytes:
+    closing, lines = breakdown.statement.closing, statement_rows(breakdown, idle)
+    prices = list(_prices(breakdown, idle))
+    sheets = list((_sheets if closing.local_calls else _sheets_of_charges)(breakdown, lines, prices))
+    if max(len(sheet.rows) for sheet in sheets) > _ROWS_MAX:
         raise BadParameter("by", f"a sheet holds {_ROWS_MAX:,} rows, and this needs more. Export it as CSV or Parquet.")
-    state = f"Closed on {_local(statement, closing.when):%Y-%m-%d}" if statement.closed else "Open, so it may change"
+    closed_on = f"Closed on {_local(closing, closing.when):%Y-%m-%d}"
     titles = (
         f"{closing.issuer}: statement for {closing.month}",
-        f"{state}. Amounts are in {closing.currency}, and the time zone is {closing.timezone}.",
+        f"{closed_on if breakdown.statement.closed else 'Open, so it may change'}. "
+        f"Amounts are in {closing.currency}, and the time zone is {closing.timezone}.",
     )
     output = io.BytesIO()
     with Workbook(output, {"in_memory": True}) as book:
         # With the clock's time in it, a closed month's file would differ each time.
         book.set_properties({"title": titles[0], "created": closing.when})
-        _add_sheet(book, "Summary", titles, ("tenant", *_SUMMARY), list(_summary(rows)), _NOTES)
-        _add_sheet(
-            book,
-            "Detail",
-            titles,
-            _with_labels([name for name in _COLUMNS if name in rows.schema.names], breakdown),
-            rows.to_pylist(),
-        )
-        _add_sheet(book, "Prices", titles, _with_labels(_PRICES, breakdown), prices)
+        for name, columns, rows, notes in sheets:
+            add_sheet(book, name, titles, {key: _column(key, closing.places) for key in columns}, rows, notes)
     return output.getvalue()
 
 
-def _with_labels(columns: Sequence[str], breakdown: Breakdown) -> list[str]:
-    place = columns.index("model") + 1
-    return [*columns[:place], *breakdown.by, *columns[place:]]
+def _column(key: str, places: int) -> Column:
+    column = _COLUMNS.get(key) or Column(f"Tag {tag}" if (tag := tag_name(key)) else key.replace("_", " ").capitalize())
+    return column._replace(number_format=f"#,##{0:.{places}f}") if column.number_format == _MONEY else column
 
 
-def _summary(rows: pa.Table) -> Iterator[dict[str, Any]]:
-    tenants: dict[str | None, dict[str, Any]] = {}
-    for row in rows.to_pylist():
-        sums = tenants.setdefault(row["tenant"], dict.fromkeys(_SUMMARY, 0))
-        row["corrections"] = row["charges"] if row["corrects"] else 0
-        for name in _SUMMARY:
-            sums[name] += row[name] or 0
-    for tenant in sorted(tenants, key=lambda tenant: (tenant is None, tenant)):
-        yield {"tenant": tenant or "(idle)", **tenants[tenant]}
+def _sheets(breakdown: Breakdown, lines: pa.Table, prices: list[Row]) -> Iterator[Sheet]:
+    closing, filters = breakdown.statement.closing, breakdown.filters
+    # They are kept by tenant, so they would not match lines that were chosen by anything else.
+    workings = closing.workings if filters.columns <= {"tenant"} else None
+    summary = _summary(lines, dict(workings.due_before) if workings else {}, filters)
+    compared = ("due_before", "change") if workings else ()
+    columns = ("tenant", *_DUE, "of_which_corrections", *compared, "charges", *_GPU_COST[:2], *_USE)
+    yield Sheet("Summary", columns, summary, (*_DUE_NOTES, *_CHARGES_NOTES))
+    if has_centers := lines[COST_CENTER].null_count < len(lines):
+        for name, by in (("Cost centres", [COST_CENTER]), ("Tenants by cost centre", [COST_CENTER, "tenant"])):
+            rows = [row | {COST_CENTER: row[COST_CENTER] or "(none)"} for row in summary_rows(lines, by).to_pylist()]
+            owing = [row for row in rows if row["calls"] or any(row[name] for name in _DUE)]
+            yield Sheet(name, (*by, *_DUE, "of_which_corrections"), owing)
+    named = (*_LINE, *breakdown.by, *[COST_CENTER] * has_centers, *["reason"] * any(lines["reason"].to_pylist()))
+    yield Sheet("Detail", (*named, *_DUE, *_DETAIL), lines.to_pylist())
+    yield Sheet("Prices", (*_LINE[1:], *breakdown.by, *_PRICES, "list_price", "markup_percent"), prices)
+    if workings:
+        yield from (sheet for sheet in _sheets_of_workings(closing, workings, filters) if sheet.rows)
 
 
-def _prices(breakdown: Breakdown, idle: Idle) -> Iterator[dict[str, Any]]:
-    statement = breakdown.statement
+def _sheets_of_charges(breakdown: Breakdown, lines: pa.Table, prices: list[Row]) -> Iterator[Sheet]:
+    """A month that was closed before statements had an amount due exports as it did."""
+    summary = _summary(lines, {}, breakdown.filters)
+    yield Sheet("Summary", ("tenant", "charges", "of_which_corrections", *_GPU_COST, *_USE), summary, _CHARGES_NOTES)
+    yield Sheet("Detail", (*_LINE, *breakdown.by, *_DETAIL), lines.to_pylist())
+    yield Sheet("Prices", (*_LINE[1:], *breakdown.by, *_PRICES), prices)
+
+
+def _summary(lines: pa.Table, due_before: dict[str | None, Decimal], filters: Filters) -> list[Row]:
+    """A tenant that owed something only in the month before has a row too, so that both totals are whole."""
+    summed = summary_rows(lines, ["tenant"])
+    rows = {
+        tenant: dict.fromkeys(summed.column_names, 0) for tenant in due_before if filters.pass_one({"tenant": tenant})
+    }
+    rows |= {row["tenant"]: row for row in summed.to_pylist()}
+    for tenant, row in rows.items():
+        before = due_before.get(tenant, 0)
+        row.update(tenant=tenant or "(idle)", due_before=before, change=row["amount_due"] - before)
+    return [rows[tenant] for tenant in sorted(rows, key=lambda tenant: (tenant is None, tenant))]
+
+
+def _sheets_of_workings(closing: Closing, workings: Workings, filters: Filters) -> Iterator[Sheet]:
+    """A tenant's own workbook has its shares and its budgets, and nothing of the others'."""
+    rates, bills = [], dict[str, Decimal]()
+    for rate in workings.node_rates:
+        times = {"since": _local(closing, rate.since), "until": _local(closing, rate.until)}
+        rates.append(rate._asdict() | times | {"hours": Decimal(rate.microseconds) / HOUR_US})
+        bills[rate.node] = bills.get(rate.node, 0) + rate.cost
+    if not filters.values:
+        yield Sheet("Nodes", ("node", "since", "until", "gpus", "hours", "per_gpu_hour", "cost"), rates)
+    uses = [
+        {
+            "node": use.node,
+            "tenant": use.tenant or ("(idle)" if use.is_idle else "(all others)"),
+            "gpu_hours": Decimal(use.gpu_microseconds) / HOUR_US,
+            "part": from_picos(use.picos) / bills[use.node] if bills.get(use.node) else None,
+            "cost": from_picos(use.picos),
+            "idle_share": from_picos(use.idle_picos),
+        }
+        for use in workings.node_uses
+        if filters.pass_one(use._asdict())
+    ]
+    yield Sheet("Node split", ("node", "tenant", "gpu_hours", "part", "cost", "idle_share"), uses, _SPLIT_NOTES)
+    budgets = [
+        budget._asdict()
+        | {
+            "set_at": _local(closing, budget.set_at),
+            "limit": from_picos(budget.limit_picos),
+            "spent": from_picos(budget.spent_picos),
+            "used": Decimal(budget.spent_picos) / budget.limit_picos if budget.limit_picos else None,
+        }
+        for budget in workings.budgets
+        if filters.pass_one(budget._asdict())
+    ]
+    yield Sheet("Budgets", ("tenant", "scope", "per", "set_at", "limit", "spent", "used"), budgets, _BUDGET_NOTES)
+
+
+def _prices(breakdown: Breakdown, idle: Idle | None) -> Iterator[Row]:
+    closing = breakdown.statement.closing
     for line, labels, _ in shown_parts(breakdown, idle):
-        for rate, quantity in line.metered:
+        # Calls that are due at their GPU cost have a price only if it makes charges.
+        for rate, quantity in (item for item in line.metered if line.terms.basis == "price" or item[0].picos):
+            metered = Metered.of(rate.meter, quantity, rate.picos)
             yield {
-                "corrects": None if line.month == statement.closing.month else line.month,
+                "corrects": None if line.month == closing.month else line.month,
                 **line.payer._asdict(),
                 **labels,
                 "meter": "uncached input tokens" if rate.meter == "input_tokens" else rate.meter.replace("_", " "),
-                "valid_from": rate.valid_from and _local(statement, rate.valid_from),
+                "valid_from": rate.valid_from and _local(closing, rate.valid_from),
                 "per": "second" if rate.meter == "seconds" else "million",
-                **Metered.of(rate, quantity)._asdict(),
+                "list_price": metered.unit_price if rate.list_picos is None else scaled(rate.list_picos, 12),
+                "markup_percent": line.terms.markup_percent or None,
+                **metered._asdict(),
             }
 
 
-def _local(statement: Statement, time: datetime) -> datetime:
+def _local(closing: Closing, time: datetime) -> datetime:
     """A spreadsheet's times have no zone."""
-    return time.astimezone(time_zone(statement.closing.timezone)).replace(tzinfo=None)
-
-
-def _add_sheet(
-    book: Workbook,
-    name: str,
-    titles: tuple[str, str],
-    columns: Sequence[str],
-    rows: Sequence[Mapping[str, Any]],
-    notes: Sequence[str] = (),
-) -> None:
-    sheet, quiet = book.add_worksheet(name), book.add_format({"font_color": "#595959"})
-    sheet.write_string(0, 0, titles[0], book.add_format({"bold": True, "font_size": 15}))
-    sheet.write_string(1, 0, titles[1], quiet)
-    for index, column in enumerate(columns):
-        described = _COLUMNS.get(column) or Column(
-            f"Tag {tag}" if (tag := tag_name(column)) else column.replace("_", " ").capitalize()
-        )
-        _add_column(book, sheet, index, described, [row[column] for row in rows])
-    for offset, note in enumerate(notes, start=3):
-        sheet.write_string(_HEADING_ROW + len(rows) + offset, 0, note, quiet)
-    sheet.set_row(_HEADING_ROW, 32)
-    sheet.freeze_panes(_HEADING_ROW + 1, 0)
-    sheet.autofilter(_HEADING_ROW, 0, _HEADING_ROW + len(rows), len(columns) - 1)
-    sheet.hide_gridlines(2)
-    sheet.set_landscape()
-    sheet.fit_to_pages(1, 0)
-    sheet.repeat_rows(_HEADING_ROW)
-
-
-def _add_column(book: Workbook, sheet: Any, index: int, column: Column, values: Sequence[Any]) -> None:
-    text = {"align": "left", "indent": min(index, 1)}
-    style = {"num_format": column.number_format, "align": "right"} if column.number_format else text
-    heading = {"bold": True, "font_color": "white", "bg_color": "#1F3A5F", "text_wrap": True, "valign": "top"}
-    sheet.write_string(_HEADING_ROW, index, column.heading, book.add_format(style | heading))
-    cell = book.add_format(style | {"bottom": 1, "bottom_color": "#E0E0E0"})
-    for row, value in enumerate(values, start=_HEADING_ROW + 1):
-        if isinstance(value, str) and value.startswith("<r>"):
-            # XlsxWriter would take this for its own markup and leave it unescaped. In two runs, it is text.
-            sheet.write_rich_string(row, index, value[:1], cell, value[1:], cell)
-        else:
-            (sheet.write_string if isinstance(value, str) else sheet.write)(row, index, value, cell)
-    last, bold = _HEADING_ROW + len(values), book.add_format(style | {"bold": True, "top": 1})
-    total = None
-    if column.number_format and column.summed and values:
-        total = sum(value or 0 for value in values)
-        # Unlike SUM, this follows the filters.
-        formula = f"=SUBTOTAL(9,{xl_range(_HEADING_ROW + 1, index, last, index)})"
-        sheet.write_formula(last + 1, index, formula, bold, float(total))
-    else:
-        sheet.write(last + 1, index, None if index else "Total", bold)
-    longest = max(len(_as_shown(value, column)) for value in (*values, total))
-    sheet.set_column(index, index, min(max(longest, 11) + 3, _WIDTH_MAX))
-
-
-def _as_shown(value: object, column: Column) -> str:
-    """Near enough to size a column by."""
-    if isinstance(value, int | Decimal) and column.number_format:
-        return f"{value:,.{len(column.number_format.partition('.')[2])}f}"
-    return str(value or "")
+    return time.astimezone(time_zone(closing.timezone)).replace(tzinfo=None)
