@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from fleetmeter_core.events.fields import Name
-from fleetmeter_core.events.finance import Currency
+from fleetmeter_core.events.finance import Currency, Idle, LocalCalls
 from fleetmeter_core.settings.admission import AimdSettings, CoordinatorSettings, PoolSettings
 from fleetmeter_core.settings.api import ApiSettings
 from fleetmeter_core.settings.kafka import KafkaSettings
@@ -29,6 +29,8 @@ class BillingSettings(Section, kw_only=True, frozen=True):
     currency: Currency | None = None
     timezone: Name | None = None
     issuer: Name | None = None
+    local_calls: LocalCalls | None = None
+    idle: Idle | None = None
 
     def __post_init__(self) -> None:
         time_zone(self.timezone or "UTC")

@@ -24,6 +24,8 @@ SUMMARIES = {
         "nodes": "List nodes' costs, or import a sheet of rates or a cloud's bill.",
         "gpus": "Show how busy the GPUs were, and what tokens really cost.",
         "billing": "Show or change the currency and the zone.",
+        "adjust": "Book a credit, a fee or shared overhead.",
+        "statement": "Show what each tenant or cost centre owes.",
         "export": "Write a month's statement.",
         "close": "Freeze a month's statement for good.",
         "reconcile": "Compare a provider's bill with what was metered.",
