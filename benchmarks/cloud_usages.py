@@ -1,44 +1,39 @@
 """Real usage objects through the proxy's parsers and the adopted list prices, against a second opinion.
 
-python -m benchmarks.cloud_usages FILE [DAY]
+python -m benchmarks.cloud_usages FILE [TIME]
 
-Each line of FILE has `provider`, `format`, `model`, `usage` and `list_cost`, which is what it cost on DAY (2027-01-04).
+Each line of FILE has `provider`, `format`, `model`, `usage` and `list_cost`, which is what it cost at TIME, in UTC.
 """
 
 import json
 import sys
+import tempfile
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import cache
 from pathlib import Path
 
-from fleetmeter_core.events.prices import Price
-from fleetmeter_core.price_book import PriceBook, Scope
-from fleetmeter_producers.imports.list_prices import NotListed, list_prices
+from msgspec.structs import replace
+
+from tests.support.books import Books
+from tests.support.processes import FLEETMETER, run
 from tests.wire.documented import CHAT, MESSAGES, RESPONSES
 from tests.wire.metered import metered, reply_with
 
 PATHS = {"chat": CHAT, "responses": RESPONSES, "messages": MESSAGES}
 
 
-@cache
-def price_book(provider, model, day):
-    try:
-        listed = list_prices(Scope(provider, model), provider, day, day)
-    except NotListed:
-        return PriceBook([])
-    return PriceBook(
-        Price(provider=provider, model=model, valid_from=at, layered=True, **stated) for _, at, stated in listed.changes
-    )
-
-
-def priced(line, day, *, streamed):
+def call_of(line, *, streamed):
     path = PATHS[line["format"]]
-    text = "Hi" if line["usage"].get("output_tokens") != 0 else ""
-    reply = reply_with(path, line["usage"], streamed=streamed, text=text)
-    call = metered(path, reply, provider=line["provider"], model=line["model"])
-    call.ended_at = day
-    return call, price_book(line["provider"], line["model"], day).cost_of(call)
+    reply = reply_with(path, line["usage"], streamed=streamed, text="Hi" if line["output_tokens"] else "")
+    return metered(path, reply, provider=line["provider"], model=line["model"])
+
+
+def stored_costs(calls):
+    with tempfile.TemporaryDirectory() as folder:
+        books = Books(Path(folder) / "fleetmeter-data")
+        assert not books.store(*calls).rejects
+        run(*FLEETMETER, "prices", "adopt", cwd=folder)
+        return dict(books.rows("SELECT id, cost FROM calls"))
 
 
 def explanation(line, call, cost):
@@ -48,24 +43,29 @@ def explanation(line, call, cost):
         return "the provider reports its own cost"
     if usage.get("num_cached_tokens"):
         return "the second opinion does not read num_cached_tokens"
-    if call.output_tokens > line["output_tokens"] and call.input_tokens + call.output_tokens == usage.get("total_tokens"):
+    if usage.get("total_tokens", 0) > line["input_tokens"] + line["output_tokens"]:
         return "the second opinion leaves out reasoning that only the total has"
     return None
 
 
-def main(file, day="2027-01-04T12:00"):
-    day = datetime.fromisoformat(day).replace(tzinfo=UTC)
-    lines = [json.loads(line) for line in Path(file).read_text().splitlines()]
-    equal = unexplained = 0
-    for number, line in enumerate(lines, 1):
-        (call, cost), (_, streamed_cost) = (priced(line, day, streamed=streamed) for streamed in (False, True))
+def main(file, at="2027-01-04T12:00"):
+    at = datetime.fromisoformat(at).replace(tzinfo=UTC)
+    lines = dict(enumerate(map(json.loads, Path(file).read_text().splitlines()), 1))
+    calls = {
+        (number, streamed): replace(call_of(line, streamed=streamed), id=f"{number} {streamed}", ended_at=at)
+        for number, line in lines.items()
+        for streamed in (False, True)
+    }
+    costs, equal, unexplained = stored_costs(calls.values()), 0, 0
+    for number, line in lines.items():
+        cost, streamed_cost = (costs[calls[number, streamed].id] for streamed in (False, True))
         if cost == streamed_cost == round(Decimal(line["list_cost"]), 12):
             equal += 1
             continue
-        why = explanation(line, call, cost) if cost == streamed_cost else None
+        why = explanation(line, calls[number, False], cost) if cost is not None and cost == streamed_cost else None
         unexplained += why is None
-        costs = f"{line['list_cost']} there, {cost} here, {streamed_cost} streamed"
-        print(f"{number:4} {line['provider']} {line['model']}: {costs}: {why or line['usage']}")
+        figures = f"{line['list_cost']} there, {cost} here, {streamed_cost} streamed"
+        print(f"{number:4} {line['provider']} {line['model']}: {figures}: {why or line['usage']}")
     print(f"Of {len(lines)} lines {equal} are equal, streamed and not. {unexplained} differ with no explanation.")
     return unexplained > 0
 
