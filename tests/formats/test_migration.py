@@ -1,5 +1,6 @@
 """Books that format 1 wrote say what they said then: before the migration, after it, and wherever it was killed."""
 
+import csv
 import json
 import re
 import signal
@@ -71,7 +72,13 @@ def assert_whole():
     said = json.loads(Path("said.json").read_text())
     for command, then in said["reports"].items():
         # `gpus` has gained the cards' readings, of which these books have none.
-        assert re.sub(r',\s*"(measured_utilization|unmetered_gpu_seconds|kwh\w*)":\s*null', "", run(command)) == then
+        now = re.sub(r',\s*"(measured_utilization|unmetered_gpu_seconds|kwh\w*)":\s*null', "", run(command))
+        if command == "export --month 2026-12":
+            # An open month has gained the amount due, in columns after those that it had.
+            old_rows, rows = (list(csv.reader(text.splitlines())) for text in (then, now))
+            assert [row[: len(old_rows[0])] for row in rows] == old_rows
+        else:
+            assert now == then
     assert "correction" not in run("export --month 2026-12")
     policy = policy_of(Ledger(load_settings()).snapshot())
     assert policy.holder({b"x-api-key": said["keys"]["kept"].encode()}).tenant == "a"
@@ -187,11 +194,11 @@ def test_a_column_of_a_later_release_is_never_dropped_by_rewriting_its_file(tmp_
     books.store(call())
     snapshot = books.snapshot()
     [file] = snapshot.files("call")
-    rows = snapshot.store.read(file).append_column("region", pa.array(["eu"]))
-    wider = Kind("call", call_kind.KIND.schema.append(pa.field("region", pa.string())), "ended_at")
+    rows = snapshot.store.read(file).append_column("moon_phase", pa.array(["full"]))
+    wider = Kind("call", call_kind.KIND.schema.append(pa.field("moon_phase", pa.string())), "ended_at")
     later = snapshot.store.write_file(wider, file.day, "batch-1.later.parquet", rows)
     books.ledger.commit(snapshot, Change([later], snapshot.with_summaries(file)))
     assert books.value("SELECT count(*) FROM calls") == 1
     monkeypatch.setattr(maintenance, "QUIET_MS", 0)
-    with pytest.raises(FleetmeterError, match="would lose its column region"):
+    with pytest.raises(FleetmeterError, match="would lose its column moon_phase"):
         books.step.settle()
