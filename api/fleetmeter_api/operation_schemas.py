@@ -8,6 +8,7 @@ import msgspec
 
 from fleetmeter_control.operation import Operation
 from fleetmeter_control.upload import FileOptions
+from fleetmeter_core.events.fields import Time, doc
 
 _FILE_BODY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _IDEMPOTENCY_KEY = {
@@ -19,7 +20,8 @@ _IDEMPOTENCY_KEY = {
 
 
 class UploadQuery(FileOptions, kw_only=True):
-    filename: Annotated[str, msgspec.Meta(description="What to call the file in messages")] = "upload"
+    filename: Annotated[str, doc("Its name, for messages. End it in .gz if it is gzipped")] = "upload"
+    saved_at: Annotated[Time, doc("When it was downloaded, as a provider's last day may be partial")] | None = None
 
 
 def described(operation: Operation) -> dict[str, Any]:

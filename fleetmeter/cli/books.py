@@ -24,6 +24,9 @@ lazy from fleetmeter_warehouse.reports.reader import Answer, Database, Reader
 
 
 class Books(ABC):
+    # For a long operation that runs in this process.
+    progress: Callable[[str, float], None] | None = None
+
     @property
     @abstractmethod
     def billing(self) -> Billing:
@@ -84,6 +87,7 @@ class LocalBooks(Books):
         with open_writer(
             self.settings, create=operation.creates_ledger, dry_run=is_dry_run(), any_billing=operation.any_billing
         ) as writer:
+            writer.progress = self.progress or writer.progress
             return operation.function(writer, **arguments)
 
     def report(self, path: str, function: Callable[..., pa.Table | Answer], /, *values: Any, **named: Any) -> Answer:

@@ -8,7 +8,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,8 @@ class RemoteBooks(Books):
         else:
             if upload:
                 fields |= {name: getattr(upload, name) for name in FileOptions.__struct_fields__}
-                fields["filename"] = upload.path.name
+                fields["filename"] = upload.path.name.encode(errors="replace").decode()
+                fields["saved_at"] = datetime.fromtimestamp(upload.path.stat().st_mtime, UTC).isoformat()
             query: Query = [(name, value) for name, value in fields.items() if value is not None]
             answer = self.send(operation.method, path, query, upload.path if upload else None)
         return self._decoded(answer, operation.result_type)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import importlib
+import os
 import pkgutil
 import re
 import tempfile
@@ -96,7 +97,7 @@ async def _fields(request: Request, operation: Operation) -> dict[str, Any]:
 async def _received(request: Request, about_file: UploadQuery, folder: Path) -> Upload:
     options = msgspec.structs.asdict(about_file)
     # The name shows in messages and in `rejects`. It cannot lead out of the folder.
-    path = folder / (re.sub(r"[^\w. -]", "_", options.pop("filename")).lstrip(".")[-60:] or "upload")
+    path = folder / (re.sub(r"[/\\\x00-\x1f]", "_", options.pop("filename"))[-60:].lstrip(".") or "upload")
     too_large = HTTPException(413, f"The file is over {UPLOAD_BYTES_MAX // 2**30} GiB. Gzip it, or send it in parts.")
     if int(request.headers.get("content-length", 0)) > UPLOAD_BYTES_MAX:
         raise too_large
@@ -108,6 +109,8 @@ async def _received(request: Request, about_file: UploadQuery, folder: Path) -> 
                 await asyncio.to_thread(file.write, chunk)
     except ClientDisconnect:
         raise HTTPException(400, "The body was cut short.") from None
+    if saved_at := options.pop("saved_at"):
+        os.utime(path, (saved_at.timestamp(),) * 2)
     return Upload(path=path, **options)
 
 

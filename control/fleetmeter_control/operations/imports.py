@@ -5,18 +5,23 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from decimal import Decimal
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
+from typing import Annotated
 
-import numpy as np
+import msgspec
 import pyarrow.compute as pc
 
-from fleetmeter_control.operations.overlap import Overlap, find_overlap
+from fleetmeter_control.import_summary import ImportSummary, column_notes, summary_lines
+from fleetmeter_control.operation import operation
+from fleetmeter_control.operations.overlap import find_overlap
 from fleetmeter_control.operations.store import LedgerWriter
-from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_control.upload import Upload
+from fleetmeter_core.errors import Conflict, NotFound
+from fleetmeter_core.events.fields import Name, doc
 from fleetmeter_core.events.imports import Import, Void
 from fleetmeter_producers.imports.cache_counts import CacheCounts
 from fleetmeter_producers.imports.events import event_shipments, holds_events
@@ -27,30 +32,67 @@ from fleetmeter_producers.imports.source import FAULTS_MAX, Lines, Source
 from fleetmeter_producers.imports.usage import Staged, UsageLog
 from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.rejects import known_fields
-from fleetmeter_streams.step import BATCH_BYTES_MAX, Reject, Result, Sender
-from fleetmeter_warehouse.columns import Flags
+from fleetmeter_streams.step import BATCH_BYTES_MAX, Reject, Sender
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
 
 _IMPORTS_LISTED_MAX = 10
 _IMPORT_ID = re.compile(r',"import_id":"[^"]*"')
 
 
-@dataclass
-class ImportSummary:
+class Imported(msgspec.Struct):
     import_id: str
-    stored: int = 0
-    repriced_calls: int = 0
-    # By line of the file.
-    is_repeated: Flags = field(default_factory=lambda: np.zeros(0, bool))
-    rejected: dict[int, str] = field(default_factory=dict)
-    # The rows that were taken without a label that could not be used.
-    unlabelled: dict[int, str] = field(default_factory=dict)
-    overlap: Overlap = field(default_factory=Overlap)
+    stored: int
+    repeated: int
+    rejected: int
+    left_out: Annotated[int, doc("Rows of a provider's export that would count calls twice")]
+    notes: Annotated[list[str], doc("The same in words, with the lines at fault")]
 
-    def note_repeats(self, lines: Lines) -> None:
-        if (shortfall := int(lines.max(initial=0)) + 1 - len(self.is_repeated)) > 0:
-            self.is_repeated = np.pad(self.is_repeated, (0, shortfall))
-        self.is_repeated[lines] = True
+
+class ImportUndone(msgspec.Struct):
+    import_id: str
+    calls: int
+    cost_change: Annotated[Decimal | None, doc("Null in a dry run")]
+
+
+@operation("POST /v1/imports", dry_runs=True)
+def import_calls(
+    writer: LedgerWriter,
+    *,
+    file: Upload,
+    cache: Annotated[CacheCounts, doc("Whether the input counts hold the cache counts")] | None = None,
+    on_top: Annotated[bool, doc("Store a provider's rows also where calls are metered already")] = False,
+) -> Imported:
+    """Store the calls in a usage log.
+
+    The same file again, or a longer copy, doubles nothing. Times that name no zone are in `tz`, by default UTC.
+    """
+    billing = writer.billing
+    job = FileImport(file.source, file.layout(billing, "UTC"), cache, on_top)
+    summary = job.run(writer, writer.progress)
+    writer.progress("Compacting", 1)
+    notes = [*summary_lines(summary, writer.dry_run), *column_notes(job.log)]
+    if job.log and job.log.times_lack_zone and file.tz is None and (zone := billing.timezone) != "UTC":
+        notes.append(
+            f"Its times name no zone, and were taken as UTC. If they are local, undo this and give --tz {zone}."
+        )
+    repeated, left_out = int(summary.is_repeated.sum()), len(summary.overlap.lines)
+    return Imported(summary.import_id, summary.stored, repeated, len(summary.rejected), left_out, notes)
+
+
+@operation("DELETE /v1/imports/{id:path}", dry_runs=True)
+def undo_import(writer: LedgerWriter, *, id: Name) -> ImportUndone:
+    """Take an import's calls out of the books."""
+    standing = _calls_by_import(writer.snapshot)
+    return _void(writer, id, standing, [id] if id in standing else [])
+
+
+@operation("POST /v1/imports/undo", dry_runs=True)
+def undo_import_of_file(writer: LedgerWriter, *, file: Upload) -> ImportUndone:
+    """Take the calls that came from this file out of the books."""
+    standing, digest = _calls_by_import(writer.snapshot), _file_digest(file.path)
+    matches = [import_id for import_id in standing if import_id.startswith(f"{digest}-")]
+    exact = f"{digest}-{_layout_digest(file.source, file.layout(writer.snapshot.billing, 'UTC'))}-"
+    return _void(writer, file.path.name, standing, [id_ for id_ in matches if id_.startswith(exact)] or matches)
 
 
 class FileImport:
@@ -132,24 +174,19 @@ class FileImport:
         return found
 
 
-def undo(writer: LedgerWriter, target: Source, layout: Layout) -> tuple[str, int, Result | None]:
-    """Void the import of a file, or the one that has its name as an id. Gives the id, its calls, and what changed."""
-    standing = _calls_by_import(writer.snapshot)
-    name = str(target.path)
-    matches = [name] if name in standing else []
-    if not matches and target.path.is_file():
-        digest = _file_digest(target.path)
-        matches = [import_id for import_id in standing if import_id.startswith(f"{digest}-")]
-        exact = f"{digest}-{_layout_digest(target, layout)}-"
-        matches = [import_id for import_id in matches if import_id.startswith(exact)] or matches
+def _void(writer: LedgerWriter, name: str, standing: dict[str, int], matches: list[str]) -> ImportUndone:
     if len(matches) != 1:
         listed = [f"{id_} ({standing[id_]:,} calls)" for id_ in (matches or list(standing))[-_IMPORTS_LISTED_MAX:]]
         problem = (
             f"{name} was imported in several ways" if matches else f"No stored call comes from {name} as it is now"
         )
-        raise FleetmeterError(f"{problem}." + f" Give --undo one of these ids: {', '.join(listed)}." * bool(listed))
+        advice = f" Give --undo one of these ids: {', '.join(listed)}." * bool(listed)
+        raise (Conflict if matches else NotFound)(f"{problem}.{advice}")
     [import_id] = matches
-    return import_id, standing[import_id], None if writer.dry_run else writer.store_changes([Void(import_id=import_id)])
+    if writer.dry_run:
+        return ImportUndone(import_id, standing[import_id], None)
+    result = writer.store_changes([Void(import_id=import_id)])
+    return ImportUndone(import_id, result.voided_calls, result.cost_change)
 
 
 def _calls_by_import(snapshot: Snapshot) -> dict[str, int]:

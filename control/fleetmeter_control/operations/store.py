@@ -2,9 +2,11 @@
 
 import logging
 import re
+import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 lazy import asyncio
 
@@ -16,13 +18,14 @@ from fleetmeter_control.operations.publish_policy import put_in_force
 from fleetmeter_core.errors import Conflict, FleetmeterError
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.fields import encode_lines, type_name
-from fleetmeter_core.events.finance import NodeCost, ServerGpus
+from fleetmeter_core.events.finance import Billing, NodeCost, ServerGpus
 from fleetmeter_core.history import replaced_by
 from fleetmeter_core.records import CONTROL_KEY, Record
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.step import Reject, Result, Sender, Step
-from fleetmeter_warehouse.ledger import Ledger, Snapshot
+from fleetmeter_warehouse.ledger import Ledger, NoLedger, Snapshot
+from fleetmeter_warehouse.ledger.billing import first_billing
 from fleetmeter_warehouse.ledger.home import is_copy
 lazy from fleetmeter_transport.kafka import Topic, check_reachable
 lazy from fleetmeter_transport.shipper import publish
@@ -53,12 +56,11 @@ class LedgerWriter:
     ) -> None:
         """The API gives its open `ledger`, and the `caller` whose request this is."""
         self.settings, self.dry_run, self.caller = settings, dry_run, caller
+        # A long operation tells this what it is doing, and what share of that is done.
+        self.progress: Callable[[str, float], None] = lambda doing, share: None
         self._actor, self._reason = actor, reason
-        self._step = Step(settings, dry_run=dry_run, any_billing=any_billing, ledger=ledger)
-        self.ledger = self._step.ledger
-        self._sources_at_first = _split_sources(self.snapshot)
-        # A change that is rehearsed on a copy of the ledger must not reach the real one through the topic.
-        self._publishes = bool(settings.kafka.servers) and not is_copy(self.ledger)
+        self._open_step = partial(Step, settings, dry_run=dry_run, any_billing=any_billing, ledger=ledger)
+        self._step: Step | None = None
         self._numbered = Counter[type]()
         self._unpublished: list[ControlEvent] = []
         self._kafka_state: Literal["unknown", "up", "down"] = "unknown"
@@ -67,7 +69,7 @@ class LedgerWriter:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        if self.dry_run:
+        if self.dry_run or self._step is None:
             return
         if failure is None:
             self._step.settle(split=_split_sources(self.snapshot) != self._sources_at_first)
@@ -78,8 +80,39 @@ class LedgerWriter:
             (self._spool if self.caller else self._publish)([Record(CONTROL_KEY, encode_lines(self._unpublished))])
 
     @property
+    def step(self) -> Step:
+        """Opened at its first use, so that a request that is refused before then begins no ledger."""
+        if self._step is None:
+            self._step = self._open_step()
+            self._sources_at_first = _split_sources(self.snapshot)
+        return self._step
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.step.ledger
+
+    @property
+    def billing(self) -> Billing:
+        """Asking begins no ledger."""
+        try:
+            return (
+                (self.ledger if self.caller or self._step else Ledger(self.settings, create=False)).snapshot().billing
+            )
+        except NoLedger:
+            return first_billing(self.settings)
+
+    @property
+    def _publishes(self) -> bool:
+        """A change that is rehearsed on a copy of the ledger must not reach the real one through the topic."""
+        return bool(self.settings.kafka.servers) and not is_copy(self.ledger)
+
+    @property
     def snapshot(self) -> Snapshot:
         return self.ledger.snapshot()
+
+    def mint(self, *purpose: object) -> str:
+        """Hexadecimal digits to name something new by. Each copy of a request gets the same, on any API."""
+        return self.caller.digest(*purpose) if self.caller else secrets.token_hex()
 
     def store_records(self, records: Sequence[Record], sender: Sender) -> Result:
         """Commit events of any kind. Those that cannot be used go to `rejects`."""
@@ -102,7 +135,7 @@ class LedgerWriter:
         # Whoever asked is told of a reject, so it is not kept.
         sender = replace(Sender.named("command"), is_known=lambda reject: True)
         record = Record(CONTROL_KEY, encode_lines(signed))
-        trial = self._step.preview([record.lines], sender)
+        trial = self.step.preview([record.lines], sender)
         result = trial if trial.rejects else self._run([record], sender)
         # Another API may have stored a copy of the request just now.
         if result.rejects and not self._is_repeat(signed):
@@ -128,7 +161,7 @@ class LedgerWriter:
         return any(event.id == events[0].id for event in stored)
 
     def _run(self, records: Sequence[Record], sender: Sender) -> Result:
-        run = self._step.preview if self.dry_run else self._step.store
+        run = self.step.preview if self.dry_run else self.step.store
         return run([record.lines for record in records], replace(sender, actor=self._actor))
 
     def _publish(self, records: Sequence[Record]) -> None:
