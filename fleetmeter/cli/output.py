@@ -112,6 +112,6 @@ def _numbers(values: tuple[Any, ...]) -> list[str]:
         return list(map(_text, values))
     numbers = [None if value is None else exact(value) for value in values]
     places = max((len(f"{number:f}".partition(".")[2].rstrip("0")) for number in numbers if number), default=0)
-    if any(isinstance(value, str) for value in values):
+    if any(isinstance(value, str) and "." in value for value in values):
         places = max(places, 2)
     return ["-" if number is None else f"{number:,.{places}f}" for number in numbers]

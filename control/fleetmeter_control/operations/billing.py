@@ -7,7 +7,7 @@ import msgspec
 from fleetmeter_control.operation import FINANCE, operation
 from fleetmeter_control.operations.store import LedgerWriter, checked
 from fleetmeter_core.events.fields import Name, doc
-from fleetmeter_core.events.finance import Billing
+from fleetmeter_core.events.finance import Billing, Idle, LocalCalls
 from fleetmeter_core.times import time_zone
 from fleetmeter_warehouse.reports.ranges import BadParameter
 from fleetmeter_warehouse.reports.reader import Reader
@@ -33,8 +33,10 @@ def set_billing(
     currency: Annotated[Name, doc("Such as EUR")] | None = None,
     timezone: Annotated[Name, doc("Where days and months begin, such as Europe/Berlin")] | None = None,
     issuer: Name | None = None,
+    local_calls: Annotated[LocalCalls, doc("What a local call is due at")] | None = None,
+    idle: Annotated[Idle, doc("With `share`, each node's users owe its idle cost")] | None = None,
 ) -> BillingSet:
-    """Change the currency, the zone or the issuer.
+    """Change the currency, the zone, the issuer or the rules of what is due.
 
     What is left out stays as it is. No amount is converted, and months that are closed keep theirs.
     """
@@ -43,7 +45,7 @@ def set_billing(
     except ValueError as error:
         raise BadParameter("timezone", f"{error}.") from None
     before = writer.snapshot.billing
-    given = {"currency": currency, "timezone": timezone, "issuer": issuer}
+    given = {"currency": currency, "timezone": timezone, "issuer": issuer, "local_calls": local_calls, "idle": idle}
     billing = checked(Billing, **before.decision | {name: value for name, value in given.items() if value is not None})
     changed = writer.store_if_different(billing)
     stale = [name for name, value in writer.settings.billing.stated.items() if value != getattr(billing, name)]

@@ -1,3 +1,5 @@
+from typing import Any
+
 import click
 lazy import pyarrow as pa
 
@@ -37,9 +39,15 @@ def show(books: Books, output_format: str) -> None:
 @click.option("--currency", metavar="CODE", help="Such as EUR. It is a label: no amount is converted.")
 @click.option("--timezone", metavar="ZONE", help="Where days and months begin, such as Europe/Berlin.")
 @click.option("--issuer", help="Who issues the statements.")
+@click.option(
+    "--local-calls",
+    type=click.Choice(["auto", "gpu-cost", "price"]),
+    help="What a local call is due at. auto: its price if it has one, else its GPU cost.",
+)
+@click.option("--idle", type=click.Choice(["line", "share"]), help="With share, each node's users owe its idle cost.")
 @reason_option
 @with_books
-def set_fields(books: Books, **fields: str | None) -> None:
+def set_fields(books: Books, **fields: Any) -> None:
     """Change them for everyone. Months that are closed keep theirs.
 
     \b
@@ -47,10 +55,12 @@ def set_fields(books: Books, **fields: str | None) -> None:
     """
 
     if not any(value is not None for value in fields.values()):
-        raise click.UsageError("Give --currency, --timezone or --issuer.")
+        raise click.UsageError("Give --currency, --timezone, --issuer, --local-calls or --idle.")
     done = books.perform(set_billing, **fields)
     billing = done.billing
     say(f"The books are in {billing.currency} and {billing.timezone} time, and {billing.issuer} issues the statements.")
+    if fields["local_calls"] or fields["idle"]:
+        say(f"What is due goes by --local-calls {billing.local_calls} and --idle {billing.idle}.")
     if not done.changed:
         say(UNCHANGED)
     if billing.currency != done.currency_before:
