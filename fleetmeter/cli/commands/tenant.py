@@ -1,42 +1,68 @@
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
-from fleetmeter.cli.changes import UNCHANGED, open_writer, reason_option
-from fleetmeter.cli.options import with_settings
+from fleetmeter.cli.books import Books, with_books
+from fleetmeter.cli.changes import UNCHANGED, reason_option
 from fleetmeter.cli.output import say
-lazy from fleetmeter.ledgers import open_ledger
-lazy from fleetmeter_control.operations.tenants import set_data_rule
-lazy from fleetmeter_core.policy import policy_of
-lazy from fleetmeter_core.settings import Settings
-lazy from fleetmeter_warehouse.reports.near_misses import near_misses
+lazy from fleetmeter_control.operations.tenants import TenantRules, get_tenant, set_tenant
 
-ANY, LOCAL = "any", "local"
+ANY, LOCAL, NONE = "any", "local", "none"
+
+
+def _limit_option(name: str, kind: type[int | float], help_: str) -> Callable[[Any], Any]:
+    def read(ctx: click.Context, option: click.Parameter, text: str | None) -> int | float | str | None:
+        try:
+            return text if text in (None, NONE) else kind(text)
+        except ValueError:
+            raise click.BadParameter(f"give a {'whole ' * (kind is int)}number, or {NONE}") from None
+
+    return click.option(name, metavar="N", callback=read, help=f"{help_}, or {NONE}.")
 
 
 @click.command("tenant")
 @click.argument("tenant")
+@click.option("--models", metavar="NAMES", help=f"With commas between them, or {ANY}. In a name, * is any text.")
+@_limit_option("--rpm", int, "Requests a minute")
+@_limit_option("--tpm", int, "Tokens a minute, in and out")
+@_limit_option("--concurrency", int, "Calls at once")
+@_limit_option("--weight", float, "Its turns in a queue, where others have 1")
 @reason_option
-@with_settings
-def command(settings: Settings, tenant: str, providers: list[str]) -> None:
-    """Say where a tenant's prompts may go, or show it. Local models are always allowed, and the rest get 403.
+@with_books
+def command(books: Books, tenant: str, providers: list[str], models: str | None, **limits: Any) -> None:
+    """Say what a tenant may use, or show it. What you leave out stays as it is.
 
     \b
     fleetmeter tenant acme --data local
     fleetmeter tenant acme --data anthropic,openai
-    fleetmeter tenant acme --data any
+    fleetmeter tenant acme --models 'gpt-5-mini,llama*' --rpm 600 --tpm 200000 --concurrency 8
+    fleetmeter tenant batch --weight 0.1
+    fleetmeter tenant acme --data any --models any --rpm none
     """
 
-    changed = True
+    asked = {name: None if value == NONE else value for name, value in limits.items() if value is not None}
     if providers:
-        named = None if providers == [ANY] else tuple(name for name in providers if name != LOCAL)
-        with open_writer(settings) as writer:
-            changed = set_data_rule(writer, tenant, named)
-    ledger = writer.ledger if providers else open_ledger(settings)
-    allowed = policy_of(ledger.snapshot()).providers_by_tenant.get(tenant)
-    where = "any provider" if allowed is None else f"{', '.join(('local models', *allowed))} only"
-    say(f"Tenant {tenant} may use {where}.", *[UNCHANGED] * (not changed))
-    say(*near_misses(ledger, "tenant", [tenant]), err=True)
+        asked["providers"] = None if providers == [ANY] else tuple(name for name in providers if name != LOCAL)
+    if models is not None:
+        asked["models"] = None if models == ANY else tuple(dict.fromkeys(name.strip() for name in models.split(",")))
+    rules = books.perform(set_tenant, tenant=tenant, **asked) if asked else books.perform(get_tenant, tenant=tenant)
+    say(*_described(rules), *[UNCHANGED] * (bool(asked) and not rules.changed))
+    say(*rules.notes, err=True)
+
+
+def _described(rules: TenantRules) -> list[str]:
+    where = "any provider" if rules.providers is None else f"{', '.join(('local models', *rules.providers))} only"
+    lines = [f"Tenant {rules.tenant} may use {where}."]
+    if rules.models is not None:
+        lines.append(f"Models: {', '.join(rules.models) or NONE}.")
+    limits = {"requests a minute": rules.rpm, "tokens a minute": rules.tpm, "calls at once": rules.concurrency}
+    if stated := [f"{limit:,} {words}" for words, limit in limits.items() if limit]:
+        lines.append(f"Limits: {', '.join(stated)}.")
+    if rules.weight:
+        lines.append(f"Weight in a queue: {rules.weight:g}.")
+    return lines
 
 
 def _split_data(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
