@@ -126,6 +126,7 @@ class Throttle(Event, tag="throttle", kw_only=True, gc=False):
     too_large: Annotated[bool | None, doc("True for a 429 that the request earned by its size, which cuts no cap")] = (
         None
     )
+    fleet_cap: Annotated[Count | None, doc("The cap that the call was sent under, if several proxies shared it")] = None
 
 
 def _token_checks(counts: Counts) -> Iterator[tuple[str, Any]]:

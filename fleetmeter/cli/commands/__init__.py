@@ -46,7 +46,7 @@ SUMMARIES = {
     "The books": {
         "audit": "Show who changed what, when and why.",
         "verify": "Check the books.",
-        "rebuild": "Derive costs, aggregates and caps again.",
+        "rebuild": "Derive costs and aggregates again.",
         "backup": "Copy the ledger to a folder or to S3.",
         "restore": "Put a backup in place of the ledger.",
     },
