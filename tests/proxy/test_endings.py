@@ -197,6 +197,17 @@ async def test_a_stream_that_sglang_aborts_is_an_error_with_its_counts(server, p
     assert (call["outcome"], call["output_tokens"], call["tokens_estimated"]) == ("error", 5, False)
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"), [([{"error": {"code": 500, "message": "Context size has been exceeded."}}], 500), ([], 502)]
+)
+async def test_a_whole_reply_that_is_made_of_a_stream_fails_with_a_status(ending, status, tmp_path, http):
+    async with ScriptedServer(gets={"/props": {"total_slots": 4}}) as llama, RunningProxy(tmp_path, llama.url) as proxy:
+        llama.reply = stream_reply(WORD, WORD, WORD, *ending)
+        reply = await begin(http, proxy, CHAT | {"n": 2})
+        assert (reply.status, "error" in await reply.json()) == (status, True)
+    assert_estimated(*proxy.calls(), "error", 3)
+
+
 async def test_a_full_disk_refuses_new_calls_and_keeps_those_in_flight(server, proxy, http, monkeypatch):
     release = asyncio.Event()
     server.replies = [chat_reply(77, after=release)]

@@ -39,6 +39,11 @@ class TestInEveryFormat:
             pytest.param(
                 chat_usage(17_903, 5, prompt_cache_hit_tokens=17_817), (17_903, 17_817, 5, EXACT), id="DeepSeek's cache"
             ),
+            pytest.param(
+                chat_usage(35, 12, total_tokens=47, reasoning_tokens=9, citation_tokens=500),
+                (35, None, 21, EXACT),
+                id="Perplexity's reasoning",
+            ),
             pytest.param(chat_usage(152, 5, num_cached_tokens=151), (152, 151, 5, EXACT), id="Mistral's cache"),
             pytest.param(chat_usage(152, 5, cached_tokens=151), (152, 151, 5, EXACT), id="Moonshot's cache"),
             pytest.param(

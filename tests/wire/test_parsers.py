@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fleetmeter_producers.wire.assembly import AssemblingParser
 from fleetmeter_producers.wire.errors import is_out_of_money, pushback_status
 from fleetmeter_producers.wire.formats import FORMATS
 from fleetmeter_producers.wire.meter import Meter, framing_of
@@ -154,3 +155,36 @@ def test_an_error_in_a_stream_is_seen_and_so_is_whether_it_pushes_back(path, eve
 )
 def test_which_429s_mean_that_the_money_is_spent(error, out_of_money):
     assert is_out_of_money(json.dumps({"error": error}).encode()) == out_of_money
+
+
+def test_a_stream_of_tool_calls_adds_up_to_a_whole_reply():
+    def piece(index, finish_reason=None, **delta):
+        return {
+            "object": "chat.completion.chunk",
+            "choices": [{"index": index, "delta": delta, "finish_reason": finish_reason}],
+        }
+
+    parser = AssemblingParser(2)
+    stream = sse(
+        piece(1, role="assistant", content=None, reasoning_content="H"),
+        piece(
+            0, role="assistant", tool_calls=[{"index": 0, "id": "a", "function": {"name": "look", "arguments": "{"}}]
+        ),
+        piece(0, "tool_calls", tool_calls=[{"index": 0, "function": {"arguments": "}"}}]),
+        piece(1, "stop", reasoning_content="m", content="Hi"),
+    )
+    Meter(parser, "sse").feed(stream, 1)
+    reply = json.loads(parser.whole_reply())
+    call = {"id": "a", "function": {"name": "look", "arguments": "{}"}}
+    assert reply["object"] == "chat.completion"
+    assert [(choice["finish_reason"], choice["message"]) for choice in reply["choices"]] == [
+        ("tool_calls", {"role": "assistant", "content": "", "tool_calls": [call]}),
+        ("stop", {"role": "assistant", "content": "Hi", "reasoning_content": "Hm"}),
+    ]
+
+
+@pytest.mark.parametrize("status_code", [None, 503])
+def test_a_generation_that_sglang_aborts_is_an_error(status_code):
+    finish = {"type": "abort", "message": "The queue is full.", "status_code": status_code}
+    reading = whole("/generate", {"meta_info": {"finish_reason": finish}})
+    assert (bool(reading.error), pushback_status(reading.error)) == (True, status_code)

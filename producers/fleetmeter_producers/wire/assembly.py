@@ -31,7 +31,8 @@ class AssemblingParser(ChatParser):
         for choice in choices:
             if "delta" in choice:
                 reply["object"] = "chat.completion"
-                message = choice["message"] = {"role": "assistant"} | (choice.pop("delta") or {})
+                message = choice["message"] = choice.pop("delta") or {}
+                message.setdefault("role", "assistant")
                 message["content"] = message.get("content") or ""
                 for call in message.get("tool_calls") or ():
                     call.pop("index", None)

@@ -1,5 +1,6 @@
 """From a `usage` object to token counts, by one set of rules whatever the format or the server."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -62,9 +63,8 @@ _NAMES: dict[str, Any] = {
 # In Responses, which has these details, input_tokens is the whole prompt.
 _RESPONSES_NAMES = _NAMES | {"input_tokens": "prompt"}
 _PROMPT_PARTS = ("uncached", "cached_apart", "written_apart")
-_NOT_QUANTITIES = frozenset(
-    (*_PROMPT_PARTS, "prompt", "cached", "written", "written_5m", "output", "reasoning", "total")
-)
+_USUAL = frozenset(("prompt", "cached", "written", "output", "reasoning", "total"))
+_NOT_QUANTITIES = _USUAL | {*_PROMPT_PARTS, "written_5m"}
 
 
 class TokenCounts(msgspec.Struct, gc=False):
@@ -93,16 +93,18 @@ def _gather(usage: dict[str, Any], names: dict[str, Any], named: NamedCounts) ->
     for theirs, value in usage.items():
         ours = names.get(theirs)
         if type(ours) is str:
-            if (type(value) is int or type(value) is float) and named.get(ours, 0) <= value <= TOKENS_MAX:
-                named[ours] = -int(-value // 1)
+            # Of two names for one count, the larger is taken. Seconds of audio are billed whole.
+            if type(value) is int:
+                if 0 <= value <= TOKENS_MAX and (ours not in named or value > named[ours]):
+                    named[ours] = value
+            elif type(value) is float and named.get(ours, 0) <= value <= TOKENS_MAX:
+                named[ours] = math.ceil(value)
         elif ours and type(value) is dict:
             _gather(value, ours, named)
 
 
 def updated(earlier: NamedCounts, later: NamedCounts) -> NamedCounts:
     """Counts in a stream are running totals: a later one replaces the earlier, unless it is missing or zero."""
-    if not earlier:
-        return later
     merged = earlier | {name: count for name, count in later.items() if count or name not in earlier}
     # A zero does count where the prompt's tokens have only moved, as when all of it turns out to be cached.
     parts = {name: later.get(name, earlier.get(name)) for name in _PROMPT_PARTS}
@@ -124,27 +126,28 @@ def summed(parts: Iterable[NamedCounts]) -> NamedCounts:
 def fill_counts(counts: TokenCounts, named: NamedCounts) -> None:
     get = named.get
     input_tokens, output_tokens, total = get("prompt"), get("output"), get("total")
-    written_apart = get("written_apart") or get("written_5m", 0) + get("cache_write_1h_tokens", 0)
-    cached = get("cached") or get("cached_apart", get("cached"))
-    written = get("written") or written_apart or get("written_apart", get("written"))
-    apart = 0
-    if not input_tokens:
-        apart = get("cached_apart", 0) + written_apart
-        # No prompt is empty, so a zero means that the server did not count.
-        input_tokens = get("uncached", 0) + apart or None
+    cached, written, apart = get("cached"), get("written"), 0
+    if not _USUAL.issuperset(named):
+        written_apart = get("written_apart") or get("written_5m", 0) + get("cache_write_1h_tokens", 0)
+        cached = cached or get("cached_apart", cached)
+        written = written or written_apart or get("written_apart", written)
+        if not input_tokens:
+            apart = get("cached_apart", 0) + written_apart
+            input_tokens = get("uncached", 0) + apart
+        counts.quantities = {name: count for name, count in named.items() if count and name not in _NOT_QUANTITIES}
+    # No prompt is empty, so a zero means that the server did not count.
+    input_tokens = input_tokens or None
     if input_tokens is None and not output_tokens:
         output_tokens = None
     counts.input_tokens, counts.cached_tokens, counts.cache_write_tokens = input_tokens, cached, written
     counts.output_tokens, counts.reasoning_tokens, counts.total_tokens = output_tokens, get("reasoning"), total or None
     counts.doubtful = apart > 0 and "uncached" not in named and not total
-    if not _NOT_QUANTITIES.issuperset(named):
-        counts.quantities = {name: count for name, count in named.items() if count and name not in _NOT_QUANTITIES}
     # Some gateways leave the parts that are given apart out of their total.
     if total and total != (input_tokens or 0) + (output_tokens or 0) != total + apart:
         _reconcile(counts, total)
     if "output_citation_tokens" in named:
-        # Perplexity bills these two beside the completion, and leaves them out of its total too.
-        counts.output_tokens = (output_tokens or 0) + named["output_citation_tokens"] + get("reasoning", 0)
+        # Only Perplexity has citations. It leaves its reasoning out of the completion, and out of its total too.
+        counts.output_tokens = (output_tokens or 0) + get("reasoning", 0)
     if cached or written or counts.reasoning_tokens:
         _fit_parts(counts)
 

@@ -63,15 +63,13 @@ class MessagesParser(Parser):
         billed = [step for step in steps if count(step, "output_tokens")]
         answers = [step for step in billed if step.get("type") != "advisor_message"]
         model = next((step["model"] for step in answers if step.get("model")), None)
-        own, others = [], []
-        for step in billed:
-            is_own = step.get("type") != "advisor_message" and step.get("model") in (None, model)
-            (own if is_own else others).append(step)
+        own = [step for step in answers if step.get("model") in (None, model)]
+        fallbacks = [step for step in answers if step.get("model") not in (None, model)]
+        others = fallbacks + [step for step in billed if step.get("type") == "advisor_message"]
         counts = summed(map(named_counts, own))
         # After a fallback the top-level tokens are those of the model that took over.
-        fell_back = len(own) < len(answers)
         for name, tokens in self._counts.items():
-            if not fell_back or name == "web_searches":
+            if not fallbacks or name == "web_searches":
                 counts[name] = max(counts.get(name, 0), tokens)
         fill_counts(reading, counts)
         reading.model = model or reading.model

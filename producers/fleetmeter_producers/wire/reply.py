@@ -61,7 +61,8 @@ class Reading(TokenCounts, gc=False):
             self.output_tokens_guess += max(len(str(text)) // CHARACTERS_PER_TOKEN, 1)
         elif len(text) <= TOKEN_CHARACTERS_MAX:
             self.output_tokens_guess += 1
-            self.words += text[0] == " "
+            if text[0] == " ":
+                self.words += 1
         else:
             self.output_tokens_guess += len(text) // CHARACTERS_PER_TOKEN
             # A run of spaces may be a single token.
@@ -96,7 +97,7 @@ class Parser:
             if reading.usage:
                 usage = reading.usage | {name: value for name, value in usage.items() if value is not None}
             reading.usage = usage
-            self._counts = updated(self._counts, named)
+            self._counts = updated(self._counts, named) if self._counts else named
             fill_counts(reading, self._counts)
             if named.get("output") or named.get("total"):
                 reading.outputs_counted = reading.outputs

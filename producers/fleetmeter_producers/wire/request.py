@@ -137,9 +137,9 @@ def parse_request(format: Format, body: bytes, content_type: bytes = b"", path_m
     streamed = format.generates and (format.streams_by_default if asked is None else asked)
     options = _control(fields, "stream_options") or {}
     added_usage = streamed and format.usage_on_request and options.get("include_usage") is not True
-    prompt = list(filter(None, map(fields.get, _PROMPT_FIELDS))) or list(
-        filter(None, map(fields.get, _OTHER_PROMPT_FIELDS))
-    )
+    prompt = [fields[name] for name in _PROMPT_FIELDS if name in fields] or [
+        fields[name] for name in _OTHER_PROMPT_FIELDS if name in fields
+    ]
     if not prompt and not format.bounded:
         prompt = [msgspec.Raw(body)]
     request = ModelRequest(format, model, streamed, body, added_usage, prompt, _user(fields))
@@ -171,7 +171,7 @@ def _terms(fields: dict[str, msgspec.Raw]) -> dict[str, Any]:
 
 def _prompts_in(prompt: msgspec.Raw) -> int:
     """Completions take a list of prompts, or one prompt as a list of token numbers."""
-    if memoryview(prompt)[:1] != b"[":
+    if memoryview(prompt)[0] != ord("["):
         return 1
     text = bytes(prompt)
     most = text.count(b'"') // 2 + text.count(b"[") - 1
@@ -258,7 +258,11 @@ def _check(fields: dict[str, msgspec.Raw]) -> None:
     """Refuse whatever a server could read otherwise than the proxy does, since it would be metered wrongly."""
     if len(fields) > FIELDS_MAX:
         raise _too_many_fields()
-    if mistaken := _EXACT_FIELDS.intersection(map(str.casefold, fields.keys() - _EXACT_FIELDS)):
+    # Nearly every request has only lower-case names, which one look at all of them shows.
+    names = "".join(fields)
+    if names != names.casefold() and (
+        mistaken := _EXACT_FIELDS.intersection(map(str.casefold, fields.keys() - _EXACT_FIELDS))
+    ):
         name = next(name for name in fields if name not in mistaken and name.casefold() in mistaken)
         raise BadRequest(f"Write the field {name!r} as {name.casefold()!r}.")
     # vLLM also takes 1 and "true" for true.

@@ -92,7 +92,7 @@ def token_bound_for(request: ModelRequest, deployments: Sequence[Deployment]) ->
     bound.replies = min(request.prompts * max(request.choices, copies_of(asked.best_of)), CHOICES_MAX)
     bound.output_tokens = _reply_limit(asked, request.format.name, deployments) if request.format.generates else 0
     # In Responses, an object as the prompt names one that is stored.
-    if memoryview(asked.prompt)[:1] != b"{" and not _BRINGS_MORE_INPUT.search(body):
+    if bytes(memoryview(asked.prompt)[:1]) != b"{" and not _BRINGS_MORE_INPUT.search(body):
         # llama.cpp counts a prompt again for each choice.
         copies = request.choices if any(deployment.is_local for deployment in deployments) else 1
         tokens = len(request.original) + TEMPLATE_TOKENS + (TOOL_PREAMBLE_TOKENS if asked.tools else 0)
