@@ -1,6 +1,7 @@
 """Shared caps and budgets, with an API, a worker and three proxies on Kafka: python -m benchmarks.admission
 
-caps     60 clients against a provider that allows 6 calls at once, with AIMD and without
+caps     60 clients against a provider that allows 6 calls at once, with AIMD and without.
+         The targets, over five minutes, are 80% of the calls that it allows, and a tenth of the 429s
 budgets  200 calls at once against a small budget, and the time that a budget check adds to a call
 """
 
@@ -22,15 +23,23 @@ from tests.support.services import Broker
 
 WITHOUT_AIMD = "[aimd]\nstart = 1000\nfloor = 1000"
 CALL_S = 0.2
+CALLS_ALLOWED = 6
 
 
 async def caps(folder, broker, options):
     results = {}
     for name, settings in (("with AIMD", ""), ("without", WITHOUT_AIMD)):
-        async with Provider(6, CALL_S) as provider, Cluster(folder / name, broker, provider, settings) as cluster:
+        async with (
+            Provider(CALLS_ALLOWED, CALL_S) as provider,
+            Cluster(folder / name, broker, provider, settings) as cluster,
+        ):
             async with cluster.clients(60) as results[name]:
                 await asyncio.sleep(options.seconds)
-            print(f"{name}: {results[name][200]} completed and {results[name][429]} 429s in {options.seconds} s")
+            completed, refused = results[name][200], results[name][429]
+            part = completed / (CALLS_ALLOWED * options.seconds / CALL_S)
+            print(
+                f"{name}: {completed} completed, {part:.1%} of those allowed, and {refused} 429s in {options.seconds} s"
+            )
             if changes := await cluster.cap_changes():
                 late = seconds_after_cut_of_starts_over_cap(provider.starts, changes)
                 print("  caps:", ", ".join(f"{cap} at {at - changes[0][0]:.1f} s" for at, cap, _ in changes))
@@ -86,7 +95,7 @@ async def report_without_end(cluster):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["caps", "budgets"])
-    parser.add_argument("--seconds", type=int, default=60, help="the length of each run of caps")
+    parser.add_argument("--seconds", type=int, default=300, help="the length of each run of caps")
     parser.add_argument("--calls", type=int, default=2000, help="the calls that time a budget check")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, Broker(Path(name, "kafka")) as broker:

@@ -20,7 +20,7 @@ class Provider(ScriptedServer):
         # When each call came, and how many were in flight before it.
         self.starts = []
         self._served = 0
-        self._calls_max, self._call_s = calls_max, call_s
+        self._calls_max, self.call_s = calls_max, call_s
 
     async def _play(self, request, received, reply):
         self.starts.append((time.time(), self.in_flight - 1))
@@ -30,14 +30,14 @@ class Provider(ScriptedServer):
             )
         self._served += 1
         try:
-            await asyncio.sleep(self._call_s)
+            await asyncio.sleep(self.call_s)
         finally:
             self._served -= 1
         return await super()._play(request, received, chat_reply())
 
 
 class Cluster(contextlib.AsyncExitStack):
-    """An API, a worker and three proxies. `settings` is TOML for all of them."""
+    """An API, a worker and three proxies. `settings` is TOML for all of them. With no broker, nothing is booked."""
 
     def __init__(self, folder, broker, provider, settings=""):
         super().__init__()
@@ -45,7 +45,9 @@ class Cluster(contextlib.AsyncExitStack):
         self._api_port, self._proxy_ports = free_port(), [free_port() for _ in range(3)]
         self.api = f"http://127.0.0.1:{self._api_port}"
         self.proxies = [f"http://127.0.0.1:{port}" for port in self._proxy_ports]
-        self._shared = f'[kafka]\nservers = "{broker.address}"\ntopic = "{broker.new_topic_name()}"\n{settings}\n'
+        self._books_calls = broker is not None
+        kafka = f'[kafka]\nservers = "{broker.address}"\ntopic = "{broker.new_topic_name()}"\n' if broker else ""
+        self._shared = f"{kafka}{settings}\n"
         self._upstream = f'[[upstream]]\nname = "cloud"\nurl = "{provider.url}"\nlocality = "remote"\n'
         folder.mkdir(exist_ok=True)
         (folder / "fleetmeter.toml").write_text(self._shared)
@@ -55,14 +57,15 @@ class Cluster(contextlib.AsyncExitStack):
         async with contextlib.AsyncExitStack() as stack:
             self.http = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
             api = stack.enter_context(fleetmeter_daemon("api", "--port", self._api_port, cwd=self.folder))
-            stack.enter_context(fleetmeter_daemon("worker", cwd=self.folder))
+            if self._books_calls:
+                stack.enter_context(fleetmeter_daemon("worker", cwd=self.folder))
             proxies = [stack.enter_context(self._proxy(port)) for port in self._proxy_ports]
             await asyncio.to_thread(api.wait_for_url, f"{self.api}/v1/nodes")
             for daemon, url in zip(proxies, self.proxies, strict=True):
                 await asyncio.to_thread(daemon.wait_for_url, f"{url}/v1/models")
                 assert await self.chat(url, "warm-up") == 200
             async with asyncio.timeout(90):
-                while sum(row["calls"] for row in await self.get("/v1/usage")) < len(proxies):
+                while self._books_calls and sum(row["calls"] for row in await self.get("/v1/usage")) < len(proxies):
                     await asyncio.sleep(0.1)
             self.push_async_exit(stack.pop_all())
         return self
