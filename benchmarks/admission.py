@@ -33,9 +33,10 @@ async def caps(folder, broker, options):
             Provider(CALLS_ALLOWED, CALL_S) as provider,
             Cluster(folder / name, broker, provider, settings) as cluster,
         ):
-            async with cluster.clients(60) as results[name]:
+            async with cluster.clients(60) as statuses:
                 await asyncio.sleep(options.seconds)
-            completed, refused = results[name][200], results[name][429]
+            completed, refused = statuses[200], provider.refused
+            results[name] = refused
             part = completed / (CALLS_ALLOWED * options.seconds / CALL_S)
             print(
                 f"{name}: {completed} completed, {part:.1%} of those allowed, and {refused} 429s in {options.seconds} s"
@@ -44,7 +45,7 @@ async def caps(folder, broker, options):
                 late = seconds_after_cut_of_starts_over_cap(provider.starts, changes)
                 print("  caps:", ", ".join(f"{cap} at {at - changes[0][0]:.1f} s" for at, cap, _ in changes))
                 print(f"  the last start at the cap came {max(late, default=0):.2f} s after a cut (target: under 5 s)")
-    print(f"429s with AIMD: {results['with AIMD'][429] / results['without'][429]:.1%} of those without (target: 10%)")
+    print(f"429s with AIMD: {results['with AIMD'] / results['without']:.1%} of those without (target: 10%)")
 
 
 async def budgets(folder, broker, options):

@@ -15,6 +15,8 @@ KNOWN_LIMIT_WINDOWS = 4
 # A new cap takes about this long to reach the proxies, and a 429 to come back. A cap that has failed grows by a step
 # or a tenth in that time. Any faster, it would be far past the limit by the time that the provider says so.
 FEEDBACK_US = 3_000_000
+# A proxy that knows nothing of a cut after this long is out of touch, and its 429s count as any others.
+UNHEARD_MAX_US = 30_000_000
 
 
 class Cap(NamedTuple):
@@ -49,25 +51,31 @@ def is_pushback(status: int, *, out_of_money: bool, too_large: bool) -> bool:
     return not (out_of_money or too_large) and (status == 429 or 500 <= status <= 599)
 
 
-def after_pushback(cap: Cap, rule: AimdSettings, *, status: int, sent_us: int, ended_us: int) -> Cap:
-    """A call that was sent before the last cut of its kind belongs to that cut, so a burst cuts once."""
+def after_pushback(
+    cap: Cap, rule: AimdSettings, *, status: int, sent_us: int, ended_us: int, sent_under: int | None = None
+) -> Cap:
+    """A call that was sent before the last cut of its kind belongs to that cut, so a burst cuts once.
+
+    So does a 429 whose proxy had yet to hear of the cut. `sent_under` is the cap as that proxy knew it.
+    """
     after = cap._replace(clean_calls=0, last_failure_us=max(cap.last_failure_us, ended_us))
     if status != 429:
         if sent_us < cap.cut_by_5xx_us:
             return after
         return after._replace(calls_max=max(rule.floor, cap.calls_max - rule.server_error_step), cut_by_5xx_us=ended_us)
     after = after._replace(last_429_us=max(cap.last_429_us, ended_us))
-    if sent_us < cap.cut_by_429_us:
+    level = sent_under or cap.calls_max
+    if sent_us < cap.cut_by_429_us or (level > cap.calls_max and sent_us < cap.cut_by_429_us + UNHEARD_MAX_US):
         return after
     # One 429 may be a blip. Another soon after it is real pressure.
     repeated = ended_us - cap.last_429_us <= rule.repeat_window_s * 1e6
     kept_percent = rule.repeat_kept_percent if repeated else rule.kept_percent
-    failed_again = cap.grown_us > cap.cut_by_429_us and abs(cap.calls_max - cap.failed_cap) < _margin(cap)
+    failed_again = cap.grown_us > cap.cut_by_429_us and abs(level - cap.failed_cap) < _margin(cap)
     return after._replace(
         calls_max=max(rule.floor, cap.calls_max * kept_percent // 100),
         cut_by_429_us=ended_us,
         # When even the floor fails, the provider is refusing everything, which says nothing about any level.
-        failed_cap=cap.calls_max if cap.calls_max > rule.floor else 0,
+        failed_cap=level if level > rule.floor else 0,
         avoid_us=round(rule.repeat_window_s * 1e6) * (KNOWN_LIMIT_WINDOWS if failed_again else 1),
     )
 

@@ -28,6 +28,7 @@ class Pushback(NamedTuple):
     ended_us: int
     sent_us: int
     status: int
+    sent_under: int | None
 
 
 def fold_caps(
@@ -75,17 +76,18 @@ def _pushbacks(throttles: pa.Table, span: Span) -> dict[str, list[Pushback]]:
     if not len(throttles):
         return found
     throttles = throttles.filter(_dated_within(throttles, span))
-    for credential, status, out_of_money, too_large, sent_us, ended_us in zip(
+    for credential, status, out_of_money, too_large, fleet_cap, sent_us, ended_us in zip(
         throttles["credential"].to_pylist(),
         throttles["status"].to_pylist(),
         flags(throttles["out_of_money"]).tolist(),
         flags(throttles["too_large"]).tolist(),
+        throttles["fleet_cap"].to_pylist(),
         integers(pc.coalesce(throttles["sent_at"], throttles["ended_at"])).tolist(),
         integers(throttles["ended_at"]).tolist(),
         strict=True,
     ):
         if credential is not None and aimd.is_pushback(status, out_of_money=out_of_money, too_large=too_large):
-            found[credential].append(Pushback(ended_us, sent_us, status))
+            found[credential].append(Pushback(ended_us, sent_us, status, fleet_cap))
     return found
 
 

@@ -19,12 +19,13 @@ class Provider(ScriptedServer):
         super().__init__()
         # When each call came, and how many were in flight before it.
         self.starts = []
-        self._served = 0
+        self._served = self.refused = 0
         self._calls_max, self.call_s = calls_max, call_s
 
     async def _play(self, request, received, reply):
         self.starts.append((time.time(), self.in_flight - 1))
         if self._served >= self._calls_max:
+            self.refused += 1
             return await super()._play(
                 request, received, json_reply({"error": {"code": "rate_limit_exceeded"}}, status=429)
             )

@@ -111,6 +111,13 @@ def test_the_count_and_the_last_cut_survive_restarts_and_a_rebuild(tmp_path):
     assert books.rows("SELECT cap, reason FROM caps ORDER BY changed_at") == reasons
 
 
+def test_429s_from_proxies_that_had_yet_to_hear_of_a_cut_belong_to_it(tmp_path):
+    books = Books(tmp_path)
+    for first_s, known in ((0, 16), (5, 11)):
+        books.store(*(failure(429, first_s + number, fleet_cap=known) for number in range(4)))
+    assert stored_caps(books) == [11, 5]
+
+
 def test_a_rebuild_drops_a_file_of_caps_that_is_torn(tmp_path):
     (books := Books(tmp_path)).store(failure(429, 0))
     [file] = books.snapshot().files("cap")

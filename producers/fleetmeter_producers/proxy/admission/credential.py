@@ -21,7 +21,8 @@ class Credential:
         # None until a coordinator has spoken. Until then this proxy takes the credential for its own.
         self.share: CapShare | None = None
         self.prompt_sizes = PromptSizes()
-        self._fleet_calls_max = rule.start
+        self._fleet_calls_max = self._fleet_calls_max_before = rule.start
+        self._fleet_changed_at = 0.0
         self._rule = rule
         self._on_room = on_room
         self._pause: asyncio.TimerHandle | None = None
@@ -34,6 +35,12 @@ class Credential:
     def claim(self) -> int:
         """The most that this proxy may have in flight, pauses aside."""
         return self.share.calls_max if self.share and self.is_shared else self.cap.calls_max
+
+    def fleet_cap_at(self, at: float) -> int | None:
+        """The fleet's cap as this proxy knew it a moment ago, if other proxies share it."""
+        if not self.is_shared:
+            return None
+        return self._fleet_calls_max if at >= self._fleet_changed_at else self._fleet_calls_max_before
 
     def observe(self, call: Call, throttle: Throttle | None) -> None:
         if throttle is not None and aimd.is_pushback(
@@ -57,13 +64,17 @@ class Credential:
         """Take up a share of the fleet's cap, and the stream's view of that cap if it is news."""
         fleet_cap = aimd.Cap(*share.cap, *self.cap[len(share.cap) :])
         if share.changed_us is not None and (self.share is None or share.changed_us != self.share.changed_us):
-            if self.cap.cut_us > share.changed_us:
+            # Under a shared cap, this proxy's own cuts are a stopgap: its 429s may be the work of the others' calls.
+            if self.cap.cut_us > share.changed_us and share.proxies == 1:
                 self.cap = self.cap._replace(calls_max=min(self.cap.calls_max, fleet_cap.calls_max))
             else:
                 self.cap = aimd.within_bounds(
                     aimd.no_later_than(fleet_cap, to_microseconds(fleet_clock.now())), self._rule
                 )
-        self.share, self._fleet_calls_max = share, fleet_cap.calls_max
+        if fleet_cap.calls_max != self._fleet_calls_max:
+            self._fleet_calls_max_before, self._fleet_calls_max = self._fleet_calls_max, fleet_cap.calls_max
+            self._fleet_changed_at = monotonic()
+        self.share = share
         self._set_capacity()
 
     def go_alone(self) -> None:

@@ -48,6 +48,12 @@ class Ticket(Slot):
         sizes = self._pools.credential(self.deployment.credential).prompt_sizes
         return sizes.is_too_large(request.guess_input_tokens() or 0, headers, body, monotonic())
 
+    @property
+    def fleet_cap(self) -> int | None:
+        """The cap that the call was let in under, if other proxies share it."""
+        label = self.deployment.credential
+        return None if label is None else self._pools.credential(label).fleet_cap_at(self.since)
+
     def finish(self, call: Call | None = None, throttle: Throttle | None = None) -> None:
         """Give the slot back, and count the events that were spooled for the call. Only the first finish counts."""
         if not self._open:
