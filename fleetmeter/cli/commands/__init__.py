@@ -20,11 +20,13 @@ SUMMARIES = {
     "Finance": {
         "provider": "Record a model and its price.",
         "prices": "List prices, import a price list, or adopt list prices.",
+        "fx": "Set or list exchange rates.",
         "node": "Record what a node's hardware costs.",
         "nodes": "List nodes' costs, or import a sheet of rates or a cloud's bill.",
         "gpus": "Show how busy the GPUs were, and what tokens really cost.",
         "billing": "Show or change the currency and the zone.",
         "adjust": "Book a credit, a fee or shared overhead.",
+        "reassign": "Move calls to another tenant, or rename one.",
         "statement": "Show what each tenant or cost centre owes.",
         "export": "Write a month's statement.",
         "close": "Freeze a month's statement for good.",
