@@ -53,6 +53,10 @@ class Books(ABC):
     def _perform(self, operation: Operation, request: msgspec.Struct, upload: Upload | None) -> object: ...
 
     @abstractmethod
+    def check_writable(self, function: Callable[..., object]) -> None:
+        """Raise now if that operation would be refused whatever its values."""
+
+    @abstractmethod
     def report[**Values](
         self,
         path: str,
@@ -89,6 +93,10 @@ class LocalBooks(Books):
         ) as writer:
             writer.progress = self.progress or writer.progress
             return operation.function(writer, **arguments)
+
+    def check_writable(self, function: Callable[..., object]) -> None:
+        with open_writer(self.settings) as writer:
+            writer.ledger.snapshot()
 
     def report(self, path: str, function: Callable[..., pa.Table | Answer], /, *values: Any, **named: Any) -> Answer:
         answer = function(self.reader, *values, **named)

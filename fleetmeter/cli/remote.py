@@ -18,7 +18,7 @@ import msgspec
 import pyarrow as pa
 
 from fleetmeter.cli.books import Books
-from fleetmeter_control.operation import Operation
+from fleetmeter_control.operation import OPERATIONS, Operation
 from fleetmeter_control.upload import FileOptions, Upload
 from fleetmeter_core.capacity.question import Question
 from fleetmeter_core.errors import FleetmeterError
@@ -66,6 +66,11 @@ class RemoteBooks(Books):
             query: Query = [(name, value) for name, value in fields.items() if value is not None]
             answer = self.send(operation.method, path, query, upload.path if upload else None)
         return self._decoded(answer, operation.result_type)
+
+    def check_writable(self, function: Callable[..., object]) -> None:
+        role = self._decoded(self.send("GET", "/v1/viewer"), dict[str, Any]).get("role")
+        if role not in ("admin", *OPERATIONS[function].roles):
+            raise FleetmeterError(f"A {role} key may not do this.")
 
     def report(self, path: str, function: Callable[..., pa.Table | Answer], /, *values: Any, **named: Any) -> Answer:
         given = dict(zip(list(inspect.signature(function).parameters)[1:], values, strict=False)) | named

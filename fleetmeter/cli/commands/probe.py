@@ -6,11 +6,13 @@ import click
 lazy import msgspec
 lazy import pyarrow as pa
 
-from fleetmeter.cli.changes import open_writer, reason_option
-from fleetmeter.cli.options import with_settings
+from fleetmeter.cli.books import Books, with_books
+from fleetmeter.cli.changes import reason_option
+from fleetmeter.cli.options import given_options
 from fleetmeter.cli.output import format_option, print_rows, say
 lazy from fleetmeter.cli.progress import progress_bar
-lazy from fleetmeter_control.operations.nodes import store_profile
+lazy from fleetmeter.config import load_settings
+lazy from fleetmeter_control.operations.profiles import store_profile
 lazy from fleetmeter_core.addresses import is_loopback
 lazy from fleetmeter_core.errors import FleetmeterError
 lazy from fleetmeter_core.events.capacity import Profile
@@ -31,9 +33,9 @@ lazy from fleetmeter_producers.probe import Limits, Probe
 @click.option("--prompt-tokens", type=click.IntRange(64, 10**7), default=32_768, show_default=True, help="The longest.")
 @format_option
 @reason_option
-@with_settings
+@with_books
 def command(
-    settings: Settings,
+    books: Books,
     url: str,
     model: str | None,
     seconds: int,
@@ -50,22 +52,22 @@ def command(
     fleetmeter probe http://127.0.0.1:8080 --hardware H200 --quantization FP8
     """
 
-    upstream = _upstream(settings, url, described)
+    upstream = _upstream(load_settings(**given_options()), url, described)
     # A ledger that cannot be written should fail before the wait, not after it.
-    with open_writer(settings) as writer:
-        with progress_bar("Asking the server") as progress:
+    books.check_writable(store_profile)
+    with progress_bar("Asking the server") as progress:
 
-            def on_step(step: str, done: float) -> None:
-                progress(step, done)
-                if not sys.stderr.isatty():
-                    click.echo(f"{done:4.0%} {step}", err=True)
+        def on_step(step: str, done: float) -> None:
+            progress(step, done)
+            if not sys.stderr.isatty():
+                click.echo(f"{done:4.0%} {step}", err=True)
 
-            probe = Probe(upstream, model, Limits(seconds, concurrency, prompt_tokens), on_step)
-            profile = asyncio.run(probe.run())
-        store_profile(writer, profile)
+        probe = Probe(upstream, model, Limits(seconds, concurrency, prompt_tokens), on_step)
+        profile = asyncio.run(probe.run())
+    books.perform(store_profile, profile=profile)
     if probe.out_of_time:
         click.echo(f"It stopped at {seconds} s, with steps left to do. Raise --seconds for a whole profile.", err=True)
-    _show(profile, output_format, writer.snapshot.billing.zone)
+    _show(profile, output_format, books.billing.zone)
 
 
 def _upstream(settings: Settings, url: str, described: dict[str, str | None]) -> Upstream:
