@@ -124,6 +124,11 @@ class _Server(uvicorn.Server):
         if self.started:
             self._on_ready()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # A standby need not wait for the last requests to end.
+        await cast(FastAPI, self.config.app).state.coordinator.resign()
+        await super().shutdown(sockets)
+
     async def main_loop(self) -> None:
         # Uvicorn's own wakes ten times a second, which is much of what an idle API costs. Tick 0 renews the date.
         while not (await self.on_tick(0) or self._stop.is_set()):

@@ -2,46 +2,65 @@
 
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from zoneinfo import ZoneInfo
 
 from fleetmeter_core.events.admission import Budget, Period
 from fleetmeter_core.policy import SpendLimit
-from fleetmeter_core.worst_case import worst_case_picos as worst_case_picos
 
+# The fields of a call by which a budget may cover only a part of a tenant, and the word for each.
+PARTS = {"job": "job", "user": "user", "key_id": "key"}
 _ADJECTIVES = {"total": "total", "day": "daily", "month": "monthly"}
 
 
+class Spender(Protocol):
+    """A call, a reservation or a budget."""
+
+    @property
+    def tenant(self) -> str: ...
+    @property
+    def job(self) -> str | None: ...
+    @property
+    def user(self) -> str | None: ...
+    @property
+    def key_id(self) -> str | None: ...
+
+
 class Account(NamedTuple):
-    """A tenant, or one of its jobs."""
+    """A tenant, or that part of it whose calls have this value of one of the PARTS."""
 
     tenant: str
-    job: str | None
+    part: str | None = None
+    value: str | None = None
 
 
 class BudgetPeriod(NamedTuple):
     """An account in one period, which is named by its first day in the billing zone."""
 
-    tenant: str
-    job: str | None
+    account: Account
     per: Period
     first_day: date | None
 
 
-def accounts_of(tenant: str, job: str | None) -> tuple[Account, ...]:
-    """A job's spend is its tenant's too."""
-    return (Account(tenant, None),) if job is None else (Account(tenant, None), Account(tenant, job))
+def accounts_of(spender: Spender) -> list[Account]:
+    """The tenant's account, and then those of the job, the user and the key."""
+    parts = (Account(spender.tenant, part, value) for part in PARTS if (value := getattr(spender, part)))
+    return [Account(spender.tenant), *parts]
+
+
+def account_of(budget: Budget | SpendLimit) -> Account:
+    return accounts_of(budget)[-1]
 
 
 def periods_of(account: Account, day: date) -> Iterator[BudgetPeriod]:
     """The lines that money spent on this day counts in."""
-    yield BudgetPeriod(*account, "total", None)
-    yield BudgetPeriod(*account, "month", day.replace(day=1))
-    yield BudgetPeriod(*account, "day", day)
+    yield BudgetPeriod(account, "total", None)
+    yield BudgetPeriod(account, "month", day.replace(day=1))
+    yield BudgetPeriod(account, "day", day)
 
 
 def period_of(budget: SpendLimit, today: date) -> BudgetPeriod:
-    return next(period for period in periods_of(Account(budget.tenant, budget.job), today) if period.per == budget.per)
+    return next(period for period in periods_of(account_of(budget), today) if period.per == budget.per)
 
 
 def is_long_past(period: BudgetPeriod, today: date) -> bool:
@@ -57,5 +76,6 @@ def resets_at(budget: SpendLimit, today: date, zone: ZoneInfo) -> datetime | Non
 
 
 def name_of(budget: Budget | SpendLimit) -> str:
-    owner = f"tenant {budget.tenant}" if budget.job is None else f"job {budget.job} of tenant {budget.tenant}"
+    tenant, part, value = account_of(budget)
+    owner = f"{PARTS[part]} {value} of tenant {tenant}" if part else f"tenant {tenant}"
     return f"{_ADJECTIVES[budget.per]} budget of {owner}"

@@ -5,12 +5,14 @@ its machine's clock is, or when that jumps. A process that has learned nothing g
 """
 
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 # An error below this is left alone, so that a network's jitter does not move the time back and forth.
 TOLERANCE_S = 0.1
 # An offset above this is logged.
 LARGE_OFFSET_S = 2.0
+# A process or a loop that has been silent for this long has died or stalled.
+STALLED_AFTER_S = 10.0
 
 # Unlike Linux's monotonic clock, this one goes on while the machine is suspended.
 _STEADY_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
@@ -47,6 +49,23 @@ class FleetClock:
             self._origin_s = believed_s - steady_s()
 
 
+class OffsetNews:
+    """Says when a clock's offset has changed by much since it last said so."""
+
+    def __init__(self) -> None:
+        self._told_s = 0.0
+
+    def of(self, offset_s: float) -> str | None:
+        """The rest of a sentence about the clock."""
+        if abs(offset_s - self._told_s) <= LARGE_OFFSET_S:
+            return None
+        self._told_s = offset_s
+        if abs(offset_s) <= LARGE_OFFSET_S:
+            return "agrees with the fleet's again."
+        side = "ahead of" if offset_s > 0 else "behind"
+        return f"is {timedelta(seconds=round(abs(offset_s)))} {side} the fleet's. Calls are dated by the fleet's."
+
+
 class Pulse:
     """A loop beats it each time round, so that another thread can tell that it has stalled."""
 
@@ -57,8 +76,8 @@ class Pulse:
         self._beat_at_s = time.monotonic()
 
     @property
-    def silent_s(self) -> float:
-        return time.monotonic() - self._beat_at_s
+    def has_stalled(self) -> bool:
+        return time.monotonic() - self._beat_at_s > STALLED_AFTER_S
 
 
 fleet_clock = FleetClock()

@@ -5,7 +5,6 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from fleetmeter_core.aimd import Cap
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.fields import Count, Name, Tokens
 from fleetmeter_core.events.traffic import Call
@@ -21,6 +20,10 @@ HEARTBEAT_INTERVAL_S = 0.5
 SILENCE_MAX_S = 4.0
 # The coordinator answers a request for a reservation within this time, if only to say that it should be asked again.
 RESERVATION_WAIT_MAX_S = 3.0
+# A coordinator that has not renewed its lease for this long is one no more, and a standby may take over.
+LEASE_S = 5.0
+# Calls under a budget wait this long for a coordinator, which is longer than any takeover.
+TAKEOVER_WAIT_S = 15.0
 # The token that a proxy finds in a data folder that it shares with the coordinator starts with this.
 FOLDER_TOKEN_PREFIX = "fm_folder_"
 
@@ -59,6 +62,10 @@ class Reservation(Message, kw_only=True):
     id: Name
     tenant: Name
     job: Name | None = None
+    user: Name | None = None
+    key_id: Name | None = None
+    # By this the ledger shows what became of the reservation, should its proxy be killed.
+    call_id: Name | None = None
     picos: Annotated[int, Meta(ge=0)]
 
 
@@ -66,6 +73,10 @@ class ReservationRequest(Message, kw_only=True):
     id: Name
     tenant: Name
     job: Name | None = None
+    user: Name | None = None
+    key_id: Name | None = None
+    call_id: Name | None = None
+    proxy: Name | None = None
     token_bound: TokenBound
     # Where the call might go. The reservation covers the dearest.
     deployments: Annotated[list[Deployment], Meta(min_length=1)]
@@ -81,6 +92,8 @@ class ReservationReply(Message, kw_only=True):
     unpriced: list[int] = []
     # The arguments of a Refusal.
     refusal: tuple[int, str, str] | None = None
+    # A proxy that has begun to report to another coordinator must ask that one.
+    coordinator: Name | None = None
 
 
 class Demand(NamedTuple):
@@ -96,7 +109,8 @@ class CapShare(NamedTuple):
 
     calls_max: int
     proxies: int
-    cap: Cap
+    # See `Cap.shared`.
+    cap: tuple[int, ...]
     changed_us: int | None
 
 
@@ -147,7 +161,16 @@ class Heartbeat(Message, kw_only=True):
     renewed: list[Reservation] = []
     # By the id of the reservation: its call, or None if no call was made.
     settled: dict[Name, Call | None] = {}
+    # By the id of the reservation: the peer that its call was forwarded to, which settles it.
+    handed_over: dict[Name, Name] = {}
+    # Whether more is waiting to be settled than one heartbeat carries.
+    behind: bool = False
     leaving: bool = False
+    # The proxy's machine, and what its clock says, in seconds since 1970.
+    machine: Name | None = None
+    clock_s: Annotated[float, Meta(ge=-1e11, le=1e11)] | None = None
+    # None for a proxy that has no shipper.
+    shipper_stalled: bool | None = None
 
 
 class HeartbeatReply(Message, kw_only=True):
@@ -161,6 +184,8 @@ class HeartbeatReply(Message, kw_only=True):
     free_slots: dict[str, int] = {}
     shares: dict[str, CapShare] = {}
     placements: dict[str, str] = {}
+    # The fleet's time, in seconds since 1970.
+    time_s: float | None = None
 
 
 def url_at(host: str, port: int | None, scheme: str = "http") -> str:

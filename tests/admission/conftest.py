@@ -1,6 +1,6 @@
 import pytest
 
-from fleetmeter_producers.proxy.admission import heartbeats
+from fleetmeter_producers.proxy.admission import heartbeats, link
 from tests.support.fleets import Fleet
 from tests.support.proxies import ScriptedServer
 
@@ -8,6 +8,12 @@ from tests.support.proxies import ScriptedServer
 @pytest.fixture(autouse=True)
 def quick_reports(monkeypatch):
     monkeypatch.setattr(heartbeats, "HEARTBEAT_INTERVAL_S", 0.05)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Calls do not wait for a takeover."""
+    monkeypatch.setattr(link, "TAKEOVER_WAIT_S", 0)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The coordinator's sums, with time passed in."""
 
-import json
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from zoneinfo import ZoneInfo
@@ -12,15 +11,14 @@ from hypothesis import strategies as st
 
 from fleetmeter_control.coordinator.balances import Balances, LedgerCheck
 from fleetmeter_control.coordinator.journal import ReservationJournal
-from fleetmeter_core.budgets import Account, period_of, worst_case_picos
+from fleetmeter_core.budgets import Account, period_of
 from fleetmeter_core.coordination import Reservation, TokenBound
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.price_book import PriceBook, from_picos
-from fleetmeter_producers.proxy.admission.token_bound import token_bound_of
-from fleetmeter_producers.wire.formats import FORMATS
+from fleetmeter_core.worst_case import worst_case_picos
 from tests.support.books import call, price
 
 NOW = datetime.now(UTC)
@@ -35,28 +33,48 @@ def balances(journal):
 
 def check(sought=(), ledger=()):
     booked = {period_of(BUDGET, NOW.date()): len(ledger)}
-    return LedgerCheck({Account("acme", None)}, booked, BOOK, set(sought), set(sought) & set(ledger), ZoneInfo("UTC"))
+    return LedgerCheck({Account("acme")}, booked, BOOK, set(sought), set(sought) & set(ledger), ZoneInfo("UTC"))
 
 
-def test_a_reservation_lapses_unless_renewed_and_a_late_renewal_cannot_reopen_a_settled_one():
-    coordinator = balances(ReservationJournal(None))
+def settled_in(coordinator):
+    return coordinator.sought(lambda proxy: True, only_unsure=False).settled
+
+
+def test_a_live_proxys_reservation_lapses_unless_renewed_and_a_late_renewal_cannot_reopen_a_settled_one():
+    coordinator = balances(ReservationJournal({}))
     coordinator.apply(check())
     kept, dropped = Reservation(id="kept", tenant="acme", picos=5), Reservation(id="dropped", tenant="acme", picos=7)
-    coordinator.reserve([kept, dropped], now=0)
-    coordinator.reserve([kept], now=20)
-    coordinator.expire(now=31)
-    assert coordinator.of(BUDGET, NOW.date()).reserved == 5
+    coordinator.reserve([kept, dropped], "proxy", now=0)
+    coordinator.reserve([kept], "proxy", now=20)
+    coordinator.expire(31, {"proxy"}.__contains__, ledger_is_current=True)
+    assert coordinator.of(BUDGET, NOW.date()) == (0, 0, 5, 0)
     coordinator.settle({"kept": None})
-    coordinator.reserve([kept], now=32)
-    assert coordinator.of(BUDGET, NOW.date()).reserved == 0
+    coordinator.reserve([kept], "proxy", now=32)
+    assert coordinator.of(BUDGET, NOW.date()) == (0, 0, 0, 0)
+
+
+def test_a_dead_proxys_reservation_counts_until_its_successors_spool_has_reached_the_ledger():
+    coordinator, is_live = balances(ReservationJournal({})), {"entry"}.__contains__
+    coordinator.apply(check())
+    coordinator.reserve([Reservation(id="forwarded", tenant="acme", picos=5)], "entry", now=0)
+    coordinator.hand_over({"forwarded": "killed"})
+    coordinator.expire(3600, is_live, ledger_is_current=True)
+    assert coordinator.of(BUDGET, NOW.date()) == (0, 0, 0, 5)
+    daily = SpendLimit("acme", None, "day", Decimal(1))
+    assert coordinator.of(daily, NOW.date() + timedelta(days=2)) == (0, 0, 0, 0)
+    coordinator.disown("killed", now=3600)
+    coordinator.expire(3631, is_live, ledger_is_current=False)
+    assert coordinator.of(BUDGET, NOW.date()) == (0, 0, 0, 5)
+    coordinator.expire(3662, is_live, ledger_is_current=True)
+    assert coordinator.of(BUDGET, NOW.date()) == (0, 0, 0, 0)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["settle", "book", "look", "apply", "crash"]), st.sampled_from("abc"))))
 def test_each_call_counts_once_whatever_the_order_of_settling_booking_checking_and_crashing(steps):
-    journal = ReservationJournal(None)
+    journal = ReservationJournal({})
     coordinator = balances(journal)
     coordinator.apply(check())
-    coordinator.reserve([Reservation(id=name, tenant="acme", picos=1) for name in "abc"], now=0)
+    coordinator.reserve([Reservation(id=name, tenant="acme", picos=1) for name in "abc"], "proxy", now=0)
     ledger, settled, looked = set(), set(), None
     for step, name in steps:
         if step == "settle":
@@ -65,49 +83,18 @@ def test_each_call_counts_once_whatever_the_order_of_settling_booking_checking_a
         elif step == "book":
             ledger.add(name)
         elif step == "look":
-            looked = check(coordinator.settled_calls(only_unsure=False), ledger)
+            looked = check(settled_in(coordinator), ledger)
         elif step == "apply" and looked:
             coordinator.apply(looked)
             looked = None
         elif step == "crash":
             coordinator, looked = balances(journal), None
-            coordinator.apply(check(coordinator.settled_calls(only_unsure=False), ledger))
+            coordinator.apply(check(settled_in(coordinator), ledger))
         balance = coordinator.of(BUDGET, NOW.date())
         assert balance.spent <= len(ledger | settled), "a call could be refused with money left"
         assert sum(balance) >= 3, "a call is counted nowhere"
-    coordinator.apply(check(coordinator.settled_calls(only_unsure=False), ledger))
-    assert coordinator.of(BUDGET, NOW.date()) == (len(ledger | settled), 0, 3 - len(settled))
-
-
-def token_bound(body, path="/v1/chat/completions"):
-    return token_bound_of(json.dumps(body).encode(), generates=FORMATS[path].generates)
-
-
-@pytest.mark.parametrize(
-    ("body", "path", "output_tokens", "replies"),
-    [
-        ({"max_tokens": 7}, "/v1/messages", 7, 1),
-        ({"max_output_tokens": 7}, "/v1/responses", 7, 1),
-        ({"max_tokens": 7, "max_completion_tokens": 9}, "/v1/chat/completions", 9, 1),
-        ({"max_tokens": 7, "n_predict": -1}, "/v1/chat/completions", None, 1),
-        ({"options": {"num_predict": 7}}, "/api/chat", 7, 1),
-        ({"n": 3}, "/v1/chat/completions", None, 3),
-        ({"max_tokens": 7, "prompt": ["a", "b"], "n": 2, "best_of": 5}, "/v1/completions", 7, 10),
-        ({"max_tokens": 7, "prompt": [1, 2, 3]}, "/v1/completions", 7, 1),
-        ({"input": "a"}, "/v1/embeddings", 0, 1),
-    ],
-)
-def test_the_most_that_a_request_can_generate(body, path, output_tokens, replies):
-    found = token_bound(body, path)
-    assert (found.output_tokens, found.replies) == (output_tokens, replies)
-
-
-def test_a_prompt_is_bounded_by_its_body_unless_the_server_adds_to_it():
-    assert 1000 < token_bound({"messages": [{"role": "user", "content": "x" * 1000}]}).input_tokens < 1200
-    picture = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
-    assert token_bound({"messages": [{"role": "user", "content": [picture]}]}).input_tokens is None
-    assert token_bound({"previous_response_id": "resp_1"}, "/v1/responses").input_tokens is None
-    assert token_bound({"tools": [{"type": "advisor_20260301"}]}, "/v1/messages").input_tokens is None
+    coordinator.apply(check(settled_in(coordinator), ledger))
+    assert coordinator.of(BUDGET, NOW.date()) == (len(ledger | settled), 0, 3 - len(settled), 0)
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,9 @@ async def test_a_call_that_hangs_up_while_it_waits_leaves_no_hold(fleet, server)
     assert len(server.received) == 1
 
 
-async def test_with_the_coordinator_down_only_budgeted_tenants_stop_even_after_the_proxy_restarts(fleet, server):
+async def test_with_the_coordinator_down_only_budgeted_tenants_stop_even_after_the_proxy_restarts(
+    fleet, server, impatient
+):
     await fleet.decide(PRICE, budget("5"))
     proxy = await fleet.add_proxy(remote(server), node="gpu")
     await fleet.stop_coordinator()
@@ -140,6 +142,7 @@ async def test_with_the_coordinator_down_only_budgeted_tenants_stop_even_after_t
     never_in_touch = await fleet.add_proxy(remote(server))
     assert (await fleet.chat(never_in_touch)).status == 503
     await fleet.start_coordinator()
+    await eventually(lambda: proxy.admission.link.in_touch)
     assert (await fleet.chat(proxy)).status == 200
 
 

@@ -95,7 +95,7 @@ def test_a_past_month_is_not_read_twice(books):
 def test_spend_is_cut_at_a_midnight_that_falls_inside_an_hours_summary(tmp_path):
     books, spend = Books(tmp_path, billing={"timezone": ZONE}), Spend()
     midnight = datetime.now(books.snapshot().billing.zone).replace(hour=0, minute=0, second=0, microsecond=0)
-    accounts = {Account("acme", None), Account("acme", "j")}
+    accounts = {Account("acme"), Account("acme", "job", "j")}
     books.store(price(valid_from="2020-01-01T00:00:00Z", per_million_output="1"))
     for minutes, job, millions in [(-90, "j", 1), (-1, "j", 2), (0, "j", 4), (1, None, 8), (90, "other", 16)]:
         ended_at = (midnight + timedelta(minutes=minutes)).astimezone(UTC)
@@ -104,9 +104,9 @@ def test_spend_is_cut_at_a_midnight_that_falls_inside_an_hours_summary(tmp_path)
     for _ in ("loose", "packed"):
         for totals in (spend.totals(books.snapshot(), accounts), Spend().totals(books.snapshot(), accounts)):
             for (per, job), amount in spent.items():
-                assert totals[BudgetPeriod("acme", job, per, midnight.date() if per == "day" else None)] == to_picos(
-                    Decimal(amount)
-                )
+                assert totals[
+                    BudgetPeriod(Account("acme", job and "job", job), per, midnight.date() if per == "day" else None)
+                ] == to_picos(Decimal(amount))
         compaction(books)
 
 

@@ -15,6 +15,8 @@ from fleetmeter_transport.disk import replace_durably
 class Access(msgspec.Struct, frozen=True):
     url: str
     token: str
+    # The process that wrote it.
+    api: str | None = None
 
 
 class PrivateFile[Content]:

@@ -18,7 +18,7 @@ async def collect(app: FastAPI) -> list[Metric]:
     metrics = [
         records,
         stalls,
-        GaugeMetricFamily("fleetmeter_pipeline_stuck", "1 while /healthz fails", pipeline.problem is not None),
+        GaugeMetricFamily("fleetmeter_pipeline_stuck", "1 while events cannot move", pipeline.problem is not None),
         GaugeMetricFamily(
             "fleetmeter_spool_bytes", "What waits in the spool of the API's folder", pipeline.spool_bytes
         ),

@@ -10,12 +10,14 @@ from datetime import datetime
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.datastructures import State
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth, metrics
 from fleetmeter_api.answers import Range, refuse_stray_parameters
 from fleetmeter_api.pipeline import Pipeline, Unit, watching
+from fleetmeter_core.clock import Pulse
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.rejects import latest_rejects, rejects_by_reason
@@ -79,13 +81,22 @@ _collectors = [importlib.import_module(f"{metrics.__name__}.{m.name}") for m in 
 
 @router.get("/healthz", dependencies=[Depends(auth.public)], responses={503: {"model": Health}}, summary="Health")
 async def health(request: Request, response: Response) -> Health:
-    """503 while Kafka or the ledger is unavailable, or events have stood still for a minute. Idle is healthy."""
+    """503 while Kafka or the ledger is unavailable, events have stood still for a minute, or no API coordinates.
+
+    A standby is healthy, and so is an idle pipeline.
+    """
+    state = request.app.state
     try:
-        problem = (await request.app.state.pipeline.look()).problem
+        problem = (await state.pipeline.look()).problem or state.coordinator.problem or _shipper_problem(state)
     except FleetmeterError, OSError:
         problem = "The ledger or the spool cannot be read."
     response.status_code = 503 if problem else 200
     return Health(healthy=problem is None, problem=problem)
+
+
+def _shipper_problem(state: State) -> str | None:
+    shipper: Pulse | None = getattr(state, "shipper", None)
+    return "This API's shipper has stalled." if shipper and shipper.has_stalled else None
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}, summary="Metrics")

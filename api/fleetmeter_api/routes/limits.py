@@ -1,7 +1,6 @@
-"""Budgets, caps and nodes as the coordinator sees them now, and how the caps came to be."""
+"""Budgets, caps, nodes and roles as the coordinator sees them now, and how the caps came to be."""
 
 from datetime import datetime
-from time import monotonic
 from typing import Annotated, Literal
 
 import msgspec
@@ -12,6 +11,7 @@ from pydantic import BaseModel, Field
 from fleetmeter_api import auth
 from fleetmeter_api.answers import Money, Range, Respond, Rows, documented
 from fleetmeter_control.coordinator import Coordinator
+from fleetmeter_control.coordinator.roles import RoleName, RoleState
 from fleetmeter_core.events.admission import Period
 from fleetmeter_warehouse.reports.caps import Bucket, cap_history, throttle_counts
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange
@@ -31,6 +31,10 @@ _NODES = pa.schema(
     {"node": pa.string(), "models": pa.list_(pa.string()), "slots": pa.int64(), "slots_in_use": pa.int64()}
     | {"queue_depth": pa.int64(), "last_seen_at": TIME, "alive": pa.bool_(), "servers": pa.list_(_SERVER)}
 )
+_ROLES = pa.schema(
+    {"role": pa.string(), "name": pa.string(), "state": pa.string()}
+    | {"last_seen_at": TIME, "clock_offset_s": pa.float64()}
+)
 
 
 class BudgetRow(BaseModel):
@@ -39,9 +43,11 @@ class BudgetRow(BaseModel):
     per: Period
     limit: Money
     spent: Money = Field(description="In this period, with the calls that are still on their way to the ledger")
-    held: Money = Field(description="The most that the calls in flight can cost")
+    held: Money = Field(description="The most that the calls in flight can cost, and those of a proxy that has died")
     remaining: Money
     resets_at: datetime | None
+    user: str | None
+    key_id: str | None
 
 
 class CapRow(BaseModel):
@@ -83,11 +89,23 @@ class NodeRow(BaseModel):
     servers: list[ServerRow]
 
 
+class RoleRow(BaseModel):
+    role: RoleName
+    name: str = Field(description="It stays the same through restarts. Empty in the row that says that no worker runs")
+    state: RoleState
+    last_seen_at: datetime | None
+    clock_offset_s: float | None = Field(description="How far a proxy's machine is ahead of the fleet's time")
+
+
+def _in_billing_zone(request: Request) -> TimeRange:
+    return TimeRange(zone=request.state.billing.zone)
+
+
 @router.get("/v1/budgets", summary="Budgets, and what is left of them", responses=documented(Rows[BudgetRow]))
 async def budgets(request: Request, viewer: auth.Viewer, respond: Respond, tenant: str | None = None) -> Response:
     coordinator: Coordinator = request.app.state.coordinator
     rows = await coordinator.budget_rows(auth.confine(viewer, tenant))
-    return await respond(lambda _: rows, TimeRange(zone=coordinator.balances.zone))
+    return await respond(lambda _: rows, _in_billing_zone(request))
 
 
 @router.get("/v1/caps", summary="Each remote credential's cap", responses=documented(Rows[CapRow]))
@@ -103,7 +121,7 @@ async def caps(
         raise BadParameter("history", "must be true with since or until. Without it the caps are those of now.")
     coordinator: Coordinator = request.app.state.coordinator
     await coordinator.watch()
-    rows = pa.Table.from_pylist([status._asdict() for status in coordinator.fleet.credentials()], _CAPS)
+    rows = pa.Table.from_pylist([status._asdict() for status in (await coordinator.fleet_state()).credentials], _CAPS)
     return await respond(lambda _: rows, period)
 
 
@@ -117,7 +135,15 @@ async def nodes(request: Request, respond: Respond) -> Response:
     coordinator: Coordinator = request.app.state.coordinator
     listed = [
         node._asdict() | {"servers": [msgspec.structs.asdict(server) for server in node.servers]}
-        for node in coordinator.fleet.nodes(monotonic())
+        for node in (await coordinator.fleet_state()).nodes
     ]
     rows = pa.Table.from_pylist(listed, _NODES)
-    return await respond(lambda _: rows, TimeRange(zone=coordinator.balances.zone))
+    return await respond(lambda _: rows, _in_billing_zone(request))
+
+
+@router.get("/v1/roles", summary="Who is alive", responses=documented(Rows[RoleRow]))
+async def roles(request: Request, respond: Respond) -> Response:
+    """Each proxy, model server, shipper, worker and API. One that has died or stalled shows within 20 s."""
+    coordinator: Coordinator = request.app.state.coordinator
+    rows = pa.Table.from_pylist(list(map(msgspec.structs.asdict, (await coordinator.fleet_state()).roles)), _ROLES)
+    return await respond(lambda _: rows, _in_billing_zone(request))

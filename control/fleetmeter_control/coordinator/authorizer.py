@@ -3,15 +3,17 @@
 import asyncio
 import bisect
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import date
 from time import monotonic
 
-from fleetmeter_control.coordinator.balances import Balances
-from fleetmeter_core.budgets import name_of, resets_at, worst_case_picos
+from fleetmeter_control.coordinator.balances import Balance, Balances
+from fleetmeter_core.budgets import name_of, resets_at
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.coordination import RESERVATION_WAIT_MAX_S, Reservation, ReservationReply, ReservationRequest
 from fleetmeter_core.policy import Policy, SpendLimit
 from fleetmeter_core.price_book import PriceBook, from_picos
 from fleetmeter_core.text import money_text
+from fleetmeter_core.worst_case import worst_case_picos
 
 
 @dataclass(eq=False)
@@ -19,6 +21,7 @@ class _Waiting:
     arrived: float
     granted: ReservationReply
     reservation: Reservation
+    proxy: str | None
     reply: asyncio.Future[ReservationReply]
 
 
@@ -26,7 +29,7 @@ class Authorizer:
     def __init__(self, balances: Balances, currency: str) -> None:
         self.policy = Policy()
         self.price_book = PriceBook(())
-        self._balances, self.currency = balances, currency
+        self.balances, self.currency = balances, currency
         # Oldest first.
         self._waiting: list[_Waiting] = []
 
@@ -36,7 +39,7 @@ class Authorizer:
 
     def quote(self, request: ReservationRequest) -> ReservationReply:
         """The reservation that the call would need, or its refusal if it has no price anywhere."""
-        now = datetime.now(UTC)
+        now = fleet_clock.now()
         costs = [
             worst_case_picos(
                 self.price_book,
@@ -53,10 +56,19 @@ class Authorizer:
             deployment = request.deployments[0]
             message = (
                 f"Tenant {request.tenant} has a budget, and {deployment.provider}/{deployment.model} has no price "
-                "to count against it. An admin can set one with `fleetmeter provider model`."
+                "to count against it, or no rate for an option that this request chooses. "
+                "An admin can set one with `fleetmeter provider model`."
             )
             return ReservationReply(refusal=(403, "model_not_priced", message))
-        reservation = Reservation(id=request.id, tenant=request.tenant, job=request.job, picos=max(priced))
+        reservation = Reservation(
+            id=request.id,
+            tenant=request.tenant,
+            job=request.job,
+            user=request.user,
+            key_id=request.key_id,
+            call_id=request.call_id,
+            picos=max(priced),
+        )
         return ReservationReply(
             reservation=reservation, unpriced=[index for index, cost in enumerate(costs) if cost is None]
         )
@@ -66,9 +78,9 @@ class Authorizer:
     ) -> ReservationReply:
         if quote.reservation is None:
             return quote
-        if reply := self._judge(quote.reservation, quote, self._today()):
+        if reply := self._judge(quote.reservation, quote, request.proxy, self._today()):
             return reply
-        waiting = _Waiting(monotonic() - request.waited_s, quote, quote.reservation, asyncio.Future())
+        waiting = _Waiting(monotonic() - request.waited_s, quote, quote.reservation, request.proxy, asyncio.Future())
         bisect.insort(self._waiting, waiting, key=lambda other: other.arrived)
         on_wait.set()
         try:
@@ -85,34 +97,45 @@ class Authorizer:
         today = self._today()
         try:
             for waiting in self._waiting:
-                if reply := self._judge(waiting.reservation, waiting.granted, today):
+                if reply := self._judge(waiting.reservation, waiting.granted, waiting.proxy, today):
                     waiting.reply.set_result(reply)
         finally:
             self._waiting = [waiting for waiting in self._waiting if not waiting.reply.done()]
 
-    def _judge(self, reservation: Reservation, granted: ReservationReply, today: date) -> ReservationReply | None:
+    def dismiss(self) -> None:
+        """Have the waiting calls asked for again, of whoever is the coordinator by then."""
+        while self._waiting:
+            self._waiting.pop().reply.set_result(ReservationReply())
+
+    def _judge(
+        self, reservation: Reservation, granted: ReservationReply, proxy: str | None, today: date
+    ) -> ReservationReply | None:
         """A call may go if money would be left even should all before it cost their worst. None means wait."""
-        if self._balances.is_closed(reservation.id):
+        if self.balances.is_closed(reservation.id):
             return ReservationReply()
+        # The proxy asks again if an answer was lost.
+        if self.balances.is_open(reservation.id):
+            return granted
+        budgets = self.policy.budgets_for(reservation.tenant, reservation.job, reservation.user, reservation.key_id)
         blocked = False
         # A call that costs nothing can pass no limit.
-        for budget in self.policy.budgets_for(reservation.tenant, reservation.job) if reservation.picos else ():
-            balance, limit = self._balances.of(budget, today), budget.limit_picos
-            if balance is not None and balance.spent >= limit:
-                return ReservationReply(
-                    refusal=(402, "budget_exceeded", self._spent_message(budget, balance.spent, today))
-                )
+        for budget in budgets if reservation.picos else ():
+            balance, limit = self.balances.of(budget, today), budget.limit_picos
+            if balance is not None and balance.spent + balance.lost >= limit:
+                return ReservationReply(refusal=(402, "budget_exceeded", self._spent_message(budget, balance, today)))
             blocked |= balance is None or sum(balance) >= limit
         if blocked:
             return None
-        self._balances.reserve([reservation], monotonic())
+        self.balances.reserve([reservation], proxy, monotonic())
         return granted
 
-    def _spent_message(self, budget: SpendLimit, spent_picos: int, today: date) -> str:
-        reset = resets_at(budget, today, self._balances.zone)
-        spent, limit = (money_text(from_picos(picos)) for picos in (spent_picos, budget.limit_picos))
+    def _spent_message(self, budget: SpendLimit, balance: Balance, today: date) -> str:
+        reset = resets_at(budget, today, self.balances.zone)
+        amounts = (balance.spent, balance.lost, budget.limit_picos)
+        spent, lost, limit = (money_text(from_picos(picos)) for picos in amounts)
+        held = f", and calls whose proxy has died may have cost {lost} more" if balance.lost else ""
         outlook = f"It resets at {reset.isoformat()}." if reset else "It does not reset."
-        return f"The {name_of(budget)} is spent: {spent} of {limit} {self.currency}. {outlook}"
+        return f"The {name_of(budget)} is spent: {spent} of {limit} {self.currency}{held}. {outlook}"
 
     def _today(self) -> date:
-        return datetime.now(self._balances.zone).date()
+        return fleet_clock.now().astimezone(self.balances.zone).date()

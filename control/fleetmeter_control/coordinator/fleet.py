@@ -1,20 +1,23 @@
 """The proxies that send heartbeats to this coordinator: who they are, what they serve, and their shares of each cap."""
 
+import logging
 import secrets
+import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
 
+from fleetmeter_control.coordinator.roles import DEAD_LISTED, RoleStatus, shipper_status
 from fleetmeter_control.coordinator.shares import split
 from fleetmeter_core import aimd
 from fleetmeter_core.addresses import is_loopback
+from fleetmeter_core.clock import OffsetNews, fleet_clock, steady_s
 from fleetmeter_core.coordination import (
-    HEARTBEAT_INTERVAL_S,
     SILENCE_MAX_S,
     CapShare,
     Heartbeat,
@@ -28,14 +31,17 @@ from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_warehouse.caps import Standing
 
-# A restarted coordinator leaves the shares as they were until every live proxy has had time to send a heartbeat.
-WARM_UP_S = 3 * HEARTBEAT_INTERVAL_S
+# A new coordinator grants no money and moves no share until its predecessor's proxies have reported, or for this long.
+WARM_UP_S = 3.0
+# The coordinator's clock gives the fleet's time, unless most machines differ from it by more than this.
+OUTVOTED_S = 60
 POLICY_REPEAT_S = 1
 TURN_S = 2
-SILENT_NODE_LISTED = timedelta(hours=24)
 PLACEMENTS_QUEUED_MAX = 4096
 
 _WILDCARDS = ("0.0.0.0", "::")
+
+log = logging.getLogger(__name__)
 
 
 class Addresses(NamedTuple):
@@ -66,14 +72,28 @@ class Node(NamedTuple):
     servers: list[ServerStatus]
 
 
+class FleetState(msgspec.Struct, kw_only=True):
+    """What the coordinator knows of the fleet, as it saves it for standbys and successors."""
+
+    nodes: list[Node] = []
+    credentials: list[CredentialStatus] = []
+    roles: list[RoleStatus] = []
+    # The name of each proxy's role, by the id of its process.
+    proxies: dict[str, str] = {}
+
+
 @dataclass
 class _Member:
     heartbeat: Heartbeat
     addresses: Addresses
+    # Whether another coordinator answered it before this one.
+    inherited: bool
     heard_at: float = 0
     peer: Peer | None = None
-    # The version of the policy that it was last sent, and when.
-    policy_sent: tuple[str, float] = ("", 0)
+    # The version of the policy that it was last sent, when, and when first.
+    policy_sent: tuple[str, float, float] = ("", 0, 0)
+    # Its machine's clock less this one's steady time.
+    clock_origin_s: float | None = None
     granted: dict[str, int] = field(default_factory=dict)
     placements: dict[str, str] = field(default_factory=dict)
 
@@ -82,38 +102,72 @@ class _Member:
         demand = self.heartbeat.demands[credential]
         return max(demand.in_flight, demand.calls_max, self.granted.get(credential, 0))
 
+    @property
+    def nodes(self) -> set[str]:
+        return self.heartbeat.loads.keys() | {server.node for server in self.heartbeat.servers}
+
+    @property
+    def name(self) -> str | None:
+        """Unlike its id, this is the same after a restart."""
+        if self.peer is None:
+            return None
+        port = urlsplit(self.peer.url).netloc.rpartition(":")[2]
+        return f"{min(self.nodes, default=self.heartbeat.machine or self.addresses.proxy)}:{port}"
+
 
 class Fleet:
-    def __init__(self, rule: AimdSettings, *, now: float) -> None:
+    def __init__(self, rule: AimdSettings, saved: FleetState | None = None, *, now: float) -> None:
+        self.id = secrets.token_hex(8)
         self.caps: Mapping[str, Standing] = {}
+        # How often a proxy has come or gone.
+        self.changes = 0
+        # The proxies that were stopped or restarted, until the caller takes them.
+        self.ended: set[str] = set()
         self._rule = rule
-        self._id = secrets.token_hex(8)
-        self._started_at = now
+        self._started_at = self._pardoned_at = now
         self._members: dict[str, _Member] = {}
-        self._changes = 0
-        self._departed: dict[str, Node] = {}
+        # Those that are not reporting. What a predecessor saw alive is listed so until it has had time to report.
+        self._departed = {node.node: node for node in saved.nodes} if saved else {}
+        by_name = {role.name: role for role in saved.roles if role.role == "proxy"} if saved else {}
+        self._absent = {proxy: by_name[name] for proxy, name in saved.proxies.items()} if saved else {}
+        self._awaited = {proxy for proxy, role in self._absent.items() if role.state == "up"} if saved else None
+        self._clock_news = OffsetNews()
 
     def answer(self, heartbeat: Heartbeat, addresses: Addresses, now: float) -> HeartbeatReply:
         member = self._hear(heartbeat, addresses, now)
         if heartbeat.leaving:
             self._remove(heartbeat.proxy, now)
+            self._end(heartbeat.proxy)
             # It was stopped on purpose, so nobody should miss its nodes.
-            for node in heartbeat.loads.keys() | {server.node for server in heartbeat.servers}:
+            for node in member.nodes:
                 self._departed.pop(node, None)
-        warming_up = heartbeat.coordinator not in (None, self._id) and now - self._started_at < WARM_UP_S
-        if warming_up or heartbeat.leaving:
-            return HeartbeatReply(coordinator=heartbeat.coordinator, introduce=member.peer is None)
-        version = f"{self._id}.{self._changes}"
+        if heartbeat.leaving or (member.inherited and self.is_warming_up(now)):
+            return HeartbeatReply(coordinator=self.id, introduce=member.peer is None)
+        version = f"{self.id}.{self.changes}"
         placements, member.placements = member.placements, {}
         return HeartbeatReply(
-            coordinator=self._id,
+            coordinator=self.id,
             introduce=member.peer is None,
             peers_version=version,
             peers=None if heartbeat.peers_version == version else self._peers_of(member),
             free_slots=self._free_slots(member),
             shares={credential: self._share(member, credential, now) for credential in heartbeat.demands},
             placements=placements,
+            time_s=fleet_clock.seconds(),
         )
+
+    def is_live(self, proxy: str) -> bool:
+        """Whether it is reporting, and has told this coordinator of all its reservations and calls."""
+        member = self._members.get(proxy)
+        return member is not None and member.heartbeat.coordinator == self.id and not member.heartbeat.behind
+
+    def is_warming_up(self, now: float) -> bool:
+        if now - self._started_at >= WARM_UP_S:
+            return False
+        if self._awaited is None:
+            # Nothing says who belongs to the fleet, so only a new one can do without the wait.
+            return not self._members or any(member.inherited for member in self._members.values())
+        return not all(map(self.is_live, self._awaited))
 
     def needs_policy(self, heartbeat: Heartbeat, version: str, now: float) -> bool:
         """Whether to send the policy in reply.
@@ -124,23 +178,69 @@ class Fleet:
         member = self._members.get(heartbeat.proxy)
         if member is None or heartbeat.policy_version == version:
             return False
-        sent_version, sent_at = member.policy_sent
+        sent_version, sent_at, first_sent_at = member.policy_sent
         if needed := sent_version != version or now - sent_at >= POLICY_REPEAT_S or not heartbeat.policy_version:
-            member.policy_sent = version, now
+            member.policy_sent = version, now, first_sent_at if sent_version == version else now
         return needed
 
-    def forget_silent(self, now: float) -> None:
-        for proxy in [proxy for proxy, member in self._members.items() if now - member.heard_at > SILENCE_MAX_S]:
-            self._remove(proxy, now)
+    def all_follow(self, policy_version: str, now: float) -> bool:
+        def follows(member: _Member) -> bool:
+            version, sent_at, first_sent_at = member.policy_sent
+            # One that never reports the version has got it all the same, if it has come back for it.
+            was_repeated = version == policy_version and sent_at - first_sent_at >= POLICY_REPEAT_S
+            return was_repeated or member.heartbeat.policy_version == policy_version
 
-    def all_follow(self, policy_version: str) -> bool:
-        return all(member.heartbeat.policy_version == policy_version for member in self._members.values())
+        awaits_some = self._awaited and self.is_warming_up(now)
+        return not awaits_some and all(map(follows, self._members.values()))
+
+    @property
+    def all_ship(self) -> bool:
+        return not any(member.heartbeat.shipper_stalled for member in self._members.values())
+
+    def pardon(self, now: float) -> None:
+        """No heartbeat could be heard until now, through no fault of the proxies."""
+        self._pardoned_at = now
+
+    def tend(self, now: float) -> None:
+        """Take the silent proxies for dead, and set the fleet's time."""
+        if now - self._pardoned_at > SILENCE_MAX_S:
+            for proxy in [proxy for proxy, member in self._members.items() if now - member.heard_at > SILENCE_MAX_S]:
+                self._remove(proxy, now)
+            oldest = fleet_clock.now() - DEAD_LISTED
+            self._departed = {name: _dead(node) for name, node in self._departed.items() if node.last_seen_at > oldest}
+            absent = {proxy: msgspec.structs.replace(role, state="down") for proxy, role in self._absent.items()}
+            self._absent = {proxy: role for proxy, role in absent.items() if not role.is_forgotten}
+            # Not sooner, since a heartbeat that waited through a freeze tells an old time.
+            self._set_time()
+
+    def state(self, now: float) -> FleetState:
+        live: dict[str, Node] = {}
+        roles = {role.name: [role] for role in self._absent.values()}
+        proxies = {proxy: role.name for proxy, role in self._absent.items()}
+        for proxy, member in self._members.items():
+            for node in _nodes_of(member, now):
+                live[node.node] = _merged(live[node.node], node) if node.node in live else node
+            if name := member.name:
+                roles[name], proxies[proxy] = _roles_of(member, name, now), name
+        return FleetState(
+            nodes=sorted((self._departed | live).values(), key=lambda node: node.node),
+            credentials=self._credentials(),
+            roles=[role for of_proxy in roles.values() for role in of_proxy],
+            proxies=proxies,
+        )
+
+    def _set_time(self) -> None:
+        own_s = time.time() - steady_s()
+        origins = {member.heartbeat.machine: member.clock_origin_s for member in self._members.values()}
+        fleet_clock.learn(agreed_time(own_s, [each for each in origins.values() if each is not None]) + steady_s())
+        if news := self._clock_news.of(fleet_clock.offset_s):
+            log.warning("The clock of this machine %s", news)
 
     def _cap_of(self, credential: str) -> Standing:
         standing = self.caps.get(credential) or Standing(aimd.Cap(self._rule.start))
         return standing._replace(cap=aimd.within_bounds(standing.cap, self._rule))
 
-    def credentials(self) -> list[CredentialStatus]:
+    def _credentials(self) -> list[CredentialStatus]:
         reported = [member.heartbeat.demands for member in self._members.values()]
         found = []
         for name in sorted(set(self.caps).union(*reported)):
@@ -152,36 +252,41 @@ class Fleet:
             )
         return found
 
-    def nodes(self, now: float) -> list[Node]:
-        live: dict[str, Node] = {}
-        for node in (node for member in self._members.values() for node in _nodes_of(member, now)):
-            live[node.node] = _merged(live[node.node], node) if node.node in live else node
-        return sorted((self._recently_departed() | live).values(), key=lambda node: node.node)
-
     def _hear(self, heartbeat: Heartbeat, addresses: Addresses, now: float) -> _Member:
-        member = self._members.setdefault(heartbeat.proxy, _Member(heartbeat, addresses))
+        inherited = heartbeat.coordinator not in (None, self.id)
+        member = self._members.setdefault(heartbeat.proxy, _Member(heartbeat, addresses, inherited))
         member.heartbeat, member.addresses, member.heard_at = heartbeat, addresses, now
+        member.clock_origin_s = heartbeat.clock_s and heartbeat.clock_s - steady_s()
         if peer := heartbeat.introduction:
+            member.peer = peer
             # A proxy that was killed and is back has a new id, and its old self must not keep a share.
             for proxy, other in list(self._members.items()):
                 if other is not member and other.peer and (other.peer.url, other.addresses) == (peer.url, addresses):
                     self._remove(proxy, now)
-            member.peer = peer
-            self._changes += 1
+            self._absent.pop(heartbeat.proxy, None)
+            for proxy in [proxy for proxy, role in self._absent.items() if role.name == member.name]:
+                self._end(proxy)
+            for node in member.nodes:
+                self._departed.pop(node, None)
+            self.changes += 1
+            self._set_time()
         for other in self._members.values():
             if heartbeat.placements and other is not member and len(other.placements) < PLACEMENTS_QUEUED_MAX:
                 other.placements |= heartbeat.placements
         return member
 
     def _remove(self, proxy: str, now: float) -> None:
-        self._departed = self._recently_departed()
-        for node in _nodes_of(self._members.pop(proxy), now):
-            self._departed[node.node] = node._replace(slots_in_use=0, queue_depth=0, alive=False, servers=[])
-        self._changes += 1
+        member = self._members.pop(proxy)
+        self._departed |= {node.node: _dead(node) for node in _nodes_of(member, now)}
+        if name := member.name:
+            self._absent[proxy] = RoleStatus("proxy", name, "down", _seen_at(member, now))
+        self.changes += 1
 
-    def _recently_departed(self) -> dict[str, Node]:
-        oldest = datetime.now(UTC) - SILENT_NODE_LISTED
-        return {name: node for name, node in self._departed.items() if node.last_seen_at > oldest}
+    def _end(self, proxy: str) -> None:
+        self._absent.pop(proxy, None)
+        self.ended.add(proxy)
+        if self._awaited:
+            self._awaited.discard(proxy)
 
     def _peers_of(self, member: _Member) -> list[Peer]:
         return [
@@ -209,7 +314,7 @@ class Fleet:
         unclaimed = cap.calls_max - sum(user.claim(credential) for user in users.values() if user is not member)
         member.granted[credential] = max(min(part, unclaimed), 0)
         return CapShare(
-            member.granted[credential], len(users), cap, to_microseconds(changed_at) if changed_at else None
+            member.granted[credential], len(users), cap.shared, to_microseconds(changed_at) if changed_at else None
         )
 
 
@@ -223,12 +328,38 @@ def peer_url(url: str, own: Addresses, asker: Addresses) -> str | None:
     return url if same_machine or not is_loopback(parts.hostname or "") else None
 
 
+def agreed_time(own_s: float, others_s: Iterable[float]) -> float:
+    """The coordinator's own, unless more than half of all the clocks are far ahead of it, or far behind."""
+    clocks = sorted([own_s, *others_s])
+    low, high = clocks[(len(clocks) - 1) // 2], clocks[len(clocks) // 2]
+    return low if low - own_s > OUTVOTED_S else high if own_s - high > OUTVOTED_S else own_s
+
+
 def _free(load: NodeLoad) -> int:
     return max((load.slots or 0) - load.slots_in_use, 0)
 
 
+def _seen_at(member: _Member, now: float) -> datetime:
+    return fleet_clock.now() - timedelta(seconds=now - member.heard_at)
+
+
+def _dead(node: Node) -> Node:
+    return node._replace(slots_in_use=0, queue_depth=0, alive=False, servers=[])
+
+
+def _roles_of(member: _Member, name: str, now: float) -> list[RoleStatus]:
+    seen_at, origin_s = _seen_at(member, now), member.clock_origin_s
+    offset_s = origin_s and round(origin_s + steady_s() - fleet_clock.seconds(), 1) + 0.0
+    proxy = RoleStatus("proxy", name, "up", seen_at, offset_s)
+    servers = [
+        RoleStatus("server", f"{server.node}/{server.upstream}", "down" if server.state == "down" else "up", seen_at)
+        for server in member.heartbeat.servers
+    ]
+    return [proxy, *servers, *shipper_status(proxy, member.heartbeat.shipper_stalled)]
+
+
 def _nodes_of(member: _Member, now: float) -> list[Node]:
-    seen_at = datetime.now(UTC) - timedelta(seconds=now - member.heard_at)
+    seen_at = _seen_at(member, now)
     deployments = member.peer.deployments if member.peer else []
     servers = member.heartbeat.servers
     # A node whose only server has never answered has no load, and is listed for that server's state.

@@ -53,6 +53,6 @@ def command(settings: Settings, host: str | None, port: int | None) -> None:
         Reloads("api", settings, lambda: with_options(load_settings(**given))) as reloads,
         listen(api.host, api.port) as listener,
         stop_on_signals(reloads.ask) as stop,
-        shipping(settings),
+        shipping(settings) as app.state.shipper,
     ):
         serve(app, listener, stop, on_ready, certificate.context if certificate else None)

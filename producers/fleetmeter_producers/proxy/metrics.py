@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.events.traffic import Call, Timing
 from fleetmeter_producers.proxy.admission import ModelLoad
 from fleetmeter_producers.proxy.upstreams import Upstreams
@@ -101,6 +102,9 @@ class Gauges(Collector):
             up.add_metric([name], bool(server.up))
             resting.add_metric([name], server.health.state == "resting")
         yield from (up, resting)
+        yield GaugeMetricFamily(
+            "fleetmeter_proxy_clock_offset_seconds", "How far this machine is ahead of the fleet", fleet_clock.offset_s
+        )
         yield GaugeMetricFamily(
             "fleetmeter_proxy_spool_bytes", "What the spool holds unshipped", spool_bytes(self._spool)
         )

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import uvloop
 
+from fleetmeter_core.clock import Pulse
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.service import Proxy
@@ -67,12 +68,15 @@ async def _serve(settings: Settings, on_ready: Callable[[str, list[str], Reload]
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, lambda: (proxy.hurry if stop.is_set() else stop).set())
     shipping = None
-    with sampling(lambda: proxy.settings):
+    with contextlib.ExitStack() as outlasting_the_proxy:
         async with proxy:
+            # Only now has the proxy learned the fleet's time, by which samples are dated.
+            outlasting_the_proxy.enter_context(sampling(lambda: proxy.settings))
             if settings.kafka.servers:
                 from fleetmeter_transport.shipper import ship
 
-                shipping = asyncio.create_task(ship(settings, stop_shipping))
+                pulse = proxy.admission.link.shipper = Pulse()
+                shipping = asyncio.create_task(ship(settings, stop_shipping, pulse=pulse))
                 # It ends early only with an error that no retry mends.
                 shipping.add_done_callback(lambda _: stop.set())
             # The modules live for good, and a collection that went through them would hold every stream up.

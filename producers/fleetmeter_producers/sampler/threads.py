@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.fields import encode_lines
 from fleetmeter_core.settings import Settings
@@ -94,7 +95,7 @@ class _Poller:
         period_s = self._source.period_s
         with self._source.open() as read:
             self._poll(read)
-            while not self.stop.wait(self._backoff_s + period_s - time.time() % period_s):
+            while not self.stop.wait(self._backoff_s + period_s - fleet_clock.seconds() % period_s):
                 self._poll(read)
             if self._source.target == NVML:
                 # The driver answers at once, so the last second's energy need not be lost.
@@ -114,7 +115,9 @@ class _Poller:
         if source.named_as and not readings and not self._missed:
             log.warning("%s gives no readings. It is asked again until it does.", source.named_as)
         self._missed = not readings
-        self._write(self._windows({tuple(reading.names.values()): reading for reading in readings}, time.time()))
+        self._write(
+            self._windows({tuple(reading.names.values()): reading for reading in readings}, fleet_clock.seconds())
+        )
 
     def _windows(self, readings: dict[tuple[str, ...], Reading], now_s: float) -> Iterator[Window]:
         for key, series in self._series.items():

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Set
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import duckdb
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core.budgets import Account, BudgetPeriod, is_long_past, periods_of
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.times import MICROSECOND, from_microseconds
@@ -22,6 +23,9 @@ from fleetmeter_warehouse.reports.selection import Filters
 from fleetmeter_warehouse.rollups import START
 from fleetmeter_warehouse.schema import TIME
 from fleetmeter_warehouse.sql import open_duckdb, render, scan
+
+# A proxy's time may be a little behind the coordinator's.
+_CLOCK_SLACK = timedelta(minutes=1)
 
 
 class Spend:
@@ -36,6 +40,7 @@ class Spend:
         self._files: set[DataFile] = set()
         self._timezone = ""
         self._connection: duckdb.DuckDBPyConnection | None = None
+        self._searched: tuple[Set[str], Set[DataFile]] = frozenset(), frozenset()
 
     def totals(self, snapshot: Snapshot, accounts: Set[Account]) -> Mapping[BudgetPeriod, int]:
         """The result is never changed afterwards, so another thread may go on reading it."""
@@ -47,11 +52,11 @@ class Spend:
             return self._picos
         # Should a read fail, perhaps of a replaced file that is gone by now, the next call starts from nothing.
         known, self._accounts = self._accounts & accounts, frozenset()
-        picos = Counter({period: amount for period, amount in self._picos.items() if period[:2] in known})
+        picos = Counter({period: amount for period, amount in self._picos.items() if period.account in known})
         picos.update(_spent(snapshot, files - self._files, known))
         picos.subtract(_spent(snapshot, self._files - files, known))
         picos.update(_spent(snapshot, files, accounts - known))
-        today = datetime.now(snapshot.billing.zone).date()
+        today = fleet_clock.now().astimezone(snapshot.billing.zone).date()
         self._picos = {period: amount for period, amount in picos.items() if not is_long_past(period, today)}
         self._accounts, self._files = accounts, files
         return self._picos
@@ -64,27 +69,44 @@ class Spend:
             return set()
         identities = {name: [getattr(call, name) for call in calls.values()] for name in ("node", "id")}
         sought = pa.table({"label": list(calls), **identities, "ended_at": pa.array(ends, TIME)})
+        return self._labels(snapshot, "booked", files, sought, {"first": min(ends), "last": max(ends)})
+
+    def booked_by_id(self, snapshot: Snapshot, calls: Mapping[str, tuple[str, datetime]]) -> set[str]:
+        """The same, given each call's id and a time before its end. A search goes on in the files that are new."""
+        if not calls:
+            return set()
+        first = min(at for _, at in calls.values()) - _CLOCK_SLACK
+        files, (missing, searched) = snapshot.files("call", first), self._searched
+        unread = [file for file in files if file not in searched] if calls.keys() <= missing else files
+        sought = pa.table({"label": list(calls), "id": [call_id for call_id, _ in calls.values()]})
+        found = self._labels(snapshot, "booked_by_id", unread, sought, {"first": first}) if unread else set()
+        self._searched = calls.keys() - found, set(files)
+        return found
+
+    def _labels(
+        self, snapshot: Snapshot, name: str, files: list[DataFile], sought: pa.Table, times: dict[str, datetime]
+    ) -> set[str]:
         self._connection = self._connection or open_duckdb(snapshot.store.storage)
         with self._connection.cursor() as cursor:
-            query = render(template("booked"), snapshot, calls=scan(snapshot, "call", files))
-            rows = cursor.register("sought", sought).execute(query, {"first": min(ends), "last": max(ends)}).fetchall()
+            query = render(template(name), snapshot, calls=scan(snapshot, "call", files))
+            rows = cursor.register("sought", sought).execute(query, times).fetchall()
         return {label for (label,) in rows}
 
 
 def _spent(snapshot: Snapshot, files: Set[DataFile], accounts: Set[Account]) -> Counter[BudgetPeriod]:
     picos: Counter[BudgetPeriod] = Counter()
-    tenants = {account.tenant for account in accounts if account.job is None}
-    # An account with no job is the whole tenant, whose sums are far fewer than its jobs'.
-    for keys, wanted in ((("tenant",), tenants), (("tenant", "job"), {account.job for account in accounts} - {None})):
-        for row in _daily_costs(snapshot, files, keys, wanted) if wanted else ():
-            if (account := Account(row["tenant"], row.get("job"))) in accounts:
+    # Each kind of account is summed by itself, since a tenant's sums are far fewer than its jobs' or its users'.
+    for part in {account.part for account in accounts}:
+        wanted = {account.value or account.tenant for account in accounts if account.part == part}
+        for row in _daily_costs(snapshot, files, ("tenant", part) if part else ("tenant",), wanted):
+            if (account := Account(row["tenant"], part, part and row[part])) in accounts:
                 day = row[START].astimezone(snapshot.billing.zone).date()
                 picos.update(dict.fromkeys(periods_of(account, day), to_picos(row["cost"])))
     return picos
 
 
 def _daily_costs(
-    snapshot: Snapshot, files: Set[DataFile], keys: tuple[str, ...], wanted: Set[str | None]
+    snapshot: Snapshot, files: Set[DataFile], keys: tuple[str, ...], wanted: Set[str]
 ) -> list[dict[str, Any]]:
     """The cost for each day of the billing zone and set of keys, where the last key is a wanted one."""
     shape, values, parts = Shape(keys, ("cost",), Filters()), pa.array(wanted, pa.string()), []

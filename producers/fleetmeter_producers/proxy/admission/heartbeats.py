@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import secrets
+import time
 from itertools import islice
 from time import monotonic
 
+from fleetmeter_core.clock import steady_s
 from fleetmeter_core.coordination import (
     HEARTBEAT_INTERVAL_S,
     HEARTBEAT_PATH,
@@ -20,6 +21,7 @@ from fleetmeter_core.policy import Policy
 from fleetmeter_producers.proxy.admission.affinity import Affinity
 from fleetmeter_producers.proxy.admission.client import NoAnswer
 from fleetmeter_producers.proxy.admission.link import CoordinatorLink
+from fleetmeter_producers.proxy.admission.node_clock import NodeClock
 from fleetmeter_producers.proxy.admission.peers import Peers
 from fleetmeter_producers.proxy.admission.pools import Pools
 from fleetmeter_producers.proxy.admission.reservations import Reservations
@@ -27,8 +29,7 @@ from fleetmeter_producers.proxy.admission.slot_leases import SlotLeases
 
 # News waits this long, so that a busy proxy sends one heartbeat for many calls.
 GATHER_S = 0.01
-# While calls wait for a credential that other proxies use too.
-CONTENDED_INTERVAL_S = 0.1
+URGENT_INTERVAL_S = 0.1
 SETTLED_PER_HEARTBEAT_MAX = 2000
 
 log = logging.getLogger(__name__)
@@ -49,19 +50,17 @@ class Heartbeats:
         # Where peers reach this proxy, once it listens.
         self.url: str | None = None
         self.trouble: str | None = None
-        self._id = secrets.token_hex(8)
-        self._coordinator: str | None = None
+        self._clock = NodeClock(link.data_dir)
         self._introduced: Peer | None = None
         self._renewed_at = 0.0
-        self._answered_at = monotonic()
         self._complained = False
 
     async def run(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(CONTENDED_INTERVAL_S if self._is_contended() else HEARTBEAT_INTERVAL_S):
+                async with asyncio.timeout(URGENT_INTERVAL_S if self._is_urgent() else HEARTBEAT_INTERVAL_S):
                     await self._link.news.wait()
-                await asyncio.sleep(GATHER_S if self._link.in_touch else CONTENDED_INTERVAL_S)
+                await asyncio.sleep(GATHER_S if self._link.in_touch else URGENT_INTERVAL_S)
             try:
                 await self.heartbeat()
             except Exception:
@@ -71,19 +70,19 @@ class Heartbeats:
     async def heartbeat(self, *, leaving: bool = False) -> None:
         self._link.news.clear()
         try:
-            self._link.in_touch = self._link.find() is not None and await self._exchange(leaving)
+            answered = self._link.find() is not None and await self._exchange(leaving)
             self.trouble = None
         except (NoAnswer, FleetmeterError) as failure:
-            self._link.in_touch = False
-            self.trouble = str(failure)
-        if not self._link.in_touch:
+            answered, self.trouble = False, str(failure)
+        if not answered:
+            self._link.note_silence()
             self._go_alone()
         elif self._complained:
             self._complained = False
             log.warning("The coordinator is back.")
 
     async def _exchange(self, leaving: bool) -> bool:
-        heartbeat = self._compose(leaving)
+        heartbeat, sent_at_s = self._compose(leaving), steady_s()
         try:
             reply = await self._link.post(
                 HEARTBEAT_PATH, heartbeat, HeartbeatReply, timeout_s=1 if leaving else SILENCE_MAX_S / 2
@@ -95,24 +94,32 @@ class Heartbeats:
                 # A call that the coordinator cannot read must not block later heartbeats. The ledger brings its cost.
                 self._reservations.settled |= dict.fromkeys(heartbeat.settled)
             raise
-        for reservation_id in heartbeat.settled:
-            self._reservations.settled.pop(reservation_id, None)
+        if reply.time_s is not None:
+            self._clock.learn(reply.time_s, steady_s() - sent_at_s)
+        self._reservations.acknowledge(heartbeat)
+        if reply.coordinator != self._link.coordinator:
+            self._reservations.repeat_latest()
+            self._renewed_at = 0
+            self._link.news.set()
+        # From here on, no grant of an earlier coordinator is taken, so the next heartbeat tells this one of all.
+        self._link.coordinator = reply.coordinator
         self._introduced = None if reply.introduce else heartbeat.introduction or self._introduced
         await self._apply(reply)
-        self._answered_at = monotonic()
+        self._link.note_answer()
         if self._reservations.settled or (reply.introduce and self.url):
             self._link.news.set()
         return True
 
     def _compose(self, leaving: bool) -> Heartbeat:
-        renewing = monotonic() - self._renewed_at >= HEARTBEAT_INTERVAL_S
+        renewing = not self._link.in_touch or monotonic() - self._renewed_at >= HEARTBEAT_INTERVAL_S
         if renewing:
             self._renewed_at = monotonic()
-        me = self.url and Peer(id=self._id, url=self.url, token=self._leases.token, deployments=self._pools.deployments)
+        proxy, shipper = self._link.proxy, self._link.shipper
+        me = self.url and Peer(id=proxy, url=self.url, token=self._leases.token, deployments=self._pools.deployments)
         placements, self._affinity.unsent = self._affinity.unsent, {}
         return Heartbeat(
-            proxy=self._id,
-            coordinator=self._coordinator,
+            proxy=proxy,
+            coordinator=self._link.coordinator,
             policy_version=self._link.policy.version if self._link.knows_policy else "",
             peers_version=self._peers.version,
             introduction=me if me and me != self._introduced else None,
@@ -122,11 +129,15 @@ class Heartbeats:
             placements=placements,
             renewed=list(self._reservations.open.values()) if renewing else [],
             settled=dict(islice(self._reservations.settled.items(), SETTLED_PER_HEARTBEAT_MAX)),
+            handed_over=dict(self._reservations.handed_over),
+            behind=len(self._reservations.settled) > SETTLED_PER_HEARTBEAT_MAX,
             leaving=leaving,
+            machine=self._link.machine,
+            clock_s=time.time(),
+            shipper_stalled=shipper.has_stalled if shipper else None,
         )
 
     async def _apply(self, reply: HeartbeatReply) -> None:
-        self._coordinator = reply.coordinator
         if reply.peers is not None:
             self._peers.update(reply.peers_version, reply.peers)
         self._peers.free_slots = reply.free_slots
@@ -145,7 +156,7 @@ class Heartbeats:
     async def _adopt(self, policy: Policy) -> None:
         before = self._link.policy
         await self._link.adopt(policy)
-        if policy.keyed != before.keyed or before.holders_by_digest.keys() - policy.holders_by_digest.keys():
+        if policy.keyed != before.keyed or before.digests - policy.digests:
             self._leases.renew_token()
         self._link.news.set()
 
@@ -154,16 +165,19 @@ class Heartbeats:
             self._link.reread_policy()
         except FleetmeterError as failure:
             self.trouble = str(failure)
-        if monotonic() - self._answered_at < SILENCE_MAX_S:
+        if monotonic() - self._link.answered_at < SILENCE_MAX_S:
             return
         for credential in self._pools.credentials.values():
             credential.go_alone()
         self._pools.dispatch()
         if self.trouble and not self._complained:
             self._complained = True
-            affected = "Calls under a budget" if self._link.knows_policy else "All calls"
+            affected = "Calls under a budget wait, and then" if self._link.knows_policy else "All calls"
             log.warning("Cannot use the coordinator: %s. %s get 503 until that is mended.", self.trouble, affected)
 
-    def _is_contended(self) -> bool:
+    def _is_urgent(self) -> bool:
+        """During a takeover, and while calls wait for a credential that other proxies use too."""
+        if self._link.coordinator and not (self._link.in_touch or self._link.is_cut_off):
+            return True
         credentials = self._pools.credentials
         return any(demand.waiting and credentials[label].is_shared for label, demand in self._pools.demands().items())

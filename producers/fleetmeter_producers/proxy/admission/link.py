@@ -1,12 +1,18 @@
 """The way to the coordinator, and the last policy that came from it."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import secrets
 from collections import deque
+from time import monotonic
 
+from fleetmeter_core.clock import Pulse
+from fleetmeter_core.coordination import TAKEOVER_WAIT_S
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.policy import Policy
+from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission.client import JsonClient, NoAnswer
 from fleetmeter_transport.coordinator_files import Access, access_file, policy_file
@@ -16,6 +22,9 @@ log = logging.getLogger(__name__)
 
 class CoordinatorLink:
     def __init__(self, settings: Settings, client: JsonClient) -> None:
+        self.machine, self.data_dir = settings.node, settings.data_dir
+        # The pulse of this process's shipper, if it has one, which heartbeats report on.
+        self.shipper: Pulse | None = None
         self._client = client
         self._policy_file = policy_file(settings.data_dir)
         self._access_file = access_file(settings.data_dir)
@@ -29,10 +38,49 @@ class CoordinatorLink:
         self.policy = stored or Policy()
         # A proxy that was told of a coordinator and has never heard from it cannot know who has a key or a budget.
         self.knows_policy = stored is not None or not self.named
-        # Whether the last heartbeat was answered.
-        self.in_touch = False
+        # This process's id, and that of the coordinator that last answered its heartbeat, with when.
+        self.proxy = secrets.token_hex(8)
+        self.coordinator: str | None = None
+        self.answered_at = monotonic()
+        self._in_touch = asyncio.Event()
+        self._waits: set[asyncio.Timeout] = set()
         # Set when the coordinator should hear from this proxy before the next heartbeat is due.
         self.news = asyncio.Event()
+
+    @property
+    def in_touch(self) -> bool:
+        """Whether the last heartbeat was answered."""
+        return self._in_touch.is_set()
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether no coordinator has answered for longer than a takeover lasts."""
+        return not self.in_touch and monotonic() - self.answered_at >= TAKEOVER_WAIT_S
+
+    def check_usable(self) -> None:
+        """Raise if calls are being refused for want of a coordinator."""
+        if self.policy.budgets_by_tenant and self.is_cut_off:
+            raise Refusal(503, "edge_unavailable", "Calls under a budget are refused, since no coordinator answers.")
+
+    def note_answer(self) -> None:
+        self.answered_at = monotonic()
+        self._in_touch.set()
+
+    def note_silence(self) -> None:
+        """Turn to the next API, and stop waiting for this one, which may be frozen."""
+        self._in_touch.clear()
+        self.named.rotate(-1)
+        while self._waits:
+            if not (wait := self._waits.pop()).expired():
+                wait.reschedule(0)
+
+    async def wait_for_touch(self, deadline: float) -> bool:
+        """Wait through a takeover, and say whether there is a coordinator."""
+        if not self.in_touch:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(deadline, self.answered_at + TAKEOVER_WAIT_S) - monotonic()):
+                    await self._in_touch.wait()
+        return self.in_touch
 
     def find(self) -> Access | None:
         """The coordinator to talk to, if there is one. One in this data folder may come and go."""
@@ -44,7 +92,15 @@ class CoordinatorLink:
     async def post[Reply](self, path: str, message: object, reply: type[Reply], *, timeout_s: float) -> Reply:
         if (access := self.find()) is None:
             raise NoAnswer("none is running; start `fleetmeter api`, or set [edge] url")
-        return await self._client.post(access.url + path, access.token, message, reply, timeout_s=timeout_s)
+        try:
+            async with asyncio.timeout(None) as wait:
+                self._waits.add(wait)
+                try:
+                    return await self._client.post(access.url + path, access.token, message, reply, timeout_s=timeout_s)
+                finally:
+                    self._waits.discard(wait)
+        except TimeoutError:
+            raise NoAnswer("it stopped answering heartbeats") from None
 
     async def adopt(self, policy: Policy) -> None:
         self._use(policy)

@@ -2,15 +2,18 @@
 
 import asyncio
 import secrets
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from time import monotonic
 from weakref import WeakValueDictionary
 
-from fleetmeter_core.budgets import Account
+from fleetmeter_core.budgets import Account, account_of
 from fleetmeter_core.coordination import (
+    LEASE_S,
     RESERVATION_PATH,
     RESERVATION_WAIT_MAX_S,
+    TAKEOVER_WAIT_S,
+    Heartbeat,
     Reservation,
     ReservationReply,
     ReservationRequest,
@@ -26,6 +29,7 @@ from fleetmeter_producers.proxy.admission.link import CoordinatorLink
 
 ANSWER_TIMEOUT_S = 3
 ASKING_AT_ONCE = 16
+RETRY_S = 0.1
 
 
 class Reservations:
@@ -33,11 +37,13 @@ class Reservations:
         # Heartbeats renew the first, and carry the second until the coordinator has acknowledged it.
         self.open: dict[str, Reservation] = {}
         self.settled: dict[str, Call | None] = {}
+        self.handed_over: dict[str, str] = {}
+        # What the coordinator has acknowledged and may not have saved yet, with when.
+        self._latest: deque[tuple[float, dict[str, Call | None]]] = deque()
         self._link = link
-        self._failed_at = 0.0
         self.waiting_max = waiting_max
         self._waiting: Counter[str] = Counter()
-        self._turns: WeakValueDictionary[Account, asyncio.Semaphore] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[frozenset[Account], asyncio.Semaphore] = WeakValueDictionary()
 
     async def take(
         self,
@@ -45,8 +51,8 @@ class Reservations:
         token_bound: TokenBound,
         deployments: Sequence[Deployment],
         *,
-        call_id: str | None = None,
-        user: str | None = None,
+        call_id: str,
+        user: str | None,
         arrived: float,
         deadline: float,
     ) -> tuple[Reservation, set[Deployment]]:
@@ -58,20 +64,21 @@ class Reservations:
             id=secrets.token_hex(12),
             tenant=caller.tenant,
             job=caller.job,
+            user=caller.labels.get("user") or user,
+            key_id=caller.key_id,
+            call_id=call_id,
+            proxy=self._link.proxy,
             token_bound=token_bound,
             deployments=list(deployments),
         )
         self._waiting[caller.tenant] += 1
         try:
-            began = monotonic()
-            async with self._turns_of(caller):
-                # The coordinator failed a call ahead of this one, and would take as long to fail each of the rest.
-                if self._failed_at > began:
-                    raise _coordinator_unavailable(caller.tenant)
+            async with self._turns_of(caller, user):
                 reply = await self._ask_until_answered(request, arrived, deadline)
         except BaseException:
             # The coordinator may have granted it, with the reply still on its way.
-            self.settle(request.id, None)
+            if request.waited_s:
+                self.settle(request.id, None)
             raise
         finally:
             self._waiting[caller.tenant] -= 1
@@ -83,9 +90,24 @@ class Reservations:
 
     def settle(self, reservation_id: str, call: Call | None) -> None:
         self.open.pop(reservation_id, None)
-        if call is not None or self._link.in_touch:
-            self.settled[reservation_id] = call
-            self._link.news.set()
+        self.settled[reservation_id] = call
+        self._link.news.set()
+
+    def acknowledge(self, heartbeat: Heartbeat) -> None:
+        for reservation_id in heartbeat.settled:
+            self.settled.pop(reservation_id, None)
+        for reservation_id in heartbeat.handed_over:
+            del self.handed_over[reservation_id]
+        if heartbeat.settled:
+            self._latest.append((monotonic(), heartbeat.settled))
+        # A coordinator saves its journal before each renewal, and answers only within a lease of the last.
+        while self._latest and self._latest[0][0] < self._link.answered_at - 2 * LEASE_S:
+            self._latest.popleft()
+
+    def repeat_latest(self) -> None:
+        """For a new coordinator, which counts once what it already knows."""
+        while self._latest:
+            self.settled |= self._latest.popleft()[1]
 
     def release(self, reservation: Reservation | None) -> None:
         """No call was made."""
@@ -95,21 +117,24 @@ class Reservations:
     def hand_over(self, reservation: Reservation, peer: str) -> None:
         """The peer settles it. Doing that from here could free the money before the peer has reported the cost."""
         self.open.pop(reservation.id, None)
+        self.handed_over[reservation.id] = peer
 
     def budgets_of(self, caller: Caller, user: str | None) -> list[SpendLimit]:
         """The budgets that a call must pass. `user` is the one that its body names."""
-        return self._link.policy.budgets_for(caller.tenant, caller.job)
+        return self._link.policy.budgets_for(
+            caller.tenant, caller.job, caller.labels.get("user") or user, caller.key_id
+        )
 
-    def _turns_of(self, caller: Caller) -> asyncio.Semaphore:
+    def _turns_of(self, caller: Caller, user: str | None) -> asyncio.Semaphore:
         """Calls under the same budgets wait for the same money, so only the oldest few need to ask the coordinator."""
-        budgets = self._link.policy.budgets_for(caller.tenant, caller.job)
-        account = Account(caller.tenant, caller.job if any(budget.job for budget in budgets) else None)
-        return self._turns.setdefault(account, asyncio.Semaphore(ASKING_AT_ONCE))
+        accounts = frozenset(map(account_of, self.budgets_of(caller, user)))
+        return self._turns.setdefault(accounts, asyncio.Semaphore(ASKING_AT_ONCE))
 
     async def _ask_until_answered(
         self, request: ReservationRequest, arrived: float, deadline: float
     ) -> ReservationReply:
-        while True:
+        answered_at = monotonic()
+        while await self._link.wait_for_touch(deadline):
             request.waited_s = monotonic() - arrived
             request.wait_s = min(max(deadline - monotonic(), 0), RESERVATION_WAIT_MAX_S)
             try:
@@ -117,8 +142,15 @@ class Reservations:
                     RESERVATION_PATH, request, ReservationReply, timeout_s=request.wait_s + ANSWER_TIMEOUT_S
                 )
             except NoAnswer:
-                self._failed_at = monotonic()
-                raise _coordinator_unavailable(request.tenant) from None
+                reply = None
+            if reply is None or reply.coordinator not in (None, self._link.coordinator):
+                if monotonic() >= min(deadline, answered_at + TAKEOVER_WAIT_S):
+                    break
+                # The heartbeat finds the new coordinator.
+                self._link.news.set()
+                await asyncio.sleep(RETRY_S)
+                continue
+            answered_at = monotonic()
             if reply.reservation or reply.refusal:
                 return reply
             if monotonic() >= deadline:
@@ -127,8 +159,5 @@ class Reservations:
                     "A lower max_tokens lets more run at once."
                 )
                 raise Refusal(503, "queue_timeout", message, outcome="queue_timeout", retry_after_s=1)
-
-
-def _coordinator_unavailable(tenant: str) -> Refusal:
-    message = f"Tenant {tenant} has a budget, and the coordinator that keeps it cannot be reached."
-    return Refusal(503, "edge_unavailable", message, retry_after_s=1)
+        message = f"Tenant {request.tenant} has a budget, and the coordinator that keeps it cannot be reached."
+        raise Refusal(503, "edge_unavailable", message, retry_after_s=1)
