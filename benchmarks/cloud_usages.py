@@ -45,6 +45,8 @@ def explanation(line, call, cost):
         return "the second opinion does not read num_cached_tokens"
     if usage.get("total_tokens", 0) > line["input_tokens"] + line["output_tokens"]:
         return "the second opinion leaves out reasoning that only the total has"
+    if not line["input_tokens"] and call.tokens_estimated:
+        return "no prompt is empty, so this usage counts nothing and the call is marked as estimated"
     return None
 
 

@@ -9,8 +9,18 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.support.books import price
-from tests.support.fleets import budget, remote
-from tests.support.proxies import ScriptedServer, eventually, json_reply, stream_reply
+from tests.support.fleets import budget, remote, statuses
+from tests.support.proxies import (
+    LAST_EVENTS,
+    STREAM,
+    WORD,
+    ScriptedServer,
+    begin,
+    chat_reply,
+    eventually,
+    json_reply,
+    stream_reply,
+)
 from tests.wire.documented import CHAT, MESSAGES, RESPONSES, step
 from tests.wire.metered import reply_with
 
@@ -134,3 +144,24 @@ async def test_the_ledger_equals_the_bill_and_a_budget_is_passed_by_one_call_at_
     assert fleet.books.value("SELECT sum(cost) FROM calls") == await fleet.balance() == bill
     assert bill - max(provider.bill) < limit
     assert outcomes["cancelled"] > 20 and ("refused" in outcomes) == (limit == 4)
+
+
+async def test_leaving_at_the_finish_does_not_hide_reasoning_from_a_budget(fleet, server):
+    finish, _, done = LAST_EVENTS
+    usage = {"prompt_tokens": 10, "completion_tokens": 5020, "completion_tokens_details": {"reasoning_tokens": 5000}}
+    server.reply = stream_reply(WORD, finish, 0.05, {"choices": [], "usage": usage}, done)
+    await fleet.decide(price(provider="cloud", model="sim", per_million_output="100"), budget("1.00"))
+    proxy = await fleet.add_proxy(remote(server))
+    for _ in range(20):
+        async with await begin(fleet.http, proxy, STREAM, headers={"x-fleetmeter-tenant": "acme"}) as reply:
+            await reply.content.readuntil(b'"stop"')
+    assert (len(server.received), await fleet.balance()) == (2, Decimal("1.004"))
+
+
+async def test_a_limit_that_llama_cpp_ignores_lets_no_more_calls_past_a_budget(fleet):
+    await fleet.decide(price(model="sim", per_million_output="100000"), budget("5"))
+    async with ScriptedServer(gets={"/props": {"total_slots": 4}}) as llama:
+        llama.reply = chat_reply(output_tokens=120, after=0.05)
+        proxy = await fleet.add_proxy(llama.url)
+        assert await statuses(fleet.begin(4, proxy, max_output_tokens=1)) == [200, 402, 402, 402]
+    assert await fleet.balance() == 12
