@@ -76,7 +76,7 @@ def test_changes_at_once_form_one_chain(cli):
 
     def set_to(limit):
         with LedgerWriter(settings, f"actor-{limit}") as writer:
-            set_budget(writer, "acme", None, "total", Decimal(limit))
+            set_budget(writer, tenant="acme", limit=Decimal(limit))
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(set_to, range(8)))

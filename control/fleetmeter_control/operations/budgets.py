@@ -1,36 +1,89 @@
 """Setting and lifting budgets."""
 
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Annotated
 
+import msgspec
+
+from fleetmeter_control.operation import FINANCE, Amount, operation
 from fleetmeter_control.operations.store import LedgerWriter, checked
-from fleetmeter_core.budgets import name_of
-from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_core.events.admission import Budget, Period
-from fleetmeter_core.policy import SpendLimit, policy_of
+from fleetmeter_core.budgets import account_of, name_of
+from fleetmeter_core.errors import NotFound
+from fleetmeter_core.events.admission import Budget, Key, Period
+from fleetmeter_core.events.fields import Name, doc
+from fleetmeter_core.history import latest
+from fleetmeter_core.policy import SpendLimit
 from fleetmeter_warehouse.reports.budgets import booked_budget_rows
+from fleetmeter_warehouse.reports.near_misses import near_misses
+from fleetmeter_warehouse.reports.ranges import BadParameter
+
+Tenant = Annotated[Name, doc("It may be left out with `key_id`")]
+Job = Annotated[Name, doc("One of the tenant's jobs. Give at most one of job, user and key_id")]
 
 
-class BudgetSet(NamedTuple):
+class BudgetChange(msgspec.Struct):
     budget: Budget
     changed: bool
-    # In the present period, by the ledger.
-    spent: Decimal
 
 
-def set_budget(writer: LedgerWriter, tenant: str, job: str | None, per: Period, limit: Decimal) -> BudgetSet:
-    budget = checked(Budget, tenant=tenant, job=job, per=per, limit=limit)
+class BudgetSet(BudgetChange):
+    spent: Annotated[Decimal, doc("In the present period, by the ledger")]
+    notes: list[str]
+
+
+@operation("PUT /v1/budgets", roles=FINANCE)
+def set_budget(
+    writer: LedgerWriter,
+    *,
+    tenant: Tenant | None = None,
+    job: Job | None = None,
+    user: Name | None = None,
+    key_id: Name | None = None,
+    per: Period = "total",
+    limit: Amount,
+) -> BudgetSet:
+    """Set a budget, or change its limit.
+
+    What was already spent in the period counts.
+    """
+    tenant = _tenant(writer, tenant, key_id)
+    budget = checked(Budget, tenant=tenant, job=job, user=user, key_id=key_id, per=per, limit=limit)
     changed = writer.store_if_different(budget)
-    rows = booked_budget_rows(writer.snapshot, [SpendLimit(tenant, job, per, limit)])
-    return BudgetSet(budget, changed, rows["spent"][0].as_py())
+    rows = booked_budget_rows(writer.snapshot, [SpendLimit(tenant, job, per, limit, user, key_id)])
+    stored = latest(writer.snapshot.controls(Budget))[budget.subject]
+    return BudgetSet(stored, changed, rows["spent"][0].as_py(), list(near_misses(writer.ledger, "tenant", [tenant])))
 
 
-def remove_budget(writer: LedgerWriter, tenant: str, job: str | None, per: Period) -> Budget:
-    lifted = checked(Budget, tenant=tenant, job=job, per=per, limit=None)
-    standing = policy_of(writer.snapshot).budgets_by_tenant.get(tenant, [])
-    periods = [budget.per for budget in standing if budget.job == job]
-    if per not in periods:
+@operation("DELETE /v1/budgets", roles=FINANCE, creates_ledger=False)
+def remove_budget(
+    writer: LedgerWriter,
+    *,
+    tenant: Tenant | None = None,
+    job: Job | None = None,
+    user: Name | None = None,
+    key_id: Name | None = None,
+    per: Period = "total",
+) -> BudgetChange:
+    """Lift a budget."""
+    tenant = tenant or _tenant(writer, None, key_id)
+    lifted = checked(Budget, tenant=tenant, job=job, user=user, key_id=key_id, per=per, limit=None)
+    standing = latest(writer.snapshot.controls(Budget))
+    if lifted.subject not in standing:
+        in_force = (budget for budget in standing.values() if budget.limit is not None)
+        periods = [budget.per for budget in in_force if account_of(budget) == account_of(lifted)]
         advice = f"Give --per {' or '.join(periods)}." if periods else "See `fleetmeter budget list`."
-        raise FleetmeterError(f"There is no {name_of(lifted)}. {advice}")
-    writer.store_changes([lifted])
-    return lifted
+        raise NotFound(f"There is no {name_of(lifted)}. {advice}")
+    changed = writer.store_if_different(lifted)
+    return BudgetChange(latest(writer.snapshot.controls(Budget))[lifted.subject], changed)
+
+
+def _tenant(writer: LedgerWriter, tenant: str | None, key_id: str | None) -> str:
+    """A budget on a key that makes no calls for the tenant would hold nobody back, and nothing would say so."""
+    if key_id is None:
+        if tenant is None:
+            raise BadParameter("tenant", "it is required, unless a key is named.")
+        return tenant
+    owner = next((key.tenant for key in writer.snapshot.controls(Key) if key.id == key_id), None)
+    if owner is None or tenant not in (None, owner):
+        raise BadParameter("key_id", f"it is not the id of a key of {tenant or 'a tenant'}.")
+    return owner

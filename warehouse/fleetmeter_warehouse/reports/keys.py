@@ -15,9 +15,10 @@ from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.ledger.storage import Storage
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.schema import TAGS, TIME
+from fleetmeter_warehouse.shared_state import STATE_FOLDER
 
 # Beside the ledger's files, where every API can reach it. A file's time is when its key last used an API.
-_USES_FOLDER = "_key_uses"
+_USES_FOLDER = f"{STATE_FOLDER}/key-uses"
 
 
 @dataclass
