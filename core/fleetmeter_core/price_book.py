@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fleetmeter_core.events.control import MONEY_PLACES
-from fleetmeter_core.events.prices import TOKEN_RATES, ExchangeRate, Price, minutes_of, rates_in
+from fleetmeter_core.events.prices import ExchangeRate, Price, minutes_of, rates_in
 from fleetmeter_core.events.traffic import LOCAL_PROVIDER, UNSERVED_OUTCOMES, Call
 from fleetmeter_core.history import record_at, timelines
 from fleetmeter_core.quantities import (
@@ -28,45 +28,6 @@ from fleetmeter_core.tariff import to_picos as to_picos
 
 # That of a reported cost which names none.
 REPORTED_CURRENCY = "USD"
-
-
-class Quantities(NamedTuple):
-    """What a call is charged for. What was not measured is 0 here."""
-
-    microseconds: Whole
-    plain_input_tokens: Whole
-    cached_tokens: Whole
-    cache_write_tokens: Whole
-    output_tokens: Whole
-
-
-class Rates(NamedTuple):
-    """Picos for a million of each of the `Quantities`, in their order."""
-
-    per_second: Whole
-    per_million_input: Whole
-    per_million_cached: Whole
-    per_million_cache_write: Whole
-    per_million_output: Whole
-
-
-def cost_picos(quantities: Quantities, rates: Rates) -> Whole:
-    """Each quantity times its rate, rounded half up once. Rates are split so that arrays stay within 64 bits."""
-    picos = sum(quantity * (rate // MILLION) for quantity, rate in zip(quantities, rates, strict=True))
-    millionths = sum(quantity * (rate % MILLION) for quantity, rate in zip(quantities, rates, strict=True))
-    return picos + (millionths + MILLION // 2) // MILLION
-
-
-def rates_for(price: Price, input_tokens: int) -> Rates:
-    """The rates for a prompt of this length. Cached and cache-write tokens without a rate cost the input rate."""
-    amounts = [getattr(price, name) for name in TOKEN_RATES]
-    for tier in sorted(price.tiers, key=lambda tier: tier.above_input_tokens):
-        if input_tokens > tier.above_input_tokens:
-            own = [getattr(tier, name) for name in TOKEN_RATES]
-            amounts = [below if rate is None else rate for rate, below in zip(own, amounts, strict=True)]
-    plain, cached, written, output = amounts
-    ordered = (price.per_second, plain, plain if cached is None else cached, plain if written is None else written)
-    return Rates(*(to_picos(amount or Decimal(0)) for amount in (*ordered, output)))
 
 
 class Scope(NamedTuple):
@@ -142,11 +103,13 @@ class PriceBook:
             return from_picos(0)
         scope, counts = Scope(call.provider, call.model, call.tenant, call.node), _counts(call)
         length = call.input_tokens if call.summed_calls is None else call.prompt_tokens_min
-        circumstances = Circumstances(
-            call.ended_at, length or 0, call.service_tier, call.region, call.served_model, is_local(call)
-        )
+        options = call.service_tier, call.region, call.served_model
+        lacks_quantities = call.outcome == "ok" and not call.quantities
+        circumstances = Circumstances(call.ended_at, length or 0, *options, is_local(call), lacks_quantities)
         tariff = self.tariff(scope, circumstances)
-        if call.reported_cost is not None and goes_by_report(tariff):
+        # A row of a provider's cost export has nothing to price it by.
+        lacks_tokens = call.input_tokens is None and call.output_tokens is None
+        if call.reported_cost is not None and (lacks_tokens or goes_by_report(tariff)):
             exchange_picos = self.exchange_picos(call.reported_currency or REPORTED_CURRENCY, call.ended_at)
             reported = to_picos(round(call.reported_cost, MONEY_PLACES))
             return None if exchange_picos is None else from_picos(times(reported, exchange_picos))
@@ -193,9 +156,10 @@ def own_counts(counts: Mapping[str, Whole]) -> dict[str, Whole]:
 def of_advisor(scope: Scope, call: Circumstances, model: str | None, prompt_tokens: int) -> tuple[Scope, Circumstances]:
     """An advisor is billed as a call of its own. It shares a batch's discount, but not a faster tier."""
     service_tier = call.service_tier if call.service_tier == "batch" else None
-    return scope._replace(model=model or ""), Circumstances(
-        call.at, prompt_tokens, service_tier, call.region, None, call.is_local
+    advised = call._replace(
+        prompt_tokens=prompt_tokens, service_tier=service_tier, served_model=None, lacks_quantities=False
     )
+    return scope._replace(model=model or ""), advised
 
 
 def is_local(call: Call) -> bool:

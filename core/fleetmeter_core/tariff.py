@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fleetmeter_core.events.control import MONEY_PLACES
 from fleetmeter_core.events.prices import ALWAYS, Conditions, Price, minutes_of, rates_in
 from fleetmeter_core.quantities import CALLS, SECONDS, TOKEN_COUNTS, WHOLE_OF, Whole, meter_of
+from fleetmeter_core.times import EPOCH
 
 MILLION = 1_000_000
 PICOS_PER_UNIT = 10**MONEY_PLACES
@@ -23,7 +24,7 @@ STANDARD_REGIONS = (None, "global", "not_available")
 
 _WIDER = WHOLE_OF | {"cached_tokens": "input_tokens", "cache_write_tokens": "input_tokens"}
 # Without a rate of their own, these cost what the count that includes them does.
-_AT_WIDER_RATE = frozenset(
+AT_WIDER_RATE = frozenset(
     ("cached_tokens", "cache_write_tokens", "cached_image_tokens", "input_image_tokens", "input_video_tokens")
 )
 # A public list has a rate for these wherever it differs. A price set by hand may just have forgotten them.
@@ -39,6 +40,10 @@ class Circumstances(NamedTuple):
     region: str | None = None
     served_model: str | None = None
     is_local: bool = False
+    # It succeeded, and has none of the further quantities.
+    lacks_quantities: bool = False
+    # In UTC, if not that of `at`: calls of many days are added up by their time of day.
+    minute_of_day: int | None = None
 
 
 class Layer(NamedTuple):
@@ -68,15 +73,24 @@ class Tariff:
         self._multipliers = [to_picos(multipliers[conditions]) for conditions in met if conditions in multipliers]
         # A local model's tokens, and those of a model that is rented by the second, cost only what has been set.
         self._lacks_nothing = call.is_local or self._rates.keys() == {SECONDS}
+        # A model that is billed only by something like seconds of audio is not free where those were not counted.
+        if (
+            call.lacks_quantities
+            and not call.is_local
+            and self._rates.keys().isdisjoint((SECONDS, CALLS, *TOKEN_COUNTS))
+        ):
+            self._rates[CALLS] = NO_RATE
         self._stands_alone = not layers[-1].price.layered
-        self._knows_options = self._lacks_nothing or (
-            (call.service_tier in STANDARD_TIERS or any(conditions.service_tier for conditions in met))
-            and (call.region in STANDARD_REGIONS or any(conditions.region for conditions in met))
-        )
+        # What the call chose, and no price has rates for.
+        self.unknown_options: list[str] = []
+        if not (self._lacks_nothing or call.service_tier in STANDARD_TIERS or any(c.service_tier for c in met)):
+            self.unknown_options.append(f"service tier {call.service_tier}")
+        if not (self._lacks_nothing or call.region in STANDARD_REGIONS or any(c.region for c in met)):
+            self.unknown_options.append(f"region {call.region}")
 
     def rate(self, meter: str) -> int:
         """Picos for a million of the meter's units, or NO_RATE."""
-        if not self._knows_options and meter not in (SECONDS, CALLS):
+        if self.unknown_options:
             return NO_RATE
         if (rate := self._rates.get(meter)) is None:
             return self._rate_if_unset(meter)
@@ -87,7 +101,7 @@ class Tariff:
 
     def _rate_if_unset(self, meter: str) -> int:
         if meter in _WIDER and (
-            meter in _AT_WIDER_RATE or self._lacks_nothing or (self._listed and meter in _AT_WIDER_RATE_IF_LISTED)
+            meter in AT_WIDER_RATE or self._lacks_nothing or (self._listed and meter in _AT_WIDER_RATE_IF_LISTED)
         ):
             return self.rate(_WIDER[meter])
         # A fee for each call may be all that a model costs.
@@ -139,5 +153,6 @@ def _meets(call: Circumstances, conditions: Conditions) -> bool:
     if hours is None:
         return True
     start, end = minutes_of(hours)
-    minute = call.at.utctimetuple().tm_hour * 60 + call.at.utctimetuple().tm_min
+    if (minute := call.minute_of_day) is None:
+        minute = (call.at - EPOCH).seconds // 60
     return start <= minute < end if start < end else not end <= minute < start

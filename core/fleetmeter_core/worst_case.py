@@ -14,12 +14,12 @@ from fleetmeter_core.tariff import NO_RATE, STANDARD_REGIONS, STANDARD_TIERS, Ci
 # For a model whose context window neither its server nor an admin has given.
 ASSUMED_INPUT_TOKENS_MAX = 2**20
 ASSUMED_OUTPUT_TOKENS_MAX = 2**18
-# For a tool whose uses the request does not limit, and for any other quantity, such as seconds of audio.
+# For a tool whose uses the request does not limit.
 ASSUMED_TOOL_CALLS_MAX = 100
-ASSUMED_QUANTITY_MAX = 2**17
+# For a model that is billed by the length of a recording, which the request does not tell.
+ASSUMED_AUDIO_SECONDS_MAX = 3 * 3600
 
 _ADVISOR_CALLS = "advisor_calls"
-_TOOLS = ("web_searches", "file_searches", "code_executions", _ADVISOR_CALLS)
 # Any prompt or reply may turn out to be of these, whatever the request says.
 _UNASKED = {
     "input_tokens": ("cached_tokens", "cache_write_tokens", "input_image_tokens", "input_video_tokens"),
@@ -42,10 +42,7 @@ def worst_case_picos(
     """
     scope = Scope(deployment.provider, deployment.model, tenant, deployment.node)
     latest_end = now + timedelta(seconds=deployment.queue_timeout_s + deployment.call_timeout_s)
-    most = {
-        name: (ASSUMED_TOOL_CALLS_MAX if name in _TOOLS else ASSUMED_QUANTITY_MAX) if count is None else count
-        for name, count in token_bound.quantities.items()
-    }
+    most = {name: ASSUMED_TOOL_CALLS_MAX if count is None else count for name, count in token_bound.quantities.items()}
     advisor_calls = most.pop(_ADVISOR_CALLS, 1)
     input_tokens = token_bound.input_tokens or context_window or ASSUMED_INPUT_TOKENS_MAX
     reply_tokens = token_bound.output_tokens
@@ -67,19 +64,19 @@ def _dearest(
     book: PriceBook, scope: Scope, asked: Circumstances, latest_end: datetime, most: Mapping[str, int]
 ) -> int | None:
     """A part of the tokens, such as audio, is in `most` only to say that the request can cause it."""
-    quantities = {meter: count for meter, count in most.items() if meter not in WHOLE_OF}
     worst = 0
     for call in _possible(book, scope, asked, latest_end):
-        tariff = book.tariff(scope, call)
-        rates = rates_of(tariff, most, is_local=call.is_local)
-        if any(rates[meter] == NO_RATE for meter, count in most.items() if count):
+        tariff, used = book.tariff(scope, call), dict(most)
+        if tariff and tariff.rate("audio_seconds") > 0:
+            used = {meter: count for meter, count in most.items() if tariff.rate(meter) != NO_RATE}
+            used["audio_seconds"] = ASSUMED_AUDIO_SECONDS_MAX
+        rates = rates_of(tariff, used, is_local=call.is_local)
+        if any(rates[meter] == NO_RATE for meter, count in used.items() if count):
             return None
-        for whole, unasked in _UNASKED.items() if tariff else ():
-            parts = [
-                part for part in most if part in WHOLE_OF and part.startswith("output") == whole.startswith("output")
-            ]
-            rates[whole] = max(rates_of(tariff, (whole, *unasked, *parts), is_local=call.is_local).values())
-        worst = max(worst, charge(quantities, rates)[0])
+        for whole, unasked in _UNASKED.items():
+            asked_parts = (part for part in used if part in WHOLE_OF and ("output" in part) == ("output" in whole))
+            rates[whole] = max(rates_of(tariff, (whole, *unasked, *asked_parts), is_local=call.is_local).values())
+        worst = max(worst, charge({meter: count for meter, count in used.items() if meter not in WHOLE_OF}, rates)[0])
     return worst
 
 

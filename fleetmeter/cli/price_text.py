@@ -1,28 +1,18 @@
 """Prices as people type and read them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from decimal import Decimal, InvalidOperation
 
 from fleetmeter.cli.changes import UNCHANGED
 from fleetmeter_control.operations.prices import PricesSet
-from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.control import check_amount
 from fleetmeter_core.events.finance import Billing
-from fleetmeter_core.events.prices import RATES, Price, Tier
-from fleetmeter_core.price_changes import PriceChange
+from fleetmeter_core.events.prices import Price, Tier, rates_in
+from fleetmeter_core.quantities import SECONDS, meter_of
 from fleetmeter_core.text import counted, money_text
-from fleetmeter_warehouse.reports.near_misses import near_misses
 from fleetmeter_warehouse.reports.ranges import parse_time
-
-_UNITS = dict(
-    zip(
-        RATES,
-        ("a second", *(f"a million {kind} tokens" for kind in ("input", "cached", "cache-write", "output"))),
-        strict=True,
-    )
-)
 
 
 def amount(text: str, option: str) -> Decimal | None:
@@ -50,34 +40,36 @@ def optional_time(option: str, text: str | None, billing: Billing) -> datetime |
     return None if text is None else parse_time(option, text, billing.zone, datetime.now(UTC))
 
 
-def effect_lines(done: PricesSet, changes: Sequence[PriceChange], writer: LedgerWriter) -> Iterator[str]:
+def repricing_text(calls: int, change: Decimal, billing: Billing) -> str:
+    if not calls:
+        return "No stored call changed its cost."
+    return f"Re-priced {counted(calls, 'call')}. Charges changed by {signed_money(change, billing)}."
+
+
+def effect_lines(done: PricesSet, billing: Billing, *, dry_run: bool = False) -> Iterator[str]:
     """What setting prices did to the books."""
-    if not done.records or writer.dry_run:
+    if not done.records or dry_run:
         yield "This was a dry run, so nothing changed." if done.records else UNCHANGED
-        return
-    billing, repriced = writer.snapshot.billing, done.result.repriced_calls
-    if repriced:
-        change_text = signed_money(done.result.cost_change, billing)
-        yield f"Re-priced {counted(repriced, 'call')}. Charges changed by {change_text}."
-    elif any(change.valid_from and change.charges for change in changes):
-        yield "No stored call changed its cost."
+    if done.repriced_calls is not None:
+        yield repricing_text(done.repriced_calls, done.cost_change, billing)
     if done.first_day:
         day = done.first_day.astimezone(billing.zone).date()
         earlier = counted(done.earlier_calls, "earlier call")
         yield f"This leaves {earlier} alone. To back-date it, repeat it with --from {day}."
-    if len(changes) > 1 or not (done.first_day or repriced):
-        models = (f"{change.scope.provider}/{change.scope.model}" for change in changes)
-        yield from near_misses(writer.ledger, "model", models)
+    yield from done.notes
 
 
 def record_lines(price: Price, billing: Billing) -> Iterator[str]:
     """All that a record says, indented to stand below its name."""
-    currency = billing.currency
+    currency = price.currency or billing.currency
     yield from (f"  {rate}" for rate in _rates(price, currency))
     if not price.has_rates:
         yield "  no price of its own"
     for tier in price.tiers:
-        yield f"  above {tier.above_input_tokens:,} input tokens: {', '.join(_rates(tier, currency))}"
+        multiplier = [] if tier.multiplier is None else [f"{tier.multiplier:f} times the rates for tokens"]
+        yield f"  {tier.conditions.text}: {', '.join([*_rates(tier, currency), *multiplier])}"
+    if price.same_as:
+        yield f"  the same model as {price.same_as}"
     if price.context_window:
         yield f"  context window: {price.context_window:,} tokens"
     if price.capabilities:
@@ -85,5 +77,10 @@ def record_lines(price: Price, billing: Billing) -> Iterator[str]:
 
 
 def _rates(holder: Price | Tier, currency: str) -> list[str]:
-    rates = {unit: getattr(holder, name, None) for name, unit in _UNITS.items()}
-    return [f"{rate:f} {currency} {unit}" for unit, rate in rates.items() if rate is not None]
+    return [f"{rate:f} {currency} a {_unit(name)}" for name, rate in rates_in(holder).items()]
+
+
+def _unit(rate: str) -> str:
+    meter = meter_of(rate)
+    words = meter.replace("cache_write", "cache-write").replace("_", " ")
+    return "second" if meter == SECONDS else f"{rate.split('_')[1]} {words}"

@@ -68,7 +68,9 @@ def costs(calls: pa.Table, book: PriceBook) -> pa.Array:
         more_picos, more_unknown = groups.charge([book.tariff(*terms) for terms in advised], meters(advice))
         picos, unknown = picos + more_picos, unknown | more_unknown
     if calls["reported_cost"].null_count < len(calls):
-        rows = flags(calls["reported_cost"].is_valid()) & np.array(list(map(goes_by_report, tariffs)))[groups.of_row]
+        lacks_tokens = flags(calls["input_tokens"].is_null()) & flags(calls["output_tokens"].is_null())
+        by_report = lacks_tokens | np.array(list(map(goes_by_report, tariffs)))[groups.of_row]
+        rows = flags(calls["reported_cost"].is_valid()) & by_report
         picos = picos.astype(object)
         picos[rows], unknown[rows] = _converted(calls["reported_cost"].filter(rows), groups, rows, book)
     served = ~flags(pc.is_in(calls["outcome"], pa.array(UNSERVED_OUTCOMES)))
@@ -84,7 +86,8 @@ class _Groups:
         if calls["summed_calls"].null_count < len(calls):
             prompts = np.where(flags(calls["summed_calls"].is_valid()), integers(calls["prompt_tokens_min"]), prompts)
         remote = flags(pc.equal(calls["locality"], "remote"))
-        keys: list[Any] = [calls["provider"], calls["model"], remote]
+        lacks_quantities = flags(pc.equal(calls["outcome"], "ok")) & flags(calls["quantities"].is_null())
+        keys: list[Any] = [calls["provider"], calls["model"], remote + 2 * lacks_quantities]
         keys += [calls[name] for name in _OPTIONS if calls[name].null_count < len(calls)]
         for name in ("tenant", "node"):
             if named := {getattr(scope, name) for scope in book.histories} - {None}:
@@ -96,7 +99,7 @@ class _Groups:
         if len(lengths) > 1:
             keys += [_band(tokens, lengths) for tokens in (prompts, advisor_prompts) if tokens is not None]
         self.of_row, first_rows = group_rows(*keys)
-        numbers = {"us": ended_us, "prompt": prompts, "remote": remote}
+        numbers = {"us": ended_us, "prompt": prompts, "remote": remote, "lacks_quantities": lacks_quantities}
         numbers["advisor_prompt"] = prompts * 0 if advisor_prompts is None else advisor_prompts
         firsts = {name: calls[name].take(first_rows) for name in (*Scope._fields, *_OPTIONS)}
         firsts |= {name: column[first_rows] for name, column in numbers.items()}
@@ -125,7 +128,9 @@ class _Groups:
 
 def _terms(row: dict[str, Any]) -> tuple[Scope, Circumstances, dict[str, Any]]:
     options = row["service_tier"], row["region"], row["served_model"]
-    call = Circumstances(from_microseconds(row["us"]), row["prompt"], *options, not row["remote"])
+    call = Circumstances(
+        from_microseconds(row["us"]), row["prompt"], *options, not row["remote"], row["lacks_quantities"]
+    )
     return Scope(*(row[name] for name in Scope._fields)), call, row
 
 

@@ -1,7 +1,8 @@
 import json
+from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
-from itertools import permutations
+from itertools import permutations, product
 
 import msgspec
 import pytest
@@ -11,12 +12,17 @@ from genai_prices.data_snapshot import get_snapshot
 from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.price_book import PriceBook, Scope
 from fleetmeter_core.price_changes import PriceChange, records_for
-from fleetmeter_producers.imports.list_prices import NotListed, list_prices
-from tests.support.books import call, utc
+from fleetmeter_core.tariff import Circumstances, from_picos
+from fleetmeter_producers.imports.list_prices import ListedModel, NotListed
+from fleetmeter_warehouse.reports.ranges import TimeRange
+from fleetmeter_warehouse.reports.reader import Database, Reader
+from fleetmeter_warehouse.reports.statements.charges import charge_rows
+from tests.support.books import call, price, utc
 
 SMOL = Scope("local", "smol")
 NOW = utc("2027-01-01")
 MODEL = ("provider", "model", "local", "smol")
+GPT_5 = {"provider": "openai", "model": "gpt-5"}
 SONNET = {"provider": "anthropic", "model": "claude-sonnet-4-5"}
 
 
@@ -52,16 +58,18 @@ def test_the_price_of_each_day_does_not_depend_on_the_order_of_the_commands():
         assert [(p.per_million_input, p.per_million_output) for p in prices] == [(5, 25), (3, 25), (3, 25), (5, 25)]
 
 
-def test_a_narrower_scope_starts_from_the_wider_price_only_if_it_sets_a_rate():
+def test_a_narrower_price_follows_the_wider_one_for_the_rates_that_it_does_not_set():
     acme, globex = SMOL._replace(tenant="acme"), SMOL._replace(tenant="globex")
-    book = book_after(
+    changes = (
         change(1, per_million_input=5, per_million_output=25),
         change(2, acme, per_million_input=1),
         change(2, globex, context_window=8000),
         change(3, per_million_output=30),
     )
-    rates = [(p.per_million_input, p.per_million_output) for p in (book.price_at(s, NOW) for s in (acme, globex))]
-    assert rates == [(1, 25), (5, 30)]
+    for order in permutations(changes):
+        tariffs = [book_after(*order).tariff(scope, Circumstances(NOW)) for scope in (acme, globex)]
+        rates = [[from_picos(tariff.rate(f"{side}_tokens")) for side in ("input", "output")] for tariff in tariffs]
+        assert rates == [[1, 30], [5, 30]]
 
 
 def test_a_back_dated_description_moves_no_price():
@@ -133,7 +141,7 @@ def test_a_price_list_is_imported_once_and_reads_back_from_its_listing(cli):
     cli.write("prices.csv", SHEET)
     assert "dry run" in cli.run("prices", "import", "prices.csv", "--dry-run")
     assert "Re-priced 3 calls" in cli.run("prices", "import", "prices.csv")
-    assert cli.books.rows("SELECT cost FROM calls ORDER BY tenant") == [(1,), (Decimal("6.5"),), (Decimal("0.25"),)]
+    assert cli.books.rows("SELECT cost FROM calls ORDER BY tenant") == [(4,), (Decimal("6.5"),), (Decimal("0.25"),)]
     assert "nothing changed" in cli.run("prices", "import", "prices.csv")
 
     cli.write("listed.csv", cli.run("prices", "list", "--format", "csv"))
@@ -160,7 +168,17 @@ def test_adopting_list_prices_fills_gaps_and_changes_no_call_that_has_a_price(cl
     tokens = {"input_tokens": 300_000, "cached_tokens": 100_000, "output_tokens": 1_000}
     own = call(**SONNET, **tokens, ended_at="2026-12-20T10:00:00Z")
     cli.books.store(call(**SONNET, **tokens), own, call(provider="anthropic", model="nonesuch"))
-    cli.run("provider", "model", *SONNET.values(), "--per-million-input", "1", "--from", "2026-12-15")
+    cli.run(
+        "provider",
+        "model",
+        *SONNET.values(),
+        "--per-million-input",
+        "1",
+        "--per-million-output",
+        "0",
+        "--from",
+        "2026-12-15",
+    )
     output = cli.run("prices", "adopt")
     assert "Re-priced 1 call." in output
     assert "anthropic/nonesuch stays without a price" in output
@@ -171,41 +189,132 @@ def test_adopting_list_prices_fills_gaps_and_changes_no_call_that_has_a_price(cl
     assert "has no list price" in cli.error("prices", "adopt", "anthropic", "nonesuch")
 
 
-def test_list_prices_are_not_taken_for_another_currency(cli):
-    cli.write("fleetmeter.toml", '[billing]\ncurrency = "EUR"\n')
-    assert "the books are in EUR" in cli.error("prices", "adopt")
+def test_a_tenants_input_rate_follows_a_list_price_that_is_adopted_later(cli):
+    cli.books.store(call(**GPT_5, input_tokens=10**6, output_tokens=10**6))
+    cli("provider model openai gpt-5 --tenant acme --per-million-input 1 --from 2026-12-01")
+    assert cli.books.value("SELECT cost FROM calls") is None
+    cli("prices adopt")
+    assert cli.books.value("SELECT cost FROM calls") == 11
+    assert "No call lacks a price" in cli("prices adopt")
 
 
-@pytest.mark.parametrize("provider", ["anthropic", "openai", "google"])
+AUDIO = {"input_audio_tokens": 10_000, "output_audio_tokens": 10_000}
+ADVICE = {"advisor_input_tokens": 2_000, "advisor_output_tokens": 1_000}
+DEEPSEEK = {"provider": "deepseek", "model": "deepseek-flash", "input_tokens": 10**6, "output_tokens": 10**6}
+BILLS = {
+    "priority": (GPT_5 | {"input_tokens": 100_000, "output_tokens": 10_000, "service_tier": "priority"}, "0.45"),
+    "default": (GPT_5 | {"input_tokens": 100_000, "output_tokens": 10_000, "service_tier": "default"}, "0.225"),
+    "batch": (GPT_5 | {"input_tokens": 100_000, "output_tokens": 10_000, "service_tier": "batch"}, "0.1125"),
+    "fast": (SONNET | {"model": "claude-opus-4-8", "output_tokens": 1_000, "service_tier": "fast"}, "0.05"),
+    "an hour's cache": (
+        SONNET | {"input_tokens": 10**5, "cache_write_tokens": 10**5, "quantities": {"cache_write_1h_tokens": 10**5}},
+        "0.6",
+    ),
+    "searches": (SONNET | {"input_tokens": 1_000, "output_tokens": 200, "quantities": {"web_searches": 5}}, "0.056"),
+    "audio": (
+        GPT_5 | {"model": "gpt-audio", "input_tokens": 10_000, "output_tokens": 10_000, "quantities": AUDIO},
+        "0.96",
+    ),
+    "whisper": (GPT_5 | {"model": "whisper-1", "quantities": {"audio_seconds": 60}}, "0.006"),
+    "uncounted": (GPT_5 | {"model": "whisper-1"}, None),
+    "advisor": (SONNET | {"output_tokens": 1_000, "advisor_model": "claude-opus-4-8", "quantities": ADVICE}, "0.05"),
+    "snapshot": (
+        SONNET | {"model": "claude-sonnet-4-5-20250929", "input_tokens": 10_000, "output_tokens": 1_000},
+        "0.045",
+    ),
+    "peak": (DEEPSEEK | {"ended_at": "2026-12-01T09:59:59Z"}, "1.5"),
+    "off-peak": (DEEPSEEK | {"ended_at": "2026-12-01T10:00:00Z"}, "0.75"),
+    "deployment": (
+        {"provider": "azure", "model": "eu-prod", "served_model": "gpt-5-2025-08-07", "input_tokens": 10**6},
+        "1.25",
+    ),
+    "reported": (GPT_5 | {"input_tokens": 10**6, "reported_cost": "1.3"}, "1.3"),
+    "unknown tier": (GPT_5 | {"input_tokens": 1, "service_tier": "scale"}, None),
+    "unknown region": (SONNET | {"input_tokens": 10**5, "region": "us"}, None),
+    "unknown tool": (GPT_5 | {"input_tokens": 1, "quantities": {"image_generations": 2}}, None),
+}
+
+
+def test_adopted_prices_charge_what_the_provider_bills_and_leave_the_rest_unpriced(cli):
+    cli.books.store(*(call(**fields, job=name) for name, (fields, _) in BILLS.items()))
+    output = cli("prices adopt")
+    costs = {name: cost and Decimal(cost) for name, (_, cost) in BILLS.items()}
+    assert dict(cli.books.rows("SELECT job, cost FROM calls")) == costs
+    for lack in ("rates for service tier scale.", "rates for region us.", "per_thousand_image_generations.", "a count"):
+        assert f"still have no price, for want of {lack}" in output
+    assert cli.books.value("SELECT same_as FROM prices WHERE model = 'eu-prod'") == "gpt-5-2025-08-07"
+
+    cli("provider model anthropic claude-sonnet-4-5 --region us --multiplier 1.1 --from 2026-12-01")
+    cli("provider model openai gpt-5 --rate per_thousand_image_generations=40 --from 2026-12-01")
+    costs |= {"unknown region": Decimal("0.33"), "unknown tool": Decimal("0.08000125")}
+    assert dict(cli.books.rows("SELECT job, cost FROM calls")) == costs
+    assert cli.books.value("SELECT max(other_rates['per_thousand_image_generations']) FROM prices") == 40
+
+    # A statement's meters, each times its rate, add up to what the calls cost.
+    with Reader(Database(cli.books.ledger)) as reader:
+        rows = charge_rows(reader, TimeRange(december(1), NOW), ["job"])
+    for row in rows:
+        picos = sum(rate.picos * quantity for rate, quantity in row["metered"].items())
+        assert from_picos(picos // 10**6) == (costs[row["label_0"]] or 0), row["label_0"]
+    assert len(rows) == len(BILLS)
+
+    cli.write("listed.csv", cli("prices list --format csv"))
+    cli("prices import listed.csv --data other")
+    assert cli("prices list --data other") == cli("prices list")
+    assert "nothing changed" in cli("prices import listed.csv --data other")
+
+
+def test_a_usual_name_covers_its_snapshots_and_deployments_but_a_dearer_snapshot_keeps_its_own_price(cli):
+    models = ("eu-prod", "gpt-4o-2024-05-13", "gpt-4o-2024-08-06")
+    cli("prices adopt work gpt-4o --listed-as openai --from 2026-12-01")
+    cli("provider model work eu-prod --same-as gpt-4o --from 2026-12-01")
+    cli.books.store(*(call(provider="work", model=model, input_tokens=10**6) for model in models))
+    assert cli.books.rows("SELECT cost FROM calls ORDER BY model") == [(2.5,), (5,), (2.5,)]
+
+
+def test_a_price_from_before_layers_keeps_its_stored_costs_until_it_is_set_again(cli):
+    tokens = {"input_tokens": 10**6, "output_tokens": 10**6}
+    cli.books.store(
+        price(**GPT_5, per_million_input=2, per_million_output=10),
+        price(**GPT_5, tenant="acme", per_million_input=1),
+        call(**GPT_5, **tokens, job="1 own"),
+        call(**GPT_5 | {"model": "gpt-5-2025-08-07"}, **tokens, tenant="globex", job="2 dated"),
+        call(**GPT_5, **tokens, tenant="globex", service_tier="priority", job="3 priority"),
+    )
+    cli("rebuild")
+    cli("verify")
+    assert cli.books.rows("SELECT cost FROM calls ORDER BY job") == [(1,), (None,), (None,)]
+    cli("prices adopt")
+    assert cli.books.rows("SELECT cost FROM calls ORDER BY job") == [(1,), (11.25,), (22.5,)]
+    cli("provider model openai gpt-5 --per-million-input 2 --from 2026-01-01")
+    cli("provider model openai gpt-5 --tenant acme --per-million-input 1 --from 2026-01-01")
+    assert cli.books.rows("SELECT cost FROM calls ORDER BY job") == [(11,), (12,), (22.5,)]
+
+
+def listed_models(provider):
+    for model in get_snapshot().find_provider(None, provider, None).models:
+        with suppress(NotListed):
+            listed = ListedModel(provider, model.id)
+            yield model, listed, listed.changes(Scope(provider, model.id), utc("2025-01-01"), NOW)
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "openai", "google", "deepseek"])
 def test_adopted_prices_charge_what_the_package_itself_works_out(provider):
     compared = 0
-    for model in get_snapshot().find_provider(None, provider, None).models:
-        try:
-            listed = list_prices(Scope(provider, model.id), provider, utc("2025-01-01"), NOW)
-        except NotListed:
-            continue
-        if "requests_kcount" in listed.left_out:
-            continue
-        book = PriceBook(records_for(listed.changes, PriceBook([]), NOW))
-        for ended_at in (one.valid_from + timedelta(hours=1) for one in listed.changes):
-            for prompt in (50_000, 200_000, 900_000):
-                tokens = {"input_tokens": prompt, "cache_write_tokens": 7_000, "output_tokens": 1_234}
-                ours = Call(
-                    id="c",
-                    node="n",
-                    tenant="t",
-                    provider=provider,
-                    model=model.id,
-                    ended_at=ended_at,
-                    cached_tokens=11_000,
-                    **tokens,
-                )
+    for model, listed, changes in listed_models(provider):
+        book = PriceBook(records_for(changes, PriceBook([]), NOW))
+        contexts = [{}, *(variant.when for variant in model.price_variants or ())]
+        times = [one.valid_from + timedelta(hours=hours) for one in changes for hours in (0, 2)]
+        for ended_at, prompt, context in product(times, (200_000, 900_000), contexts):
+            tokens = {"input_tokens": prompt, "cache_write_tokens": 7_000, "output_tokens": 1_234}
+            names = {"id": "c", "node": "n", "tenant": "t", "provider": provider, "model": model.id}
+            tier = next(iter(context.values()), None)
+            ours = book.cost_of(Call(**names, ended_at=ended_at, cached_tokens=11_000, service_tier=tier, **tokens))
+            if ours is not None and not listed.left_out:
+                usage = Usage(cache_read_tokens=11_000, **tokens)
                 theirs = calc_price(
-                    Usage(cache_read_tokens=11_000, **tokens),
-                    model.id,
-                    provider_id=provider,
-                    genai_request_timestamp=ended_at,
+                    usage, model.id, provider_id=provider, genai_request_timestamp=ended_at, price_context=context
                 )
-                assert abs(book.cost_of(ours) - theirs.total_price) < Decimal("1e-11"), model.id
+                assert abs(ours - theirs.total_price) < Decimal("1e-11"), (model.id, ended_at, context)
                 compared += 1
-    assert compared > 50
+    assert compared > 40

@@ -1,3 +1,4 @@
+import operator
 from datetime import timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import CALL, Call
 from fleetmeter_core.price_book import PriceBook
+from fleetmeter_core.quantities import rate_name
 from fleetmeter_streams.check import check
 from fleetmeter_streams.decode import decode
 from fleetmeter_streams.price import costs
@@ -85,3 +87,117 @@ def test_of_two_prices_for_one_time_the_later_decision_holds_whichever_arrives_f
     books.store(price(per_million_output=2, set_at="2026-12-05T00:00:00Z"), call(output_tokens=10**6))
     assert books.store(price(per_million_output=9, set_at="2026-12-04T00:00:00Z")).repriced_calls == 0
     assert books.rows("SELECT cost, per_million_output FROM calls, prices") == [(2, 2)]
+
+
+def remote(**fields):
+    return call(provider="cloud", **fields)
+
+
+def layer(**fields):
+    return price(provider="cloud", layered=True, **fields)
+
+
+PLAIN = {"per_million_input": 1, "per_million_cached": "0.1", "per_million_output": 10}
+MILLION_IN = {"input_tokens": 10**6}
+SPEECH = {"per_million_input_audio": 30, "per_million_cached_audio": 3}
+
+
+@pytest.mark.parametrize(
+    ("event", "prices", "cost"),
+    [
+        pytest.param(remote(output_tokens=1), [layer(per_million_input=1)], None, id="output with no rate"),
+        pytest.param(remote(**MILLION_IN, output_tokens=0), [layer(per_million_input=1)], "1", id="none of it"),
+        pytest.param(remote(**MILLION_IN, service_tier="flex"), [layer(per_second=1)], "0", id="rented by the second"),
+        pytest.param(
+            call(**MILLION_IN, quantities={"input_audio_tokens": 5, "web_searches": 1}),
+            [price(per_million_input=1, layered=True)],
+            "1",
+            id="a local call always has a cost",
+        ),
+        pytest.param(remote(**MILLION_IN, quantities={"input_image_tokens": 5}), [layer(**PLAIN)], "1", id="images"),
+        pytest.param(remote(**MILLION_IN, quantities={"input_audio_tokens": 5}), [layer(**PLAIN)], None, id="audio"),
+        pytest.param(
+            remote(
+                **MILLION_IN,
+                cached_tokens=500_000,
+                quantities={"input_audio_tokens": 400_000, "cached_audio_tokens": 100_000},
+            ),
+            [layer(**PLAIN, other_rates=SPEECH)],
+            "9.54",
+            id="0.2 text, 0.3 audio, 0.4 cached text and 0.1 cached audio",
+        ),
+        pytest.param(
+            remote(**MILLION_IN, cached_tokens=800_000, quantities={"input_audio_tokens": 10**6}),
+            [layer(**PLAIN, other_rates=SPEECH)],
+            "6.08",
+            id="cached audio is not charged twice",
+        ),
+        pytest.param(remote(**MILLION_IN, reported_cost="7.5"), [], "7.5", id="a reported cost"),
+        pytest.param(remote(**MILLION_IN, reported_cost=7), [layer(**PLAIN, listed_in="list")], "7", id="beats a list"),
+        pytest.param(remote(**MILLION_IN, reported_cost=7), [layer(**PLAIN)], "1", id="but no price set by hand"),
+        pytest.param(remote(reported_cost=10**11), [layer(**PLAIN)], 10**11, id="unless it is all there is"),
+        pytest.param(
+            remote(**MILLION_IN, summed_calls=2000, prompt_tokens_min=0),
+            [layer(**PLAIN, other_rates={"per_thousand_calls": 1}, tiers=LONG_CONTEXT["tiers"])],
+            "3",
+            id="a sum of calls is no long prompt",
+        ),
+        pytest.param(
+            remote(**MILLION_IN, summed_calls=0, prompt_tokens_min=200_001),
+            [layer(**PLAIN, tiers=LONG_CONTEXT["tiers"])],
+            "2",
+            id="unless its source says so",
+        ),
+    ],
+)
+def test_cost_of_all_that_is_billed(event, prices, cost):
+    assert cost_both_ways([event], prices) == [cost and Decimal(cost)]
+
+
+MODELS = st.sampled_from(["smol", "smol-20260501", "big"])
+AMOUNTS = st.decimals(0, 100, places=7)
+FURTHER = ["cache_write_1h_tokens", "input_audio_tokens", "cached_audio_tokens", "output_image_tokens", "web_searches"]
+OPTIONS = {"service_tier": st.sampled_from(["default", "flex"]), "region": st.just("us")}
+TIER_RATES = st.fixed_dictionaries({}, optional={"per_million_input": AMOUNTS, "multiplier": AMOUNTS})
+CONDITIONS = [{"service_tier": "flex"}, {"region": "us"}, {"hours": "22:00-10:00"}, {"above_input_tokens": 500}]
+any_price = st.fixed_dictionaries(
+    {"provider": st.just("cloud"), "model": MODELS, "layered": st.booleans(), "per_million_input": AMOUNTS},
+    optional={
+        "tenant": st.just("acme"),
+        "valid_from": st.just("2026-12-01T10:00:00Z"),
+        "listed_in": st.just("list"),
+        "per_million_output": AMOUNTS,
+        "other_rates": st.just(dict.fromkeys(map(rate_name, FURTHER), "1.5")),
+        "tiers": st.lists(st.builds(operator.or_, st.sampled_from(CONDITIONS), TIER_RATES), max_size=3),
+    },
+)
+any_call = st.fixed_dictionaries(
+    {"model": MODELS, "input_tokens": st.integers(100, 1000), "cached_tokens": st.integers(0, 100)},
+    optional={
+        **OPTIONS,
+        **dict.fromkeys(("served_model", "advisor_model"), MODELS),
+        "tenant": st.just("globex"),
+        "ended_at": st.just("2026-12-01T09:59:59Z"),
+        "locality": st.just("local"),
+        "outcome": st.sampled_from(["error", "refused"]),
+        "output_tokens": st.integers(0, 10**12),
+        "reported_cost": AMOUNTS,
+        "summed_calls": st.integers(0, 3),
+        "quantities": st.dictionaries(
+            st.sampled_from([*FURTHER, "odd", "advisor_input_tokens", "advisor_odd"]), st.integers(0, 1000), max_size=2
+        ),
+    },
+)
+
+
+@settings(max_examples=100)
+@given(st.lists(any_call, min_size=1, max_size=6), st.lists(any_price, min_size=1, max_size=4))
+def test_a_batch_costs_what_its_calls_do_one_by_one(calls, prices):
+    found = cost_both_ways([remote(**fields) for fields in calls], [price(**fields) for fields in prices])
+    assert all(cost is None or cost >= 0 for cost in found)
+
+
+@pytest.mark.parametrize("amount", ["-1", "NaN", "1e12"])
+def test_a_reported_cost_that_is_no_amount_is_rejected(books, amount):
+    assert books.store(remote(reported_cost=amount), remote(reported_cost="1e-20")).stored == 1
+    assert "reported_cost must be 0 or more" in books.rejects()[0][0]

@@ -1,84 +1,139 @@
 """Cloud providers' list prices, from the data that ships inside `genai-prices`. Nothing is fetched."""
 
-from dataclasses import dataclass
-from datetime import UTC, datetime, time
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
+from importlib.metadata import version
 from typing import Any
 
 from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
-from genai_prices.types import ConditionalPrice, ModelPrice, StartDateConstraint, TieredPrices, TimeOfDateConstraint
+from genai_prices.data_units import unit_data
+from genai_prices.types import ModelPrice, PriceVariant, StartDateConstraint, TieredPrices, TimeOfDateConstraint
 
 from fleetmeter_core.events.control import MONEY_PLACES
-from fleetmeter_core.events.prices import TOKEN_RATES, Tier
+from fleetmeter_core.events.prices import ALWAYS, RATES, Conditions, Tier
 from fleetmeter_core.price_book import Scope
 from fleetmeter_core.price_changes import PriceChange
+from fleetmeter_core.quantities import CALLS, TOKEN_COUNTS, WHOLE_OF, rate_name, undated
+from fleetmeter_core.tariff import STANDARD_TIERS
 
 LIST_CURRENCY = "USD"
+LIST_NAME = "genai-prices"
+LIST_VERSION = version(LIST_NAME)
 
-_LIST_NAMES = dict(zip(TOKEN_RATES, ("input_mtok", "cache_read_mtok", "cache_write_mtok", "output_mtok"), strict=True))
+# The list's names for what a call counts, where they are not the call's own.
+_METERS = {
+    "cache_read_tokens": "cached_tokens",
+    "cache_audio_read_tokens": "cached_audio_tokens",
+    "cache_image_read_tokens": "cached_image_tokens",
+    "input_audio_seconds": "audio_seconds",
+    "storage_searches": "file_searches",
+    "social_searches": "x_searches",
+    "requests": CALLS,
+}
+_UNITS = {unit.get("price_key", name): (_METERS.get(name, name), unit["per"]) for name, unit in unit_data.items()}
+_TOKEN_METERS = (*TOKEN_COUNTS, *WHOLE_OF, "output_citation_tokens")
+# The list tells these apart, where a call has one service tier.
+_SERVICE_OPTIONS = ("service_tier", "speed", "processing")
 
 
 class NotListed(Exception):
-    """Says why a model has no list price that Fleetmeter can charge."""
+    """Says why a model has no list price."""
 
 
-@dataclass(frozen=True)
-class ListPrices:
-    """One model's list prices from a date on."""
+class ListedModel:
+    def __init__(self, listed_provider: str, model: str) -> None:
+        providers = get_snapshot().providers
+        provider = find_provider_by_id(providers, listed_provider)
+        if provider is None:
+            raise NotListed(f"the list has no provider {listed_provider}; name the one that it is with --listed-as")
+        found = provider.find_model(model.lower(), all_providers=providers)
+        if found is None:
+            raise NotListed(
+                f"the list has no such model of {provider.name}; if it is a deployment, add --same-as MODEL"
+            )
+        self._model = found
+        # A reseller's models may be listed by their maker alone, whose service tiers are not the reseller's.
+        self._variants = (found.price_variants or []) if any(found is own for own in provider.models) else []
+        dated = found.prices if isinstance(found.prices, list) else []
+        self._constraints = [price.constraint for price in (*dated, *self._variants)]
+        # The model's dated snapshots that the list prices apart from it.
+        sources = (provider, *(other for other in providers if other.id in (provider.fallback_model_providers or ())))
+        names = (other.id for source in sources for other in source.models if other is not found)
+        self.snapshots = sorted({name for name in names if name != model.lower() == undated(name)})
+        # What the list charges for that no call counts.
+        self.left_out: set[str] = set()
 
-    changes: list[PriceChange]
-    # What the list charges for that a call's event does not count.
-    left_out: list[str]
+    def changes(self, scope: Scope, start: datetime | None, now: datetime) -> list[PriceChange]:
+        dates = {rule.start_date for rule in self._constraints if isinstance(rule, StartDateConstraint)}
+        later = sorted(at for day in dates if (at := datetime.combine(day, time(), UTC)) > (start or now))
+        described = {"context_window": self._model.context_window} if self._model.context_window else {}
+        return [PriceChange(scope, at, self.rates_on(at or now) | described) for at in (start, *later)]
+
+    def rates_on(self, day: datetime) -> dict[str, Any]:
+        """All the fields of a price that say what it charges."""
+        rates: dict[Conditions, dict[str, Decimal]] = defaultdict(dict)
+        for conditions, prices in self._prices_on(day):
+            for name, length, rate in self._rates(prices):
+                rates[conditions._replace(above_input_tokens=length)][name] = rate
+        # No rate at all is how the list says free.
+        base = rates.pop(ALWAYS, None) or dict.fromkeys(("per_million_input", "per_million_output"), Decimal(0))
+        in_order = sorted(rates, key=lambda conditions: conditions.rank)
+        tiers = tuple(Tier(**conditions._asdict(), **_fields(rates[conditions])) for conditions in in_order)
+        return (
+            dict.fromkeys(RATES) | _fields(base) | {"tiers": tiers, "currency": LIST_CURRENCY, "listed_in": LIST_NAME}
+        )
+
+    def _prices_on(self, day: datetime) -> Iterator[tuple[Conditions, ModelPrice]]:
+        midnight = datetime.combine(day.astimezone(UTC), time(), UTC)
+        windows = [rule for rule in self._constraints if isinstance(rule, TimeOfDateConstraint)]
+        minutes = (midnight + timedelta(minutes=minute) for minute in range(24 * 60))
+        usual_time = next((at for at in minutes if not any(window.active(at) for window in windows)), midnight)
+        yield ALWAYS, (usual := self._model.get_prices(usual_time))
+        for window in windows:
+            start, end = (_on(midnight, clock) for clock in (window.start_time, window.end_time))
+            if (prices := self._model.get_prices(start)) != usual:
+                yield Conditions(hours=f"{start:%H:%M}-{end:%H:%M}"), prices
+        for variant in self._variants:
+            if (variant.constraint is None or variant.constraint.active(usual_time)) and (tier := self._tier(variant)):
+                # Several variants may set a rate, and the list knows which of them holds.
+                chosen = vars(self._model.get_prices(usual_time, variant.when))
+                own = {key: chosen[key] for key, rate in vars(variant.prices).items() if rate is not None}
+                yield Conditions(service_tier=tier), ModelPrice(**own)
+
+    def _tier(self, variant: PriceVariant) -> str | None:
+        (option, value), *others = variant.when.items()
+        if others or option not in _SERVICE_OPTIONS:
+            self.left_out |= {f"{option} {value}" for option, value in variant.when.items()}
+            return None
+        return None if value in STANDARD_TIERS else value
+
+    def _rates(self, prices: ModelPrice) -> Iterator[tuple[str, int | None, Decimal]]:
+        """Each rate's name, the length of prompt above which it holds, and its amount."""
+        for key, listed in vars(prices).items():
+            meter, per = _UNITS.get(key, (key, 0))
+            if listed is None:
+                continue
+            if not per or (meter.endswith("_tokens") and meter not in _TOKEN_METERS):
+                self.left_out.add(meter)
+                continue
+            steps: list[tuple[int | None, Decimal]] = [(None, listed)]
+            if isinstance(listed, TieredPrices):
+                steps = [(None, listed.base), *((tier.start, tier.price) for tier in listed.tiers)]
+            units = 1_000_000 if meter.endswith("_tokens") else 1000
+            yield from ((rate_name(meter), length, _held_exactly(rate * units / per)) for length, rate in steps)
 
 
-def list_prices(scope: Scope, listed_provider: str, start: datetime | None, now: datetime) -> ListPrices:
-    providers = get_snapshot().providers
-    provider = find_provider_by_id(providers, listed_provider)
-    if provider is None:
-        raise NotListed(f"the list has no provider {listed_provider}; name the one that it is with --listed-as")
-    model = provider.find_model(scope.model.lower(), all_providers=providers)
-    if model is None:
-        raise NotListed(f"the list has no such model of {provider.name}")
-    history = model.prices if isinstance(model.prices, list) else [ConditionalPrice(prices=model.prices)]
-    dates = [price.constraint.start_date for price in history if isinstance(price.constraint, StartDateConstraint)]
-    midnights = {datetime.combine(day, time(), UTC) for day in dates}
-    later = sorted(midnight for midnight in midnights if midnight > (start or now))
-    changes, left_out = [], set()
-    for at in (start, *later):
-        prices = _in_force(history, at or now)
-        stated = _rates(prices) | ({"context_window": model.context_window} if model.context_window else {})
-        changes.append(PriceChange(scope, at, stated))
-        left_out |= {name for name, rate in vars(prices).items() if rate and name not in _LIST_NAMES.values()}
-    return ListPrices(changes, sorted(left_out))
+def _on(midnight: datetime, clock: time) -> datetime:
+    """A time of the list's day, in UTC."""
+    utc = datetime.combine(midnight, clock, clock.tzinfo or UTC).astimezone(UTC)
+    return datetime.combine(midnight, utc.timetz())
 
 
-def _in_force(history: list[ConditionalPrice], at: datetime) -> ModelPrice:
-    for price in reversed(history):
-        if isinstance(price.constraint, TimeOfDateConstraint):
-            raise NotListed(f"on {at.date()} its list price depends on the time of day")
-        if price.constraint is None or price.constraint.active(at):
-            return price.prices
-    return history[0].prices
-
-
-def _rates(prices: ModelPrice) -> dict[str, Any]:
-    listed = {name: getattr(prices, list_name) for name, list_name in _LIST_NAMES.items()}
-    if all(rate is None for rate in listed.values()):
-        if any(vars(prices).values()):
-            raise NotListed("it is not priced by text tokens")
-        # That is how the list says free.
-        listed["per_million_input"] = Decimal(0)
-    tiers: dict[int, dict[str, Decimal]] = {}
-    for name, rate in listed.items():
-        if isinstance(rate, TieredPrices):
-            listed[name] = rate.base
-            for tier in rate.tiers:
-                tiers.setdefault(tier.start, {})[name] = _held_exactly(tier.price)
-    return {
-        "per_second": None,
-        **{name: rate and _held_exactly(rate) for name, rate in listed.items()},
-        "tiers": tuple(Tier(above_input_tokens=start, **tiers[start]) for start in sorted(tiers)),
-    }
+def _fields(rates: dict[str, Decimal]) -> dict[str, Any]:
+    others = {name: rate for name, rate in sorted(rates.items()) if name not in RATES}
+    return {name: rate for name, rate in rates.items() if name in RATES} | {"other_rates": others}
 
 
 def _held_exactly(rate: Decimal) -> Decimal:

@@ -10,7 +10,12 @@
 -- per_million_cached: The charge for a million cached tokens. Null means the input rate
 -- per_million_cache_write: The charge for a million cache-write tokens. Null means the input rate
 -- per_million_output: The charge for a million reply tokens
--- tiers: Other rates for long prompts, as JSON
+-- other_rates: Those of further quantities. Read one as other_rates['per_thousand_web_searches']
+-- tiers: Other rates for long prompts, service tiers, regions and hours, as JSON
+-- currency: The currency of the rates. Null means the books' own
+-- listed_in: The public price list that it was adopted from
+-- layered: Whether it follows wider prices for the rates that it lacks, and covers its model's dated snapshots
+-- same_as: For a deployment, the model that it runs and is priced as
 -- capabilities: What the model can do
 -- context_window: The model's context, in tokens
 SELECT
@@ -25,7 +30,12 @@ SELECT
     CAST(body ->> 'per_million_cached' AS DECIMAL(24, 12)) AS per_million_cached,
     CAST(body ->> 'per_million_cache_write' AS DECIMAL(24, 12)) AS per_million_cache_write,
     CAST(body ->> 'per_million_output' AS DECIMAL(24, 12)) AS per_million_output,
+    CAST(body -> 'other_rates' AS MAP(VARCHAR, DECIMAL(24, 12))) AS other_rates,
     body ->> 'tiers' AS tiers,
+    body ->> 'currency' AS currency,
+    body ->> 'listed_in' AS listed_in,
+    coalesce(CAST(body ->> 'layered' AS BOOLEAN), false) AS layered,
+    body ->> 'same_as' AS same_as,
     CAST(body -> 'capabilities' AS VARCHAR[]) AS capabilities,
     CAST(body ->> 'context_window' AS BIGINT) AS context_window,
     set_at

@@ -9,7 +9,7 @@ from typing import Any
 
 from fleetmeter_core.events.chargeback import Adjustment, CostCenter, Markup
 from fleetmeter_core.events.finance import NodeCost, Payer, Rate, ServerGpus, Terms
-from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.prices import ExchangeRate, Price
 from fleetmeter_core.price_book import Scope, to_picos
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.reader import Reader
@@ -20,7 +20,7 @@ from fleetmeter_warehouse.reports.statements.terms import TermsBook
 
 IDLE_ITEM: Item = IDLE, Terms()
 
-_DATED: tuple[Any, ...] = (Price, NodeCost, ServerGpus, Markup, CostCenter)
+_DATED: tuple[Any, ...] = (Price, ExchangeRate, NodeCost, ServerGpus, Markup, CostCenter)
 
 
 @dataclass
