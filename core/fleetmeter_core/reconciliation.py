@@ -12,7 +12,7 @@ from fleetmeter_core.quantities import undated
 # The model of a bill's row that names none: a tool, or a bill that is not divided by model.
 NO_MODEL = "(no model)"
 
-Cause = Literal["unmetered", "not_billed", "no_price", "rate", "estimates", "midnight"]
+Cause = Literal["unmetered", "not_billed", "no_price", "rate", "estimates", "midnight", "tools"]
 CAUSES: dict[Cause, str] = {
     "unmetered": "calls that went round the proxy",
     "not_billed": "calls that this file lacks, perhaps of another account",
@@ -20,6 +20,7 @@ CAUSES: dict[Cause, str] = {
     "rate": "a wrong rate",
     "estimates": "estimated tokens",
     "midnight": "calls that the provider puts on the next or the last day",
+    "tools": "items with no model, such as searches, which a metered call has in its own cost",
 }
 # Days whose ratios of billed to metered are this close are taken to have one wrong rate.
 _RATIO_TOLERANCE = Decimal("0.01")

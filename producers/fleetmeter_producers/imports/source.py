@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -76,6 +77,10 @@ class Source:
         if self._is_gzipped:
             self._check_gzip()
         return "parquet" if mark == _PARQUET_MARK else "workbook" if mark in _WORKBOOK_MARKS else "text"
+
+    @property
+    def saved_at(self) -> datetime:
+        return datetime.fromtimestamp(self.path.stat().st_mtime, UTC)
 
     def check_width(self, columns: int) -> None:
         if columns > COLUMNS_MAX:

@@ -22,7 +22,7 @@ from fleetmeter_core.records import Record
 from fleetmeter_producers.imports import cache_counts
 from fleetmeter_producers.imports.cache_counts import CacheColumns, CacheCounts
 from fleetmeter_producers.imports.columns import CellKind
-from fleetmeter_producers.imports.exports import MARKS, recognise
+from fleetmeter_producers.imports.exports import EXPORTS, MARKS, recognise
 from fleetmeter_producers.imports.exports.reader import ExportReader
 from fleetmeter_producers.imports.fields import LINE, Field, FieldReader, Layout, expected_names
 from fleetmeter_producers.imports.prefetch import read_ahead
@@ -102,7 +102,9 @@ class Staged(NamedTuple):
 
 
 class UsageLog:
-    def __init__(self, source: Source, layout: Layout, cache: CacheCounts | None = None) -> None:
+    def __init__(
+        self, source: Source, layout: Layout, cache: CacheCounts | None = None, *, only_exports: bool = False
+    ) -> None:
         self._source = source
         table = open_table(source, expected_names(FIELDS, layout) | MARKS)
         self.export = recognise(table.header)
@@ -114,6 +116,8 @@ class UsageLog:
             self._reader = ExportReader(source, table, self.export, FIELDS, layout)
             self._values, self.overruled = _value_sql(self._reader.names), self._reader.overruled
             self._contents = _contents_sql(self._values.keys() & {*_HASHED_FIELDS, *_HASHED_IN_EXPORTS})
+        elif only_exports:
+            raise source.refusal(f"its header is none of these: {', '.join(export.title for export in EXPORTS)}.")
         else:
             self._reader = FieldReader(source, FIELDS, layout, table)
             self._values, self._cache = _value_sql(self._reader.names), CacheColumns(source, self._reader, cache)

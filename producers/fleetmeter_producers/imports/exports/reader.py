@@ -50,9 +50,9 @@ class ExportReader:
         self._reader = FieldReader(source, columns | labels | tag_fields(mapped | constants), own_layout, table)
         self._given = [name for name in self._reader.names if not name.startswith(_OWN)]
         self._left_out = [name for name, column in mapped.items() if not column]
-        self._database = duckdb.connect().execute(f"SET TimeZone = 'UTC'; {_sql('macros')}")
+        self._database = duckdb.connect().execute(f"SET TimeZone = 'UTC'; {export_sql('macros')}")
         cells = ", ".join(_cell_sql(name, kind, found) for name, kind in export.columns.items())
-        query = _sql(export.name).replace("{no_model}", f"'{NO_MODEL}'")
+        query = export_sql(export.name).replace("{no_model}", f"'{NO_MODEL}'")
         self._query = f"WITH cells AS (SELECT line, {cells} FROM batch) {query}"
         self.names = [name for name in self._calls(self._reader.no_rows()).column_names if name != LINE]
 
@@ -115,5 +115,5 @@ def _cell_sql(name: str, kind: CellKind, found: Mapping[str, str]) -> str:
     return f'CAST({cell} AS {_SQL_TYPES[kind]}) AS "{name}"'
 
 
-def _sql(name: str) -> str:
+def export_sql(name: str) -> str:
     return (package_files(__package__) / f"{name}.sql").read_text("utf-8")
