@@ -58,8 +58,9 @@ def test_a_sheet_has_rented_leased_and_bought_nodes(cli):
     cli.write("again.csv", cli("nodes list --history --format csv"))
     version = cli.books.snapshot().version
     cli("nodes import rates.csv")
-    cli("nodes import again.csv")
     assert cli.books.snapshot().version == version
+    assert cli("nodes import again.csv --data elsewhere").startswith("3 nodes: 4 records stored.")
+    assert cli("nodes list --history --data elsewhere") == cli("nodes list --history")
 
 
 @pytest.mark.parametrize(

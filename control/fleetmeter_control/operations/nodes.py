@@ -1,4 +1,4 @@
-"""What a node costs, which servers have its GPUs, and how fast it is."""
+"""What a node costs, and which servers have its GPUs."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -11,7 +11,6 @@ from msgspec import Meta
 from fleetmeter_control.operation import FINANCE, Amount, When, operation, time_of
 from fleetmeter_control.operations.store import LedgerWriter, checked
 from fleetmeter_core.errors import Conflict
-from fleetmeter_core.events.capacity import Profile
 from fleetmeter_core.events.control import check_amount
 from fleetmeter_core.events.fields import GPUS_MAX, Name, doc
 from fleetmeter_core.events.finance import GPU_PLACES, Billing, NodeCost, ServerGpus
@@ -109,10 +108,6 @@ def set_server_gpus(
     for record in records if gpus else ():
         _check_room(writer, record)
     return _records(writer.ledger, node, head or node, _store_new(writer, records))
-
-
-def store_profile(writer: LedgerWriter, profile: Profile) -> None:
-    writer.store_changes([profile])
 
 
 def _records(ledger: Ledger, node: str, calls_node: str, changed: bool) -> NodeRecords:
