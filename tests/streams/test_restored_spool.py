@@ -4,22 +4,9 @@ import shutil
 
 import pytest
 
-from fleetmeter_streams.embedded import drain
 from fleetmeter_streams.verify import differences, gaps_ahead
 from fleetmeter_transport.spool import SpoolWriter, spool_partitions, writer
-from tests.support.books import call, ndjson
-
-
-def serve(books, calls, restarts=1):
-    for _ in range(restarts):
-        with SpoolWriter(books.settings.spool_dir) as spool:
-            for _ in range(calls // restarts):
-                spool.append("gpu-1", ndjson(call()))
-
-
-def store(books):
-    drain(books.step, lambda: spool_partitions(books.settings.spool_dir))
-    return books.value("SELECT count(*) FROM calls")
+from tests.support.spools import serve, store
 
 
 @pytest.mark.parametrize("segment_bytes", [2**20, 1000])

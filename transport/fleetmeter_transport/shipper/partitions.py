@@ -104,7 +104,7 @@ class _Claim:
             self._partition.mark_shipped(read.end)
         except OSError:
             # A full disk has no room for the note, and needs the segments deleted all the more.
-            self._partition.release(read.end)
+            self._partition.delete_before(read.end)
         # A partition that was never shipped has lost its first segments to the embedded worker, which stored them.
         if read.gap and start:
             log.error("Events may be lost: %s.", read.gap)

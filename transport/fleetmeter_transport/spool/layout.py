@@ -40,6 +40,11 @@ def segment_numbers(partition: Path) -> list[int]:
     return sorted(numbers)
 
 
+def stored_folder(partition: Path) -> Path:
+    """Where segments stay for a while after the embedded worker has stored them."""
+    return partition / "stored"
+
+
 def journal_folder(spool: Path) -> Path:
     """Where proxies note their calls in flight."""
     return spool.with_name("in-flight")

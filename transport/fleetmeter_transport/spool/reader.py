@@ -1,4 +1,6 @@
 import contextlib
+import shutil
+import time
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +18,14 @@ from fleetmeter_transport.spool.layout import (
     partition_paths,
     segment_numbers,
     segment_path,
+    stored_folder,
 )
 
 # The key of bytes that have no header, such as the rubble of a power cut.
 UNFRAMED_KEY = "unframed"
+# Of each partition. A ledger that is restored from a daily backup then loses nothing, up to about 250,000 calls.
+STORED_KEPT_S = 2 * 86_400
+STORED_BYTES_MAX = 256 * 2**20
 # Enough to hold the ids and times of a few calls.
 _CHECKSUMMED_BYTES = 4096
 
@@ -93,6 +99,7 @@ class SpoolPartition:
         return read if read.end != position else None
 
     def read_chunk(self, position: int, checksum: int | None, bytes_max: int) -> Chunk | None:
+        self._take_back(position)
         read = self.read(self.resume_at(position, checksum), bytes_max)
         if read is None or not (read.records or read.lone_counts or read.gap):
             return None
@@ -123,10 +130,39 @@ class SpoolPartition:
         return position if same else numbers[0] * SEGMENT_SPAN
 
     def release(self, position: int) -> None:
-        """Delete the segments that end before `position`. The last one stays, to carry the numbering on."""
-        for number in segment_numbers(self.path)[:-1]:
-            if number < position // SEGMENT_SPAN:
-                segment_path(self.path, number).unlink(missing_ok=True)
+        """Set aside the segments that end before `position`, for a ledger that is restored to read again."""
+        stored = stored_folder(self.path)
+        for path in self._segments_before(position):
+            try:
+                stored.mkdir(exist_ok=True)
+                path.replace(stored / path.name)
+            except OSError:
+                path.unlink(missing_ok=True)
+        room_bytes = STORED_BYTES_MAX if shutil.disk_usage(self.path).free > 4 * STORED_BYTES_MAX else 0
+        for number in reversed(segment_numbers(stored)):
+            with contextlib.suppress(FileNotFoundError):
+                status = segment_path(stored, number).stat()
+                room_bytes -= status.st_size
+                if room_bytes < 0 or time.time() - status.st_mtime > STORED_KEPT_S:
+                    segment_path(stored, number).unlink()
+
+    def delete_before(self, position: int) -> None:
+        stored = stored_folder(self.path)
+        for path in (*self._segments_before(position), *(segment_path(stored, n) for n in segment_numbers(stored))):
+            path.unlink(missing_ok=True)
+
+    def _segments_before(self, position: int) -> list[Path]:
+        """The last one is never among them, since it carries the numbering on."""
+        numbers = segment_numbers(self.path)[:-1]
+        return [segment_path(self.path, number) for number in numbers if number < position // SEGMENT_SPAN]
+
+    def _take_back(self, position: int) -> None:
+        """Return the stored segments that a reader at `position` has yet to read."""
+        stored, first = stored_folder(self.path), min(segment_numbers(self.path), default=0)
+        for number in reversed(segment_numbers(stored)):
+            if position // SEGMENT_SPAN <= number < first:
+                with contextlib.suppress(FileNotFoundError):
+                    segment_path(stored, number).replace(segment_path(self.path, number))
 
     @property
     def shipped(self) -> int:
@@ -140,7 +176,7 @@ class SpoolPartition:
         draft = self.path / "shipped.new"
         draft.write_text(str(position))
         draft.replace(self.path / "shipped")
-        self.release(position)
+        self.delete_before(position)
 
     def bytes_after(self, position: int) -> int:
         """How much of the partition a reader at `position` has yet to read."""
