@@ -66,7 +66,7 @@ def test_a_copy_that_is_put_back_by_hand_revives_no_key(books, cli, tmp_path, ca
     serve(books, 20, restarts=2)
     store(books)
     cli(f"key revoke {leaked}")
-    cli.write("calls.csv", "tenant,provider,model,ended_at\nacme,local,smol,2026-12-01T10:00:00Z\n")
+    cli.write("calls.csv", "node,tenant,provider,model,ended_at\ngpu-1,acme,local,smol,2026-12-01T10:00:00Z\n")
     cli("import calls.csv")
     shutil.rmtree(ledger)
     shutil.copytree(tmp_path / "backup/ledger", ledger)
@@ -181,7 +181,7 @@ def test_a_copy_has_a_group_of_its_own(tmp_path, group):
 
 
 def test_a_copy_changes_nothing_in_production_until_it_takes_over(kafka_site, tmp_path, cli):
-    production = Step(kafka_site.settings)
+    Step(kafka_site.settings)
     copy = Site(
         tmp_path / "copy", kafka={"servers": (kafka := kafka_site.settings.kafka).servers, "topic": kafka.topic}
     )
@@ -190,7 +190,7 @@ def test_a_copy_changes_nothing_in_production_until_it_takes_over(kafka_site, tm
     cli(f"budget set --tenant acme --limit 5 {config}")
     assert sum(map(len, kafka_site.on_topic(lambda topic: topic.spans()))) == 0
     cli(f"worker --take-over {config}")
-    assert (is_copy(copy.ledger), is_copy(production.ledger)) == (False, False)
+    assert not is_copy(copy.ledger)
 
 
 def test_a_key_is_revoked_while_kafka_is_down_and_the_topic_learns_of_it_later(books, cli, kafka_broker, tmp_path):

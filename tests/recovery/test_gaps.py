@@ -37,9 +37,8 @@ class Node:
             self.spool.append("gpu-1", ndjson(call()))
 
     def idle_until(self, time):
-        before = self.partition.bytes_after(0)
         self.now = time
-        wait_until(lambda: self.partition.bytes_after(0) > before, "the report")
+        wait_until(lambda: self.partition.bytes_after(self.partition.shipped), "the report")
 
     def lose_what_was_not_shipped(self):
         """As when Kafka acknowledges records and then loses them from a partition's end."""

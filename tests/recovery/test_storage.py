@@ -17,7 +17,7 @@ TEARS = {
     "half": lambda content: content[: len(content) // 2],
     "empty": lambda content: b"",
     "zeros": lambda content: content[:20].ljust(len(content), b"\0"),
-    "between lines": lambda content: content[: max(content.rfind(b"\n"), 0)],
+    "between lines": lambda content: content[: max(content.rstrip().rfind(b"\n"), 0)],
 }
 
 

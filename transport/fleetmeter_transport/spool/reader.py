@@ -132,7 +132,9 @@ class SpoolPartition:
     def release(self, position: int) -> None:
         """Set aside the segments that end before `position`, for a ledger that is restored to read again."""
         stored = stored_folder(self.path)
-        for path in self._segments_before(position):
+        if not (released := self._segments_before(position)):
+            return
+        for path in released:
             try:
                 stored.mkdir(exist_ok=True)
                 path.replace(stored / path.name)
@@ -159,10 +161,10 @@ class SpoolPartition:
     def _take_back(self, position: int) -> None:
         """Return the stored segments that a reader at `position` has yet to read."""
         stored, first = stored_folder(self.path), min(segment_numbers(self.path), default=0)
-        for number in reversed(segment_numbers(stored)):
-            if position // SEGMENT_SPAN <= number < first:
-                with contextlib.suppress(FileNotFoundError):
-                    segment_path(stored, number).replace(segment_path(self.path, number))
+        wanted = range(position // SEGMENT_SPAN, first)
+        for number in reversed([number for number in segment_numbers(stored) if number in wanted] if wanted else []):
+            with contextlib.suppress(FileNotFoundError):
+                segment_path(stored, number).replace(segment_path(self.path, number))
 
     @property
     def shipped(self) -> int:

@@ -14,6 +14,7 @@ import msgspec
 
 from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.spool_counts import REPORT_INTERVAL_S, SpoolCount
 from fleetmeter_transport.spool.layout import SEGMENT_SPAN, Header, partition_paths, segment_numbers, segment_path
 from fleetmeter_transport.spool.reader import SpoolPartition
@@ -72,10 +73,10 @@ class SpoolWriter:
             try:
                 if self._size >= SEGMENT_BYTES_MAX:
                     self._roll()
-                count = self._next_count(key, calls) if calls else None
+                count = self._next_count(key[:NAME_LENGTH_MAX], calls) if calls else None
                 self._write(b"%b\n%b" % (_encode(Header(key, len(lines), count)), lines))
                 if count:
-                    self._counts[key] = count
+                    self._counts[count.record_key] = count
             except OSError as error:
                 raise SpoolFull(f"Cannot write the spool in {self.partition.parent}: {error.strerror}.") from error
 
@@ -123,6 +124,17 @@ class SpoolWriter:
         self._counts = {key: self._next_count(key, 0) for key in keys}
         self._write_counts(self._counts.values())
 
+    def _begin_interval(self) -> None:
+        """With a new segment, so that calls which are safe elsewhere do not stay on a quiet node's disk for good."""
+        with contextlib.suppress(OSError):
+            # Beforehand, so that appends need not wait for the disk.
+            self.sync()
+        with self._lock:
+            try:
+                self._roll() if self._size else self._report()
+            except OSError:
+                self._report()
+
     def _close_counts(self) -> None:
         self._write_counts(self._next_count(key, 0, closed=True) for key in self._counts)
         self._counts = {}
@@ -160,8 +172,7 @@ class SpoolWriter:
     def _sync_often(self) -> None:
         while not self._closing.wait(SYNC_INTERVAL_S):
             if self._clock() // REPORT_INTERVAL_S != self._reported_in:
-                with self._lock:
-                    self._report()
+                self._begin_interval()
             if self._unsynced:
                 try:
                     self.sync()

@@ -33,7 +33,7 @@ MigrationStep = Callable[[Ledger, Snapshot], bool]
 
 
 def migrate(ledger: Ledger) -> None:
-    for step in STEPS:
+    for step in (*STEPS, _store_lasting_changes):
         needed = True
         while needed:
             with suppress(Conflict):
@@ -120,5 +120,4 @@ STEPS: tuple[MigrationStep, ...] = (
     _add_columns,
     _store_billing,
     _drop_equal_shares,
-    _store_lasting_changes,
 )
