@@ -10,6 +10,7 @@ from fleetmeter_core.events import (
     admission,
     capacity,
     chargeback,
+    erasure,
     finance,
     imports,
     limits,
@@ -37,6 +38,7 @@ CONTROL_TYPES: dict[str, type[ControlEvent]] = {
         *(prices.Price, prices.ExchangeRate),
         *(reassignments.Reassignment, reassignments.ReassignmentUndone),
         capacity.Profile,
+        erasure.Erasure,
     )
 }
 

@@ -21,6 +21,8 @@ from fleetmeter_core.times import time_zone
 class LedgerSettings(Section, kw_only=True, frozen=True):
     # s3://BUCKET/PREFIX. Without it the ledger is in the data folder.
     url: Annotated[str, Meta(pattern="^s3://[^/]+")] | None = None
+    # Calls lose their users, keys and tags once their month is closed, and this many whole months have followed it.
+    detail_months: Annotated[int, Meta(ge=0, le=1200)] | None = None
 
 
 class BillingSettings(Section, kw_only=True, frozen=True):

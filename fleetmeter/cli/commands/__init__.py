@@ -51,5 +51,6 @@ SUMMARIES = {
         "rebuild": "Derive costs and aggregates again.",
         "backup": "Copy the ledger to a folder or to S3.",
         "restore": "Put a backup in place of the ledger.",
+        "forget": "Take a user's name out of the books.",
     },
 }
