@@ -41,7 +41,7 @@ COMMANDS = [
     "size --model llama-70b --growth 2 --per-gpu-hour 4.40",
     "verify",
     "rebuild",
-    "close 2026-12",
+    "close 2026-12 --force",
     # Last, since the API would ask for it.
     "key create --role admin",
 ]

@@ -8,7 +8,6 @@ import click
 
 from fleetmeter.cli.books import Books
 from fleetmeter.cli.options import Command
-from fleetmeter.cli.output import say
 lazy from fleetmeter_control.operations.terms import TenantTerms, get_terms, set_cost_center, set_markup
 lazy from fleetmeter_core.times import EPOCH
 
@@ -19,7 +18,7 @@ def terms_options(function: Command) -> Command:
         click.option(
             "--markup", metavar="PERCENT", help="Added to what its calls are due at. Negative for a discount."
         ),
-        click.option("--cost-center", metavar="NAME", help="What it rolls up to. Empty for none."),
+        click.option("--cost-center", metavar="NAME", help="What it rolls up to, or none."),
         click.option("--from", "start", metavar="WHEN", help="When the markup or the cost centre begins."),
     )
     for option in reversed(options):
@@ -27,19 +26,22 @@ def terms_options(function: Command) -> Command:
     return function
 
 
-def change_terms(books: Books, tenant: str, markup: Decimal | None, cost_center: str | None, start: str | None) -> bool:
-    """Make the changes that were asked for, and show the tenant's terms. Returns whether anything changed."""
+def change_terms(
+    books: Books, tenant: str, markup: Decimal | None, cost_center: str | None, start: str | None
+) -> tuple[list[str], bool]:
+    """Make the changes that were asked for, and return the tenant's terms as text, and whether anything changed."""
     done = []
     if markup is not None:
         done.append(books.perform(set_markup, tenant=tenant, percent=markup, from_=start))
     if cost_center is not None:
-        done.append(books.perform(set_cost_center, tenant=tenant, cost_center=cost_center or None, from_=start))
+        name = None if cost_center in ("", "none") else cost_center
+        done.append(books.perform(set_cost_center, tenant=tenant, cost_center=name, from_=start))
     if start and not done:
         raise click.UsageError("--from goes with --markup or --cost-center.")
-    say(*_lines(books, done[-1].terms if done else books.perform(get_terms, tenant=tenant)))
+    lines = list(_lines(books, done[-1].terms if done else books.perform(get_terms, tenant=tenant)))
     if corrected := sorted({month for one in done for month in one.corrects}):
-        say(f"What this changes in {', '.join(corrected)} is a correction in the next open month.")
-    return any(one.changed for one in done)
+        lines.append(f"What this changes in {', '.join(corrected)} is a correction in the next open month.")
+    return lines, any(one.changed for one in done)
 
 
 def _lines(books: Books, terms: TenantTerms) -> Iterator[str]:

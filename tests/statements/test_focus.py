@@ -1,5 +1,6 @@
 """The rules of FOCUS 1.2 that its validator does not check."""
 
+import json
 import re
 from decimal import Decimal
 
@@ -82,7 +83,39 @@ def test_it_adds_up_to_the_statement_and_the_ledger(books, idle):
     rows, lines = (rows_of(books, "2026-11", name, idle=idle) for name in ("focus", "csv"))
     for tenant in ("a", "b", "acme"):
         billed = total([row for row in rows if row["InvoiceId"] == f"2026-11/{tenant}"], "BilledCost")
-        assert billed == total([line for line in lines if line["tenant"] == tenant], "charges")
+        assert billed == total([line for line in lines if line["tenant"] == tenant], "amount_due")
     assert (total(rows, "x_AllocatedGpuCost"), total(rows, "x_UnpricedCalls")) == (Decimal("8.80"), 1)
     october = total(rows_of(books, "2026-10", "focus"), "ListCost")
     assert october + total(rows, "ListCost") == books.value("SELECT sum(cost) FROM calls")
+
+
+def test_a_discount_leaves_the_list_price_and_adjustments_have_their_category(tmp_path):
+    books, since = Books(tmp_path), {"valid_from": "2026-10-01T00:00:00Z"}
+    tokens = {"ended_at": "2026-10-05T10:00:00Z", "output_tokens": 10**6, "tags": {"project": "atlas"}}
+    books.store(
+        *two_tenants(),
+        *(call(**CLAUDE, **tokens, tenant=tenant) for tenant in "abc"),
+        price(**CLAUDE, per_million_output="20"),
+        price(**CLAUDE, tenant="b", per_million_output="15"),
+        {"type": "markup", "tenant": "a", "percent": "-20", **since},
+        {"type": "cost_center", "tenant": "a", "cost_center": "research", **since},
+        {"type": "adjustment", "entry": "1", "month": "2026-10", "tenant": "a", "amount": "-3", "reason": "Outage"},
+        {"type": "adjustment", "entry": "2", "month": "2026-10", "tenant": "b", "amount": "4", "reason": "Fee"},
+    )
+    rows = rows_of(books, "2026-10", "focus", by=["tag.project"])
+    cloud = [row for row in rows if row["x_Model"] == "claude"]
+    assert {row["SkuPriceId"] for row in cloud} == {"anthropic/claude:output_tokens@20"}
+    costs = ("ListUnitPrice", "ListCost", "ContractedUnitPrice", "BilledCost")
+    assert [[Decimal(row[name]) for name in costs] for row in cloud] == [[20, 20, 16, 16], [20, 20, 15, 15], [20] * 4]
+    assert json.loads(cloud[0]["Tags"]) == {"cost_center": "research", "project": "atlas"}
+
+    hardware = [row for row in rows if row["SkuMeter"] == "gpu_seconds"]
+    assert columns(hardware, "BillingAccountId", "BilledCost") == [("a", "1.32"), ("b", "1.65"), ("Fleetmeter", "0.00")]
+    for row in hardware:
+        for kind in ("List", "Contracted"):
+            assert Decimal(row[f"{kind}UnitPrice"]) * Decimal(row["PricingQuantity"]) == Decimal(row[f"{kind}Cost"])
+    shown = ("ChargeCategory", "ChargeFrequency", "ChargeDescription", "BilledCost", "ConsumedQuantity")
+    assert columns([row for row in rows if not row["SkuId"]], *shown) == [
+        ("Credit", "One-Time", "Outage", "-3.00", ""),
+        ("Adjustment", "One-Time", "Fee", "4.00", ""),
+    ]

@@ -1,6 +1,5 @@
 """Credits, fees and shared overhead."""
 
-import uuid
 from decimal import Decimal
 from typing import Annotated
 
@@ -70,7 +69,7 @@ def book_adjustment(
     writer: LedgerWriter, *, month: str, tenant: str | None, amount: Decimal, entry: str | None = None
 ) -> AdjustmentBooked:
     """With no tenant it is shared. It replaces any adjustment with the same `entry`."""
-    entry, currency = entry or uuid.uuid4().hex[:8], writer.snapshot.billing.currency
+    entry, currency = entry or writer.mint("adjustment")[:10], writer.snapshot.billing.currency
     adjustment = checked(Adjustment, entry=entry, month=parse_month(month), tenant=tenant, amount=amount)
     if amount != round(amount, places := minor_places(currency)):
         raise BadParameter("amount", f"an amount in {currency} has {places} decimal places, and {amount} has more.")

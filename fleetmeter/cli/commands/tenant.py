@@ -7,6 +7,7 @@ import click
 from fleetmeter.cli.books import Books, with_books
 from fleetmeter.cli.changes import UNCHANGED, reason_option
 from fleetmeter.cli.output import say
+from fleetmeter.cli.tenant_terms import change_terms, terms_options
 lazy from fleetmeter_control.operations.tenants import TenantRules, get_tenant, set_tenant
 
 ANY, LOCAL, NONE = "any", "local", "none"
@@ -29,10 +30,11 @@ def _limit_option(name: str, kind: type[int | float], help_: str) -> Callable[[A
 @_limit_option("--tpm", int, "Tokens a minute, in and out")
 @_limit_option("--concurrency", int, "Calls at once")
 @_limit_option("--weight", float, "Its turns in a queue, where others have 1")
+@terms_options
 @reason_option
 @with_books
 def command(books: Books, tenant: str, providers: list[str], models: str | None, **limits: Any) -> None:
-    """Say what a tenant may use, or show it. What you leave out stays as it is.
+    """Say what a tenant may use and on what terms, or show it. What you leave out stays as it is.
 
     \b
     fleetmeter tenant acme --data local
@@ -40,15 +42,20 @@ def command(books: Books, tenant: str, providers: list[str], models: str | None,
     fleetmeter tenant acme --models 'gpt-5-mini,llama*' --rpm 600 --tpm 200000 --concurrency 8
     fleetmeter tenant batch --weight 0.1
     fleetmeter tenant acme --data any --models any --rpm none
+    fleetmeter tenant acme --cost-center research --markup -10 --from 2026-12-01
     """
 
+    terms = {name: limits.pop(name) for name in ("markup", "cost_center", "start")}
     asked = {name: None if value == NONE else value for name, value in limits.items() if value is not None}
     if providers:
         asked["providers"] = None if providers == [ANY] else tuple(name for name in providers if name != LOCAL)
     if models is not None:
         asked["models"] = None if models == ANY else tuple(dict.fromkeys(name.strip() for name in models.split(",")))
-    rules = books.perform(set_tenant, tenant=tenant, **asked) if asked else books.perform(get_tenant, tenant=tenant)
-    say(*_described(rules), *[UNCHANGED] * (bool(asked) and not rules.changed))
+    rules = books.perform(set_tenant, tenant=tenant, **asked) if asked else None
+    lines, terms_changed = change_terms(books, tenant, **terms)
+    rules = rules or books.perform(get_tenant, tenant=tenant)
+    is_repeat = (bool(asked) or any(terms.values())) and not (rules.changed or terms_changed)
+    say(*_described(rules), *lines, *[UNCHANGED] * is_repeat)
     say(*rules.notes, err=True)
 
 

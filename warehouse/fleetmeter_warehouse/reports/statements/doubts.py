@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import pyarrow as pa
 
 from fleetmeter_core.events.fields import doc
-from fleetmeter_core.events.finance import Closing, NodeCost
+from fleetmeter_core.events.finance import Closing, NodeCost, Payer
 from fleetmeter_core.history import periods, timelines
 from fleetmeter_core.price_book import Scope
 from fleetmeter_core.text import counted
@@ -42,14 +42,21 @@ _TEXTS: dict[Kind, str] = {
     "GPUs: see `fleetmeter node`.",
 }
 
-# For each kind and what it is about, each tenant's calls.
-type Found = defaultdict[tuple[Kind, str], Counter[str]]
+
+class _Finding(NamedTuple):
+    kind: Kind
+    # A model or a node.
+    subject: str
+    payer: Payer
+    calls: int
 
 
 def doubts(reader: Reader, closing: Closing) -> list[Doubt]:
-    found: Found = defaultdict(Counter)
-    uncosted = _find_in_calls(reader, closing, found)
-    _find_in_lines(closing, found, uncosted)
+    findings = list(_doubtful_calls(reader, closing))
+    findings += _lines_without_gpu_time(closing, {finding.payer for finding in findings})
+    found = defaultdict[tuple[Kind, str], Counter[str]](Counter)
+    for kind, subject, payer, calls in findings:
+        found[kind, subject][str(payer.tenant)] += calls
     return [
         *(Doubt(kind, _TEXTS[kind].format(subject=it, calls=_calls(found[kind, it]))) for kind, it in sorted(found)),
         *(Doubt("gap", str(gap)) for gap in gaps_in(reader.snapshot, closing.since, closing.until)),
@@ -62,34 +69,28 @@ def doubts(reader: Reader, closing: Closing) -> list[Doubt]:
     ]
 
 
-def _find_in_calls(reader: Reader, closing: Closing, found: Found) -> set[tuple[str, str, str]]:
-    """Returns the tenants and models of the calls that it found."""
-    snapshot, payers = reader.snapshot, set()
-    book, source = terms_of(snapshot, closing.month), template("statements/doubtful_calls")
-    sql = render(source, snapshot, closing.since, closing.until, in_range=book.period.sql(), stretch=book.stretch_sql())
-    costed = pa.Table.from_pylist(list(_costed(snapshot, closing)), _COSTED)
-    for row in reader.fetch(sql, costed=costed).to_pylist():
-        scope = Scope(row["provider"], row["model"], row["tenant"], row["node"])
-        price = snapshot.price_book.price_at(scope, row["last_ended_at"])
-        by_gpu_cost = book.of_calls(scope, row["stretch_us"], local=row["local"]).basis == "gpu_cost"
-        if by_gpu_cost or (row["untimed"] and price and price.per_second):
-            found["no_times" if row["untimed"] else "no_node_cost", row["node"]][row["tenant"]] += row["calls"]
-            payers.add((row["tenant"], row["provider"], row["model"]))
-    return payers
+def _doubtful_calls(reader: Reader, closing: Closing) -> Iterator[_Finding]:
+    snapshot, book = reader.snapshot, terms_of(reader.snapshot, closing.month)
+    parts = {"in_range": book.period.sql(), "stretch": book.stretch_sql()}
+    parts["all_by_price"] = str(closing.local_calls == "price")
+    sql = render(template("statements/doubtful_calls"), snapshot, closing.since, closing.until, **parts)
+    for row in reader.fetch(sql, costed=pa.Table.from_pylist(list(_costed(snapshot, closing)), _COSTED)).to_pylist():
+        scope, kind = Scope(row["provider"], row["model"], row["tenant"], row["node"]), row["kind"]
+        price = snapshot.price_book.price_at(scope, row["first_ended_at"])
+        if kind == "no_price":
+            matters, subject = not (row["local"] and price), f"{scope.provider}/{scope.model}"
+        else:
+            by_gpu_cost = book.of_calls(scope, row["stretch_us"], local=row["local"]).basis == "gpu_cost"
+            matters, subject = by_gpu_cost or bool(kind == "no_times" and price and price.per_second), row["node"]
+        if matters:
+            yield _Finding(kind, subject, Payer(row["tenant"], scope.provider, scope.model), row["calls"])
 
 
-def _find_in_lines(closing: Closing, found: Found, explained: set[tuple[str, str, str]]) -> None:
-    for month, payer, figures, metered, terms in closing.lines:
-        if month != closing.month or not (payer.tenant and payer.model):
-            continue
-        model = f"{payer.provider}/{payer.model}"
-        # Local calls that go by price and have none are charged at rates of 0, which no record set.
-        lacks_price = metered and not figures.charges_picos and not any(rate.valid_from for rate, _ in metered)
-        lacks_gpus = figures.microseconds and figures.output_tokens and not figures.gpu_microseconds
-        if terms.basis == "price" and (figures.unpriced_calls or lacks_price):
-            found["no_price", model][payer.tenant] += figures.unpriced_calls or figures.calls
-        elif terms.basis == "gpu_cost" and lacks_gpus and payer not in explained:
-            found["no_gpu_time", model][payer.tenant] += figures.calls
+def _lines_without_gpu_time(closing: Closing, explained: set[Payer]) -> Iterator[_Finding]:
+    for month, payer, figures, _, terms in closing.lines:
+        worked = month == closing.month and figures.microseconds and figures.output_tokens
+        if worked and terms.basis == "gpu_cost" and not figures.gpu_microseconds and payer not in explained:
+            yield _Finding("no_gpu_time", f"{payer.provider}/{payer.model}", payer, figures.calls)
 
 
 def _estimates(closing: Closing) -> Iterator[Doubt]:

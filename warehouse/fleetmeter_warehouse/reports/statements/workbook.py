@@ -165,7 +165,7 @@ def _sheets_of_charges(breakdown: Breakdown, lines: pa.Table, prices: list[Row])
 def _summary(lines: pa.Table, due_before: dict[str | None, Decimal], filters: Filters) -> list[Row]:
     """A tenant that owed something only in the month before has a row too, so that both totals are whole."""
     summed = summary_rows(lines, ["tenant"])
-    rows = {
+    rows: dict[str | None, Row] = {
         tenant: dict.fromkeys(summed.column_names, 0) for tenant in due_before if filters.pass_one({"tenant": tenant})
     }
     rows |= {row["tenant"]: row for row in summed.to_pylist()}
