@@ -91,6 +91,11 @@ class MeteredCall:
         self._assembler: AssemblingParser | None = None
         self._held_up = self._ended = self._left_early = False
 
+    @property
+    def was_too_large(self) -> bool:
+        """Whether the request earned its attempt's 429 by its own size."""
+        return bool(self._throttle and self._throttle.too_large)
+
     def read(self, request: ModelRequest) -> None:
         self._request, known = request, self._known
         known.model, known.streamed = request.model or UNNAMED_MODEL, request.streamed
@@ -319,7 +324,7 @@ class MeteredCall:
 
     def _note_throttle(self, status: int | None, body: bytes = b"") -> None:
         deployment = self._deployment
-        assert deployment and self._sent_at
+        assert deployment and self._sent_at and self._ticket and self._request
         if status and (status == 429 or status >= 500):
             ended_at = fleet_clock.now()
             wait_s = retry_after_s(self._reply_headers, ended_at)
@@ -333,4 +338,8 @@ class MeteredCall:
                 ended_at=ended_at,
                 retry_after_ms=None if wait_s is None else wait_s * 1000,
                 out_of_money=status == 429 and is_out_of_money(body),
+                too_large=self._ticket.is_too_large(self._request, self._reply_headers, body)
+                if status == 429
+                else None,
+                fleet_cap=self._ticket.fleet_cap,
             )

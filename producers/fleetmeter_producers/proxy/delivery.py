@@ -84,7 +84,8 @@ class Delivery:
             if isinstance(failure, Unreachable):
                 ask.sends -= 1
                 call.take_back()
-            server.note_failure(unreachable=isinstance(failure, Unreachable))
+            if not call.was_too_large:
+                server.note_failure(unreachable=isinstance(failure, Unreachable))
             if not self._can_fail_over():
                 raise
             # If no attempt follows on any node, this row is the one whose id the client is given.
