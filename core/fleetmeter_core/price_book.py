@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from fleetmeter_core.events.control import MONEY_PLACES
@@ -56,7 +57,7 @@ class PriceBook:
     ) -> None:
         self.histories = {Scope(*subject): timeline for subject, timeline in timelines(prices).items()}
         self.currency = currency
-        self.exchange_rates = {
+        self.exchange_rates: dict[str, list[ExchangeRate]] = {
             foreign: [record for record in timeline if record.rate]
             for (foreign,), timeline in timelines(exchange_rates).items()
         }
@@ -72,7 +73,7 @@ class PriceBook:
     def prices_at(self, scope: Scope, at: datetime, served_model: str | None = None) -> Iterator[Price]:
         """Those that apply, the most specific first: for tenant and node, tenant, node, neither."""
         described = self.record_at(Scope(scope.provider, scope.model), at)
-        own, served, meant = map(_names, (scope.model, served_model, described and described.same_as))
+        own, served, meant = map(_names, (scope.model, served_model, described.same_as if described else None))
         provider, _, tenant, node = scope
         for narrowing in dict.fromkeys(((tenant, node), (tenant, None), (None, node), (None, None))):
             records = (self.record_at(Scope(provider, name, *narrowing), at) for name in (own | served | meant))
@@ -122,10 +123,11 @@ class PriceBook:
 
     @cached_property
     def breaks(self) -> Breaks:
-        dated = [record for history in (*self.histories.values(), *self.exchange_rates.values()) for record in history]
-        tiers = [tier for history in self.histories.values() for price in history for tier in price.tiers]
+        starts = {record.valid_from for history in self.exchange_rates.values() for record in history}
+        starts |= {price.valid_from for price in self._prices()}
+        tiers = [tier for price in self._prices() for tier in price.tiers]
         return Breaks(
-            sorted({record.valid_from for record in dated}),
+            sorted(starts),
             sorted({0, *(minute for tier in tiers if tier.hours for minute in minutes_of(tier.hours))}),
             sorted({0, *(tier.above_input_tokens + 1 for tier in tiers if tier.above_input_tokens is not None)}),
         )
@@ -133,10 +135,12 @@ class PriceBook:
     @cached_property
     def rated_meters(self) -> frozenset[str]:
         """Those that any price has a rate for."""
-        holders = (
-            holder for history in self.histories.values() for price in history for holder in (price, *price.tiers)
-        )
-        return frozenset(meter_of(name) for holder in holders for name in rates_in(holder))
+        names = {name for price in self._prices() for name in rates_in(price)}
+        names |= {name for price in self._prices() for tier in price.tiers for name in rates_in(tier)}
+        return frozenset(map(meter_of, names))
+
+    def _prices(self) -> Iterator[Price]:
+        return chain.from_iterable(self.histories.values())
 
 
 def goes_by_report(tariff: Tariff | None) -> bool:

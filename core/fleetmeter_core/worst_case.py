@@ -1,5 +1,6 @@
 """The most that a call can cost, which is what a budget reserves for it."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from itertools import product
@@ -82,7 +83,8 @@ def _dearest(
 
 def _possible(book: PriceBook, scope: Scope, asked: Circumstances, latest_end: datetime) -> Iterator[Circumstances]:
     """One for each set of rates that the call may end under."""
-    for start in (asked.at, *(at for at in book.breaks.times if asked.at < at <= latest_end)):
+    times = book.breaks.times
+    for start in (asked.at, *times[bisect_right(times, asked.at) : bisect_right(times, latest_end)]):
         tiers = [tier for price in book.prices_at(scope, start) for tier in price.tiers]
         midnight = start.astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
         minutes = {minute for tier in tiers if tier.hours for minute in minutes_of(tier.hours)}

@@ -1,3 +1,4 @@
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -63,6 +64,14 @@ def test_a_tenants_rate_in_euros_follows_a_list_price_in_dollars(euros):
     assert "is in USD, so name the currency" in euros.error(*change.split())
     euros(f"{change} --currency USD")
     assert costs(euros) == ["2E+1"]
+
+
+def test_a_rate_from_a_fast_clock_does_not_outlast_a_later_one(euros):
+    euros("fx USD 0.9")
+    ahead = datetime.now(UTC) + timedelta(hours=2)
+    euros.books.store({"type": "exchange_rate", "currency": "USD", "rate": 9, "valid_from": ahead, "set_at": ahead})
+    euros("fx USD 0.8")
+    assert [float(row["rate"]) for row in euros.rows("fx")] == [0.9, 0.8]
 
 
 @pytest.mark.parametrize(

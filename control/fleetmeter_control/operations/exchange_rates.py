@@ -11,7 +11,7 @@ from fleetmeter_core.errors import NotFound
 from fleetmeter_core.events.fields import EARLIEST_TIME, doc
 from fleetmeter_core.events.finance import Currency
 from fleetmeter_core.events.prices import ExchangeRate
-from fleetmeter_core.history import periods, record_at
+from fleetmeter_core.history import began_when_made, periods, record_at
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_warehouse.reports.ranges import BadParameter
 from fleetmeter_warehouse.reports.reader import Reader
@@ -60,10 +60,12 @@ def set_exchange_rate(
     history = book.exchange_rates.get(currency, [])
     start = time_of("from", from_, writer.snapshot.billing) or (now if history else EARLIEST_TIME)
     event = checked(ExchangeRate, currency=currency, valid_from=start, rate=rate)
+    # A rate that lies ahead only because a clock was fast must not undo one that is set after it.
+    ahead = [record for record in history if start == now < record.valid_from and began_when_made(record)]
     standing = record_at(history, start)
-    if standing and standing.rate == rate and start in (now, standing.valid_from):
+    if standing and standing.rate == rate and start in (now, standing.valid_from) and not ahead:
         return ExchangeRateSet(_periods(book, currency))
-    return _store(writer, event)
+    return _store(writer, currency, [event, *map(_withdrawal, ahead)])
 
 
 @operation("DELETE /v1/fx/{currency}", roles=FINANCE, creates_ledger=False)
@@ -73,12 +75,16 @@ def undo_exchange_rate(writer: LedgerWriter, *, currency: Currency, from_: When 
     start = time_of("from", from_, writer.snapshot.billing)
     if not (record := record_at(history, start) if start else next(reversed(history), None)):
         raise NotFound(f"{currency} has no exchange rate{' at that time' * bool(start)}.")
-    return _store(writer, ExchangeRate(currency=currency, valid_from=record.valid_from, rate=None))
+    return _store(writer, currency, [_withdrawal(record)])
 
 
-def _store(writer: LedgerWriter, event: ExchangeRate) -> ExchangeRateSet:
-    result = writer.store_changes([event])
-    rates = _periods(writer.snapshot.price_book, event.currency)
+def _withdrawal(record: ExchangeRate) -> ExchangeRate:
+    return ExchangeRate(currency=record.currency, valid_from=record.valid_from, rate=None)
+
+
+def _store(writer: LedgerWriter, currency: str, events: list[ExchangeRate]) -> ExchangeRateSet:
+    result = writer.store_changes(events)
+    rates = _periods(writer.snapshot.price_book, currency)
     return ExchangeRateSet(rates, True, result.repriced_calls, result.cost_change)
 
 

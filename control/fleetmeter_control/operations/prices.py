@@ -81,7 +81,7 @@ def set_price(
         raise BadParameter("rates", f"{error}.") from None
     if same_as and (tenant or node):
         raise BadParameter("same_as", "it holds for all tenants and nodes, so set it without those.")
-    given = {"multiplier": multiplier, "same_as": same_as, "currency": currency or UNSET}
+    given: dict[str, object] = {"multiplier": multiplier, "same_as": same_as, "currency": currency or UNSET}
     given |= {"capabilities": capabilities, "context_window": context_window}
     stated |= {name: value for name, value in given.items() if value is not UNSET}
     scope, start = Scope(provider, model, tenant, node), time_of("from", from_, writer.snapshot.billing)

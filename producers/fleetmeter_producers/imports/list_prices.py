@@ -57,7 +57,7 @@ class ListedModel:
         # A reseller's models may be listed by their maker alone, whose service tiers are not the reseller's.
         self._variants = (found.price_variants or []) if any(found is own for own in provider.models) else []
         dated = found.prices if isinstance(found.prices, list) else []
-        self._constraints = [price.constraint for price in (*dated, *self._variants)]
+        self._constraints = [price.constraint for price in dated] + [variant.constraint for variant in self._variants]
         # The model's dated snapshots that the list prices apart from it.
         sources = (provider, *(other for other in providers if other.id in (provider.fallback_model_providers or ())))
         names = (other.id for source in sources for other in source.models if other is not found)

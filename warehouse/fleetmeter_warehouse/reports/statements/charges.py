@@ -111,7 +111,7 @@ def _sums(reader: Reader, period: TimeRange, keys: Mapping[str, str]) -> list[di
             for row in group.fetch(reader, sql).to_pylist():
                 name, quantity = row.pop("name"), int(row.pop("quantity"))
                 quantities[frozenset(row.items())][name] += quantity
-    rows = added_up(parts, [*_COUNTS, "cost"]).to_pylist()
+    rows: list[dict[str, Any]] = added_up(parts, [*_COUNTS, "cost"]).to_pylist()
     for row in rows:
         key = frozenset((name, value) for name, value in row.items() if name not in (*_COUNTS, "cost"))
         row |= {name: int(row[name]) for name in _COUNTS} | {"quantities": quantities.get(key, {})}
