@@ -37,6 +37,8 @@ def create_app(settings: Settings) -> FastAPI:
         dependencies=[Depends(auth.guard), Depends(_KEY)],
         responses={"4XX": {"model": Problem, "description": "Refused, with the cause"}},
         exception_handlers={RequestValidationError: _name_bad_parameters, FleetmeterError: _name_the_cause},
+        # FastAPI's own route would ask for a key, which the page at /docs has no way to send.
+        openapi_url=None,
         docs_url=None,
         redoc_url=None,
     )

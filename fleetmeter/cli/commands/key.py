@@ -1,6 +1,8 @@
 from typing import Any
 
 import click
+lazy import pyarrow as pa
+lazy import pyarrow.compute as pc
 
 from fleetmeter.cli.books import Books, with_books
 from fleetmeter.cli.changes import reason_option
@@ -108,6 +110,10 @@ def list_keys(books: Books, tenant: str | None, output_format: str) -> None:
     if output_format == "table" and len(rows):
         empty = (name for name in rows.column_names if rows[name].null_count == len(rows))
         rows = rows.drop_columns([name for name in empty if name != "last_used_at"])
+        whole_seconds = {
+            name: pc.floor_temporal(rows[name], unit="second") for name in rows.column_names if "_at" in name
+        }
+        rows = pa.table({name: rows[name] for name in rows.column_names} | whole_seconds)
     print_rows(rows, output_format, books.billing.zone)
 
 
