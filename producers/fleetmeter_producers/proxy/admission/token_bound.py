@@ -10,9 +10,8 @@ from fleetmeter_core.coordination import TokenBound
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.fields import TOKENS_MAX
 from fleetmeter_producers.wire.charges import name_in, region_of, tier_of
-from fleetmeter_producers.wire.formats import FORMATS
 from fleetmeter_producers.wire.reply import member
-from fleetmeter_producers.wire.request import CHOICES_MAX, ModelRequest, copies_of, parse_request
+from fleetmeter_producers.wire.request import CHOICES_MAX, ModelRequest, copies_of
 
 # No token is shorter than a byte. This covers what a chat template and a provider's tool preamble add.
 TEMPLATE_TOKENS = 64
@@ -105,12 +104,6 @@ def token_bound_for(request: ModelRequest, deployments: Sequence[Deployment]) ->
         bound.quantities["web_searches"] = 1
     _add_tools(bound, asked)
     return bound
-
-
-def token_bound_of(body: bytes, *, generates: bool) -> TokenBound:
-    path = "/v1/messages" if b"max_tokens" in body else "/v1/responses" if b"max_output" in body else "/api/chat"
-    path = "/v1/chat/completions" if b"max_completion" in body else path
-    return token_bound_for(parse_request(FORMATS[path if generates else "/v1/embeddings"], body), ())
 
 
 def _reply_limit(asked: _Asked, format: str, deployments: Sequence[Deployment]) -> int | None:
