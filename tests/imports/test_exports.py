@@ -185,6 +185,13 @@ def test_rows_that_an_earlier_release_stored_as_single_calls_are_not_doubled(cli
     assert "1 stored, 0 repeated, 0 rejected, 2 left out.\nLeft out lines 2, 4:" in cli(f"import usage.csv {options}")
 
 
+def test_a_spend_log_that_an_earlier_release_stored_is_not_doubled(cli):
+    cli.write("old.csv", spend_log_csv(*SPEND_LOG).replace("request_id", "unknown"))
+    cli("import old.csv --set tenant=acme --set node=history --map provider=custom_llm_provider --map status=")
+    cli.write("longer.csv", spend_log_csv(*SPEND_LOG, spend_log("e", 30)))
+    assert "1 stored, 0 repeated, 0 rejected, 4 left out." in cli("import longer.csv")
+
+
 def test_a_row_without_a_model_names_the_remedy(cli):
     cli.write("usage.csv", csv(exports.OPENAI_USAGE, openai_usage(1, 5, 5, 5, model="")))
     assert "Line 2: model is empty. Download the file grouped by model" in cli.error("import", "usage.csv")
