@@ -33,7 +33,7 @@ class Total(msgspec.Struct):
     allocated_gpu_cost: Decimal
     of_which_idle: Decimal
     calls: int
-    unpriced_calls: int
+    unpriced_calls: Annotated[int, doc("Of the month's own calls, as are the estimated tokens")]
     estimated_tokens: int
 
 
@@ -65,20 +65,21 @@ def statement_summary(
 def overview(breakdown: Breakdown, lines: pa.Table) -> Overview:
     """`lines` are its `statement_rows`."""
     closed, closing = breakdown.statement.closed, breakdown.statement.closing
+    own = lines.filter(pc.is_null(lines["corrects"]))
+    caveats = {name: pc.sum(own[name], min_count=0).as_py() for name in CAVEATS}
     return Overview(
         **{name: getattr(closing, name) for name in ("month", "since", "until", "timezone", "currency")},
         closed=closed,
         closed_at=closing.when if closed else None,
         corrects=sorted(pc.unique(lines["corrects"]).drop_null().to_pylist()),
-        total=msgspec.convert(summary_rows(lines, ()).to_pylist()[0], Total) if len(lines) else None,
+        total=msgspec.convert(summary_rows(lines, ()).to_pylist()[0] | caveats, Total) if len(lines) else None,
     )
 
 
 def summary_rows(lines: pa.Table, by: Sequence[str]) -> pa.Table:
-    """Sums of `statement_rows`. The caveats are those of the month's own calls."""
+    """Sums of `statement_rows`."""
     is_own, due = pc.is_null(lines["corrects"]), lines["amount_due"]
     lines = lines.append_column("of_which_corrections", pc.if_else(is_own, pa.scalar(0, due.type), due))
-    columns = {name: lines[name] for name in (*by, *SUMMED)}
-    summed = pa.table(columns | {name: pc.if_else(is_own, lines[name], 0) for name in CAVEATS})
+    summed = lines.select([*by, *SUMMED])
     rows = added_up([summed], SUMMED).select(summed.column_names).cast(summed.schema)
     return rows.sort_by([(key, "ascending") for key in by]) if by else rows
