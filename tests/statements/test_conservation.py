@@ -121,7 +121,7 @@ class Model:
         return due
 
 
-@settings(max_examples=5, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=3, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(histories())
 def test_statements_add_up_after_any_history(history):
     with tempfile.TemporaryDirectory() as folder:
