@@ -1,5 +1,6 @@
 """Which prices apply to a call."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -29,6 +30,7 @@ from fleetmeter_core.tariff import to_picos as to_picos
 
 # That of a reported cost which names none.
 REPORTED_CURRENCY = "USD"
+_TARIFFS_KEPT_MAX = 10_000
 
 
 class Scope(NamedTuple):
@@ -57,6 +59,7 @@ class PriceBook:
     ) -> None:
         self.histories = {Scope(*subject): timeline for subject, timeline in timelines(prices).items()}
         self.currency = currency
+        self._tariffs: dict[tuple[object, ...], Tariff | None] = {}
         self.exchange_rates: dict[str, list[ExchangeRate]] = {
             foreign: [record for record in timeline if record.rate]
             for (foreign,), timeline in timelines(exchange_rates).items()
@@ -87,6 +90,23 @@ class PriceBook:
                         return
 
     def tariff(self, scope: Scope, call: Circumstances) -> Tariff | None:
+        """Calls between the same breaks share one, since making it takes several times as long as a call's cost."""
+        starts, minutes, lengths = self.breaks
+        bands = (
+            bisect_right(starts, call.at),
+            bisect_right(minutes, call.minute),
+            bisect_right(lengths, call.prompt_tokens),
+        )
+        key = (scope, *bands, call.service_tier, call.region, call.served_model, call.is_local, call.lacks_quantities)
+        try:
+            return self._tariffs[key]
+        except KeyError:
+            if len(self._tariffs) >= _TARIFFS_KEPT_MAX:
+                self._tariffs.clear()
+            tariff = self._tariffs[key] = self._new_tariff(scope, call)
+            return tariff
+
+    def _new_tariff(self, scope: Scope, call: Circumstances) -> Tariff | None:
         prices = self.prices_at(scope, call.at, call.served_model)
         layers = [Layer(price, self.exchange_picos(price.currency or self.currency, call.at)) for price in prices]
         return Tariff(layers, call) if layers else None

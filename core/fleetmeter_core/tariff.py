@@ -45,6 +45,10 @@ class Circumstances(NamedTuple):
     # In UTC, if not that of `at`: calls of many days are added up by their time of day.
     minute_of_day: int | None = None
 
+    @property
+    def minute(self) -> int:
+        return (self.at - EPOCH).seconds // 60 if self.minute_of_day is None else self.minute_of_day
+
 
 class Layer(NamedTuple):
     price: Price
@@ -153,6 +157,4 @@ def _meets(call: Circumstances, conditions: Conditions) -> bool:
     if hours is None:
         return True
     start, end = minutes_of(hours)
-    if (minute := call.minute_of_day) is None:
-        minute = (call.at - EPOCH).seconds // 60
-    return start <= minute < end if start < end else not end <= minute < start
+    return start <= call.minute < end if start < end else not end <= call.minute < start
