@@ -217,8 +217,9 @@ class Coordinator:
             in_force = self._in_force
             news = (in_force and in_force.all_controls, self.fleet.changes)
             if monotonic() - self._renewed_at >= RENEW_INTERVAL_S or news != self._renewed_for:
-                self._renewed_at, self._renewed_for = monotonic(), news
+                began = monotonic()
                 await self._in_thread(lambda: self.lease.renew(in_force=in_force.version if in_force else -1))
+                self._renewed_at, self._renewed_for = began, news
                 if self.is_leading:
                     await self._look_at_roster()
                     await self._save_fleet()

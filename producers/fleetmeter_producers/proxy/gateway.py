@@ -82,8 +82,12 @@ class Gateway:
                 200, await model_lists.answer(path, request.body, self._admission.models(caller), self._upstreams)
             )
         # Ollama's command line asks for / before anything else.
-        elif get and path in ("/healthz", "/"):
+        elif get and path == "/":
+            request.respond(200, _OK)
+        elif get and path == "/healthz":
             self._check_disk()
+            self._admission.check_policy_known()
+            self._admission.link.check_usable()
             request.respond(200, _OK)
         elif get and path == "/readyz":
             self._check_ready()
