@@ -27,10 +27,15 @@ def limits(tenant="acme", **fields):
     return {"type": "tenant_limits", "tenant": tenant, **fields}
 
 
-async def key(fleet, role="tenant", **fields):
-    event, secret = mint_key(role, **{"tenant": "acme"} | fields)
-    await fleet.decide(event)
-    return secret
+@pytest.fixture
+async def key(fleet, monkeypatch):
+    async def make(role="tenant", **fields):
+        event, secret = mint_key(role, **{"tenant": "acme"} | fields)
+        await fleet.decide(event)
+        return secret
+
+    monkeypatch.setenv("FLEETMETER_NODE_KEY", await fleet.key("node"))
+    return make
 
 
 async def listed(proxy, secret):
@@ -60,8 +65,8 @@ async def test_a_proxy_holds_a_limit_with_no_coordinator(fleet, server):
     assert await statuses(fleet.begin(5, proxy)) == [200] * 3 + [429] * 2
 
 
-async def test_the_sdks_read_the_refusal(fleet, server):
-    secret = await key(fleet, rpm=1, tpm=5000)
+async def test_the_sdks_read_the_refusal(fleet, key, server):
+    secret = await key(rpm=1, tpm=5000)
     proxy = await fleet.add_proxy(remote(server))
     async with (
         openai.AsyncOpenAI(base_url=f"{proxy.url}/v1", api_key=secret, max_retries=0) as gpt,
@@ -138,12 +143,12 @@ async def test_a_forwarded_call_counts_once_and_with_its_real_tokens(fleet, serv
         assert "1,000 tokens a minute" in (await fleet.chat(front)).message
 
 
-async def test_only_a_limited_caller_costs_a_round_trip(fleet, server, monkeypatch):
+async def test_only_a_limited_caller_costs_a_round_trip(fleet, key, server, monkeypatch):
     async def post(path, message, *rest, **options):
         asked.extend(permit.key_id for permit in (message.asked if path == PERMITS_PATH else ()))
         return await real_post(path, message, *rest, **options)
 
-    secrets = [await key(fleet, tenant="free"), await key(fleet, models=("sim",)), await key(fleet, rpm=5)]
+    secrets = [await key(tenant="free"), await key(models=("sim",)), await key(rpm=5)]
     proxy = await fleet.add_proxy(remote(server))
     asked, real_post = [], proxy.admission.link.post
     monkeypatch.setattr(proxy.admission.link, "post", post)
@@ -151,9 +156,9 @@ async def test_only_a_limited_caller_costs_a_round_trip(fleet, server, monkeypat
     assert asked == [secrets[2][:13]]
 
 
-async def test_a_caller_sees_and_gets_only_what_both_lists_have(fleet):
+async def test_a_caller_sees_and_gets_only_what_both_lists_have(fleet, key):
     await fleet.decide(limits(models=["gpt-5*", "odd[1m]"], rpm=3))
-    wide, narrow = await key(fleet), await key(fleet, models=("gpt-5-mini", "o3"))
+    wide, narrow = await key(), await key(models=("gpt-5-mini", "o3"))
     async with ScriptedServer(models=["gpt-5", "gpt-5-mini", "o3", "odd[1m]", "odd1"]) as server:
         proxy = await fleet.add_proxy(remote(server))
         assert await listed(proxy, wide) == ["gpt-5", "gpt-5-mini", "odd[1m]"]
@@ -174,8 +179,8 @@ async def test_a_listed_name_cannot_reach_another_model_on_a_local_server(fleet)
         assert [(await fleet.chat(proxy, model=name)).status for name in ("small", "small-made-up")] == [200, 403]
 
 
-async def test_an_adapter_and_its_base_are_allowed_apart(fleet):
-    base, tuned = await key(fleet, models=("sim",)), await key(fleet, models=("tuned",))
+async def test_an_adapter_and_its_base_are_allowed_apart(fleet, key):
+    base, tuned = await key(models=("sim",)), await key(models=("tuned",))
     async with vllm({"id": "tuned", "root": "/adapters/tuned", "parent": "sim"}) as server:
         proxy = await fleet.add_proxy(server.url)
         assert (await listed(proxy, base), await listed(proxy, tuned)) == (["sim"], ["tuned"])
@@ -183,10 +188,12 @@ async def test_an_adapter_and_its_base_are_allowed_apart(fleet):
         assert [answer.status for answer in await asyncio.gather(*calls)] == [200, 403, 403, 200]
 
 
-async def test_a_key_stops_when_it_expires_or_its_overlap_ends_with_no_word_from_anyone(fleet, server, monkeypatch):
+async def test_a_key_stops_when_it_expires_or_its_overlap_ends_with_no_word_from_anyone(
+    fleet, key, server, monkeypatch
+):
     soon = datetime.now(UTC) + timedelta(hours=1)
-    expiring, rotated = await key(fleet, expires_at=soon), await key(fleet)
-    admin = await key(fleet, "admin", tenant=None, expires_at=soon)
+    expiring, rotated = await key(expires_at=soon), await key()
+    admin = await key("admin", tenant=None, expires_at=soon)
     await fleet.decide(KeyRevocation(key_id=rotated[:13], effective_at=soon))
     proxy = await fleet.add_proxy(remote(server))
 
@@ -199,7 +206,7 @@ async def test_a_key_stops_when_it_expires_or_its_overlap_ends_with_no_word_from
     assert await all_statuses() == [401] * 3
     assert "expired" in (await fleet.chat(proxy, key=expiring)).message
     # A proxy of an earlier release reads only these.
-    assert not policy_of(fleet.books.snapshot()).holders_by_digest
+    assert [holder.role for holder in policy_of(fleet.books.snapshot()).holders_by_digest.values()] == ["node"]
 
 
 TOO_LARGE = "Request too large for sim on tokens per min (TPM): Limit 30000, Requested 31538."
