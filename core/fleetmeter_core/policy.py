@@ -16,9 +16,11 @@ from fleetmeter_core.events.admission import Budget, DataRule, Key, KeyRevocatio
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.limits import TenantLimits
 from fleetmeter_core.events.prices import Price
+from fleetmeter_core.events.reassignments import Reassignment, ReassignmentUndone
 from fleetmeter_core.history import latest
 from fleetmeter_core.keys import Headers, digest_of, presented_secrets
 from fleetmeter_core.price_book import to_picos
+from fleetmeter_core.reassignments import sources_of, standing
 from fleetmeter_core.refusal import Refusal
 
 _FIRST_RELEASE_ROLES = ("tenant", "node", "read-only", "admin")
@@ -97,6 +99,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     limits_by_key: dict[str, Limits] = {}
     weights_by_tenant: dict[str, float] = {}
     budgets_by_tenant: dict[str, list[SpendLimit]] = {}
+    reassignments: list[Reassignment] = []
     providers_by_tenant: dict[str, tuple[str, ...]] = {}
     descriptions_by_provider: dict[str, dict[str, Description]] = {}
 
@@ -107,6 +110,12 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     @property
     def budgets(self) -> list[SpendLimit]:
         return [budget for budgets in self.budgets_by_tenant.values() for budget in budgets]
+
+    @cached_property
+    def budgeted_tenants(self) -> frozenset[str]:
+        """Those whose calls may count toward a budget: their own, or that of a tenant that they are reassigned to."""
+        now = fleet_clock.now()
+        return frozenset().union(*(sources_of(self.reassignments, tenant, now) for tenant in self.budgets_by_tenant))
 
     @cached_property
     def digests(self) -> frozenset[str]:
@@ -199,6 +208,7 @@ def policy_of(source: ControlSource) -> Policy:
         limits_by_key={key.id: limits for key in keys if key.digest in limited_holders and (limits := _limits_of(key))},
         weights_by_tenant={event.tenant: event.weight for event in tenants if event.weight},
         budgets_by_tenant=budgets,
+        reassignments=standing(source.controls(Reassignment), source.controls(ReassignmentUndone)),
         providers_by_tenant={tenant: providers for tenant, providers in rules.items() if providers is not None},
         descriptions_by_provider=_descriptions(source.controls(Price)),
     )

@@ -167,7 +167,7 @@ class Admission:
         if (
             caller.lease
             or ask.tried
-            or caller.tenant in policy.budgets_by_tenant
+            or caller.tenant in policy.budgeted_tenants
             or caller.tenant in policy.restricted_tenants
             or (self.peers.deployments and self.peers.routes(request.model, request.format.name))
         ):
