@@ -125,7 +125,7 @@ def spend_log_csv(*rows):
     return text.getvalue()
 
 
-@pytest.mark.parametrize("written", [json_lines, spend_log_csv])
+@pytest.mark.parametrize("written", [json_lines, spend_log_csv, lambda *rows: json.dumps(rows)])
 def test_litellm_has_single_calls_and_the_local_ones_are_local(cli, written):
     cli.write("spend", written(*SPEND_LOG))
     assert "4 stored" in cli("import spend")
@@ -190,6 +190,14 @@ def test_a_spend_log_that_an_earlier_release_stored_is_not_doubled(cli):
     cli("import old.csv --set tenant=acme --set node=history --map provider=custom_llm_provider --map status=")
     cli.write("longer.csv", spend_log_csv(*SPEND_LOG, spend_log("e", 30)))
     assert "1 stored, 0 repeated, 0 rejected, 4 left out." in cli("import longer.csv")
+
+
+def test_a_figure_that_is_missing_or_unreadable_rejects_its_row(cli):
+    cli.write("spend.csv", spend_log_csv(*SPEND_LOG).replace('"{""user', '"{user', 1).replace(",0.0,", ",n/a,", 1))
+    assert cli("import spend.csv").splitlines()[1:3] == [
+        "Rejected line 2: metadata is not JSON.",
+        "Rejected line 3: spend is empty.",
+    ]
 
 
 def test_a_row_without_a_model_names_the_remedy(cli):

@@ -1,7 +1,5 @@
 """Nodes' costs from a file."""
 
-from collections import Counter
-from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -19,7 +17,7 @@ from fleetmeter_core.events.fields import doc
 from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.history import record_at, timelines
 from fleetmeter_core.node_costs import bill_records, depreciation, lifetime_months, overlaid
-from fleetmeter_core.text import counted, money_text
+from fleetmeter_core.text import counted
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.near_misses import near_misses
 from fleetmeter_warehouse.reports.planner import totals
@@ -30,6 +28,7 @@ lazy from fleetmeter_producers.imports.node_costs import COSTS, NODE_TAG, CloudB
 lazy from fleetmeter_producers.imports.source import Source
 
 _LISTED_MAX = 5
+_UNSIZED = "Taken to have 1 GPU, unless you give --set gpus=N"
 
 
 class NodeCostsImported(msgspec.Struct):
@@ -49,7 +48,7 @@ def import_node_costs(writer: LedgerWriter, *, file: Upload) -> NodeCostsImporte
     if isinstance(opened, CloudBill):
         records, notes = _from_bill(writer, source, opened)
     else:
-        records, notes = _from_sheet(snapshot, source, opened), _listed("Columns left out", opened.unread_columns)
+        records, notes = _from_sheet(snapshot, source, opened)
         notes += near_misses(writer.ledger, "node", (record.node for record in records))
     standing = {(it.node, it.valid_from): it.decision for line in _timelines(snapshot).values() for it in line}
     new = [record for record in records if standing.get((record.node, record.valid_from)) != record.decision]
@@ -58,11 +57,13 @@ def import_node_costs(writer: LedgerWriter, *, file: Upload) -> NodeCostsImporte
     return NodeCostsImported(sorted({record.node for record in records}), new, notes)
 
 
-def _from_sheet(snapshot: Snapshot, source: Source, sheet: RateSheet) -> list[NodeCost]:
+def _from_sheet(snapshot: Snapshot, source: Source, sheet: RateSheet) -> tuple[list[NodeCost], list[str]]:
     found: dict[tuple[str, datetime], tuple[int, NodeCost]] = {}
-    stored, gpus = _timelines(snapshot), dict[str, float]()
+    stored, gpus, unsized = _timelines(snapshot), dict[str, float](), []
     for row in sorted(sheet.rows(), key=lambda row: row["valid_from"]):
         node = row["node"]
+        if "gpus" not in row and node not in gpus and node not in stored:
+            unsized.append(node)
         gpus[node] = row.get("gpus", gpus.get(node) or _gpus_at(stored.get(node, []), row["valid_from"]))
         try:
             record = _sheet_record(snapshot, row, gpus[node])
@@ -73,7 +74,8 @@ def _from_sheet(snapshot: Snapshot, source: Source, sheet: RateSheet) -> list[No
             raise source.refusal(f"lines {line} and {row[LINE]} give two costs for one node and date.")
     if not found:
         raise source.refusal("there is no cost below the header.")
-    return [record for _, record in found.values()]
+    notes = [*_listed("Columns left out", sheet.unread_columns), *_listed(_UNSIZED, unsized)]
+    return [record for _, record in found.values()], notes
 
 
 def _sheet_record(snapshot: Snapshot, row: dict[str, Any], gpus: float) -> NodeCost:
@@ -97,7 +99,7 @@ def _from_bill(writer: LedgerWriter, source: Source, bill: CloudBill) -> tuple[l
     with Reader(Database(writer.ledger)) as reader:
         nodes = {*totals(reader, Selection(), ["node"], None, ["calls"])["node"].to_pylist(), *stored}
     found = bill.charges(nodes, cache(partial(_exchange_rate, snapshot)))
-    others = [f"{name} ({money_text(round(cost, 2))})" for name, cost in found.other_resources.most_common()]
+    others = _costliest_first(found.other_resources)
     if not found.charges:
         remedy = f"Tag its machines {NODE_TAG}=NAME, or give --map node=COLUMN for a file that has only nodes."
         raise source.refusal(" ".join(["no resource has a node's name.", remedy, *_listed("It has", others)]))
@@ -112,7 +114,7 @@ def _from_bill(writer: LedgerWriter, source: Source, bill: CloudBill) -> tuple[l
         records += overlaid(timeline, own, make)
     unsized = [node for node in found.charges if node not in found.gpus and node not in stored]
     return records, [
-        *_listed("Taken to have 1 GPU, unless you give --set gpus=N", unsized),
+        *_listed(_UNSIZED, unsized),
         *_left_out(f"{counted(len(others), 'resource')} with no node's name", found.other_resources, found.currency),
         *_left_out("the nodes' charges that are not for use", found.other_charges, found.currency),
     ]
@@ -136,9 +138,12 @@ def _whole(gpus: float) -> float:
     return int(gpus) if gpus == int(gpus) else gpus
 
 
-def _left_out(what: str, amounts: Counter[str], currency: str) -> Iterator[str]:
-    costliest = [f"{name} ({money_text(round(Decimal(cost), 2))})" for name, cost in amounts.most_common()]
-    yield from _listed(f"Left out {money_text(round(Decimal(amounts.total()), 2))} {currency} for {what}", costliest)
+def _left_out(what: str, amounts: dict[str, Decimal], currency: str) -> list[str]:
+    return _listed(f"Left out {sum(amounts.values()):,.2f} {currency} for {what}", _costliest_first(amounts))
+
+
+def _costliest_first(amounts: dict[str, Decimal]) -> list[str]:
+    return [f"{name} ({amounts[name]:,.2f})" for name in sorted(amounts, key=amounts.__getitem__, reverse=True)]
 
 
 def _listed(heading: str, names: list[str]) -> list[str]:

@@ -35,12 +35,13 @@ def command(books: Books, file: Upload, book: bool, tenant: str | None, output_f
     fleetmeter reconcile cost_2026-12.csv
     fleetmeter reconcile cost_2026-12.csv --book --reason "OpenAI's December invoice"
     """
-    if book and not (reason := given_reason()):
+    reason = given_reason() or ""
+    if book and not reason:
         raise click.UsageError("--book needs a --reason, which the statements show.")
     if tenant and not book:
         raise click.UsageError("--tenant says who bears the difference, so it goes with --book.")
     if book:
-        found = books.perform(book_difference, file=file, reason=reason or "", tenant=tenant)
+        found = books.perform(book_difference, file=file, reason=reason, tenant=tenant)
     else:
         found = books.perform(reconcile, file=file)
     billing, is_table = books.billing, output_format == "table"

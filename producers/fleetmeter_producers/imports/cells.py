@@ -74,7 +74,7 @@ class Conventions:
         return json.dumps({name: self.whole(str(count)) for name, count in pairs.items()}) if pairs else None
 
     def keyword(self, cell: str) -> str | None:
-        return _plain(cell).lower() or None
+        return _plain(cell.strip("\0")).lower() or None
 
     def flag(self, cell: str) -> bool | None:
         word = _plain(cell).lower()

@@ -1,13 +1,13 @@
 """A file of what nodes cost: a sheet of rates, or a cloud's bill in FOCUS."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from fleetmeter_core.node_costs import Charge
@@ -79,8 +79,8 @@ class NodeCharges:
     # Where the bill says.
     gpus: dict[str, float] = field(default_factory=dict)
     # What the rest of the bill comes to, in its own currency: resources that are no node, and charges that are no use.
-    other_resources: Counter[str] = field(default_factory=Counter)
-    other_charges: Counter[str] = field(default_factory=Counter)
+    other_resources: dict[str, Decimal] = field(default_factory=lambda: defaultdict(Decimal))
+    other_charges: dict[str, Decimal] = field(default_factory=lambda: defaultdict(Decimal))
     currency: str = ""
 
 
@@ -95,28 +95,28 @@ class CloudBill:
 
     def charges(self, nodes: Set[str], exchange: Callable[[str, datetime], Fraction]) -> NodeCharges:
         """`exchange` gives a currency's worth in the books' own."""
-        found, node_of, gpus_in = NodeCharges(), cache(lambda *names: _node_of(nodes, *names)), cache(_gpu_count)
-        for row in self._reader.rows(BILL_ROWS_MAX):
-            cell, amount = lambda name, row=row: _given(row.get(name)), Decimal(row["effective_cost"])
-            since, until = row["charge_period_start"], row["charge_period_end"]
-            found.currency = row["billing_currency"].upper()
-            node = cell("node") or node_of(cell("resource_id"), cell("resource_name"), cell("resource_tags"))
+        found, node_of, gpus_in = NodeCharges(), cache(partial(_node_of, frozenset(nodes))), cache(_gpu_count)
+        for cells in self._reader.rows(BILL_ROWS_MAX):
+            # Some clouds write a null as a word.
+            row = {name: cell for name, cell in cells.items() if cell not in (None, "NULL", "null")}
+            since, until, amount = row["charge_period_start"], row["charge_period_end"], Decimal(row["effective_cost"])
+            found.currency, kind = (
+                cells["billing_currency"].upper(),
+                row.get("charge_class", row.get("charge_category")),
+            )
+            resource_id, resource_name = row.get("resource_id"), row.get("resource_name")
+            node = row.get("node") or node_of(resource_id, resource_name, row.get("resource_tags"))
             if node is None:
-                found.other_resources[cell("resource_name") or cell("resource_id") or "no resource"] += amount
-            elif cell("charge_class") or cell("charge_category") not in (None, "usage"):
-                found.other_charges[cell("charge_class") or cell("charge_category")] += amount
+                found.other_resources[resource_name or resource_id or "no resource"] += amount
+            elif kind not in (None, "usage"):
+                found.other_charges[kind] += amount
             elif since >= until:
                 raise self._source.refusal(f"line {row[LINE]}: its period does not end after it starts.")
             else:
                 found.charges[node].append(Charge(since, until, Fraction(amount) * exchange(found.currency, since)))
-                if gpus := cell("gpus") or gpus_in(cell("sku_price_details")):
+                if gpus := row.get("gpus") or gpus_in(row.get("sku_price_details")):
                     found.gpus[node] = gpus
         return found
-
-
-def _given(cell: Any) -> Any:
-    """Some clouds write a null as a word."""
-    return None if cell in ("NULL", "null") else cell
 
 
 def _node_of(nodes: Set[str], resource_id: str | None, resource_name: str | None, tags: str | None) -> str | None:

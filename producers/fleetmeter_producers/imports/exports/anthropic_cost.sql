@@ -2,7 +2,7 @@
 SELECT
     line,
     'anthropic' AS provider,
-    coalesce(translate(lower(given(model)), ' .', '--'), {no_model}) AS model,
+    coalesce(regexp_replace(lower(given(model)), '[\pZ.]+', '-', 'g'), {no_model}) AS model,
     given(workspace) AS tenant,
     members({provider_key: given(api_key)}) AS tags,
     usage_date_utc AS summed_since,

@@ -30,6 +30,7 @@ _SQL_TYPES: dict[CellKind, str] = {
 }
 # Keeps an export's own `model` apart from the field of that name.
 _OWN = "column "
+_NO_MODEL = "model is empty. Download the file grouped by model, or give --set model=NAME"
 
 
 class ExportReader:
@@ -49,11 +50,12 @@ class ExportReader:
         check_names(layout, fields)
         self._reader = FieldReader(source, columns | labels | tag_fields(mapped | constants), own_layout, table)
         self._given = [name for name in self._reader.names if not name.startswith(_OWN)]
-        self._left_out = [name for name, column in mapped.items() if not column]
+        self._left_out = [name for name, column in mapped.items() if not column and name not in ("provider", "model")]
         self._database = duckdb.connect().execute(f"SET TimeZone = 'UTC'; {export_sql('macros')}")
         cells = ", ".join(_cell_sql(name, kind, found) for name, kind in export.columns.items())
         query = export_sql(export.name).replace("{no_model}", f"'{NO_MODEL}'")
         self._query = f"WITH cells AS (SELECT line, {cells} FROM batch) {query}"
+        self._faults_query = _faults_sql(export, found)
         self.names = [name for name in self._calls(self._reader.no_rows()).column_names if name != LINE]
 
     @property
@@ -62,28 +64,38 @@ class ExportReader:
 
     def batches(self) -> Iterator[Values]:
         for rows, faults, share_read in self._reader.batches():
-            calls = self._calls(rows)
-            nameless = calls.filter(calls["model"].is_null())[LINE].to_pylist()
-            reason = "model is empty. Download the file grouped by model, or give --set model=NAME"
-            own = [fault._replace(reason=fault.reason.removeprefix(_OWN), cells=None) for fault in faults]
-            own += [Fault(line, reason) for line in nameless]
-            yield Values(calls.filter(calls["model"].is_valid()), own, share_read)
+            reasons = self._ask(self._faults_query, rows).drop_null()
+            calls = self._calls(rows.filter(pc.invert(pc.is_in(rows[LINE], reasons[LINE]))))
+            faults = [Fault(fault.line, fault.reason.removeprefix(_OWN)) for fault in faults]
+            faults += [Fault(**row) for row in reasons.to_pylist()]
+            faults += [Fault(line, _NO_MODEL) for line in calls.filter(calls["model"].is_null())[LINE].to_pylist()]
+            yield Values(calls.filter(calls["model"].is_valid()), faults, share_read)
 
     def _calls(self, rows: pa.Table) -> pa.Table:
-        try:
-            own = [name for name in rows.column_names if name not in self._given]
-            calls = self._database.register("batch", rows.select(own)).sql(self._query).to_arrow_table()
-        except (duckdb.ConversionException, duckdb.OutOfRangeException) as error:
-            raise self._source.refusal(f"a number is too large: {str(error).partition(chr(10))[0]}") from None
+        calls = self._ask(self._query, rows)
         columns = {name: calls[name] for name in calls.column_names if name not in self._left_out}
         places = pc.index_in(calls[LINE], rows[LINE])
         columns |= {name: rows[name].take(places) for name in self._given}
-        for name, default in {
-            "tenant": pa.scalar("default"),
-            "node": columns.get("provider", calls["provider"]),
-        }.items():
+        for name, default in (("tenant", pa.scalar("default")), ("node", columns["provider"])):
             columns[name] = pc.coalesce(columns.get(name, pa.nulls(len(calls), pa.string())), default)
-        return pa.table({"model": calls["model"], "provider": calls["provider"]} | columns)
+        return pa.table(columns)
+
+    def _ask(self, query: str, rows: pa.Table) -> pa.Table:
+        try:
+            return self._database.register("batch", rows.drop_columns(self._given)).sql(query).to_arrow_table()
+        except (duckdb.ConversionException, duckdb.OutOfRangeException) as error:
+            cause = str(error).partition("\n")[0]
+            raise self._source.refusal(f"a number is out of range: {cause}") from None
+
+
+def _faults_sql(export: Export, found: Mapping[str, str]) -> str:
+    """Each row's fault, if it has one. A row that has nothing but its times is a quiet day's, and none."""
+    cells = [f'"{_OWN}{name}"' for name in found if export.columns.get(name) != "time"]
+    tests = [f"WHEN {' AND '.join(f'{cell} IS NULL' for cell in cells)} THEN NULL"]
+    tests += [f"""WHEN "{_OWN}{name}" IS NULL THEN '{name} is empty'""" for name in export.marks]
+    nested = (name for name in found if name not in export.columns)
+    tests += [f"""WHEN NOT json_valid("{_OWN}{name}") THEN '{name} is not JSON'""" for name in nested]
+    return f"SELECT line, CASE {' '.join(tests)} END AS reason FROM batch"
 
 
 def _labels(given: Mapping[str, str]) -> dict[str, str]:
@@ -109,7 +121,7 @@ def _cell_sql(name: str, kind: CellKind, found: Mapping[str, str]) -> str:
     if name in found:
         cell = f'"{_OWN}{name}"'
     elif parent in found:
-        cell = f"""TRY("{_OWN}{parent}" ->> '$.{path}')"""
+        cell = f"""("{_OWN}{parent}" ->> '$.{path}')"""
     else:
         cell = "NULL"
     return f'CAST({cell} AS {_SQL_TYPES[kind]}) AS "{name}"'
