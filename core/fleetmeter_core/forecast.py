@@ -83,7 +83,7 @@ def _weekday_factors(history: Floats, begun: NDArray[np.bool_], weekdays: NDArra
     def pooled(groups: NDArray[np.int64]) -> Floats:
         belongs = groups[weekdays, None] == groups
         usual = around @ belongs
-        return np.divide(history @ belongs, usual, out=np.ones_like(usual), where=usual > 0)
+        return np.asarray(np.divide(history @ belongs, usual, out=np.ones_like(usual), where=usual > 0))
 
     choices = [days >= _OWN_FACTOR_DAYS_MIN, days >= 7]
     factors = np.select(choices, [pooled(np.arange(7)), pooled(np.arange(7) // 5)], 1.0)

@@ -131,11 +131,23 @@ def _compared(bill: Bill, metered: list[dict[str, Any]], tolerance: Decimal) -> 
         }
         causes = likely_causes(days, tolerance)
         for day, (billed, own) in days.items():
-            amount = None if billed.amount is None else round(billed.amount, MONEY_PLACES)
             cause = "tools" if day in causes and model == NO_MODEL and by_model else causes.get(day)
-            amounts = amount, round(own.amount, MONEY_PLACES), None if amount is None else amount - own.amount
-            counts = billed.calls, own.calls, billed.tokens, own.tokens
-            rows.append(ComparedDay(day, provider, model, *amounts, cause, *counts))
+            amount = None if billed.amount is None else round(billed.amount, MONEY_PLACES)
+            rows.append(
+                ComparedDay(
+                    day,
+                    provider,
+                    model,
+                    billed=amount,
+                    metered=round(own.amount, MONEY_PLACES),
+                    difference=None if amount is None else amount - own.amount,
+                    cause=cause,
+                    billed_calls=billed.calls,
+                    metered_calls=own.calls,
+                    billed_tokens=billed.tokens,
+                    metered_tokens=own.tokens,
+                )
+            )
     return sorted(rows, key=lambda row: (row.day, row.provider, row.model))
 
 

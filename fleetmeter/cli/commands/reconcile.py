@@ -1,5 +1,6 @@
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 lazy from decimal import Decimal
 
 import click
@@ -54,7 +55,7 @@ def command(books: Books, file: Upload, book: bool, tenant: str | None, output_f
 
 def _rows(days: list[ComparedDay], places: int | None) -> pa.Table:
     """A table for people has rounded amounts, and no column that the file leaves empty."""
-    rows = [msgspec.structs.asdict(day) | {"day": day.day.isoformat()} for day in days]
+    rows: list[dict[str, Any]] = [msgspec.structs.asdict(day) | {"day": day.day.isoformat()} for day in days]
     types = {name: pa.int64() if name.endswith(("calls", "tokens")) else pa.string() for name in rows[0]}
     if places is not None:
         rows = [row | {name: row[name] and round(row[name], places) for name in _AMOUNTS} for row in rows]

@@ -153,12 +153,16 @@ class UsageLog:
             yield Staged(database, count, faults)
 
     def shipments(
-        self, import_id: str, bytes_max: int, on_read: Callable[[float], None], screen: Callable[[Staged], Lines]
+        self,
+        import_id: str,
+        bytes_max: int,
+        on_read: Callable[[float], None],
+        screen: Callable[[Staged], Lines] | None = None,
     ) -> Iterator[Shipment]:
         """The calls in order of time, which keeps the ledger's files few. `screen` gives the lines to leave out."""
         with self.staged(on_read) as staged:
             database, count, faults = staged
-            left_out = screen(staged)
+            left_out = screen(staged) if screen else np.empty(0, np.int64)
             if not (count := count - len(left_out)):
                 yield Shipment([], np.empty(0, np.int64), faults, 1)
                 return

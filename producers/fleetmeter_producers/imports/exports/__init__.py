@@ -36,7 +36,8 @@ EXPORTS = (
         "OpenAI's usage export",
         _all("time", "start_time end_time") | _all("whole", "num_model_requests input_tokens"),
         _all("text", "model project_id project_name user_id api_key_id")
-        | {"batch": "flag", "service_tier": "keyword"}
+        | _all("flag", "batch")
+        | _all("keyword", "service_tier")
         | _all("whole", "output_tokens input_cached_tokens input_cache_write_tokens")
         | _all("whole", "input_audio_tokens input_cached_audio_tokens output_audio_tokens")
         | _all("whole", "input_image_tokens input_cached_image_tokens output_image_tokens"),
@@ -44,13 +45,13 @@ EXPORTS = (
     Export(
         "openai_cost",
         "OpenAI's cost export",
-        _all("time", "start_time end_time") | {"amount_value": "money", "amount_currency": "keyword"},
+        _all("time", "start_time end_time") | _all("money", "amount_value") | _all("keyword", "amount_currency"),
         _all("text", "line_item project_id project_name user_id api_key_id"),
     ),
     Export(
         "anthropic_usage",
         "Anthropic's usage export",
-        {"usage_date_utc": "time"} | _all("whole", "usage_input_tokens_no_cache usage_output_tokens"),
+        _all("time", "usage_date_utc") | _all("whole", "usage_input_tokens_no_cache usage_output_tokens"),
         _all("text", "model_version model api_key workspace")
         | _all("keyword", "usage_type context_window inference_geo speed")
         | _all("whole", "usage_input_tokens_cache_write_5m usage_input_tokens_cache_write_1h")
@@ -59,29 +60,30 @@ EXPORTS = (
     Export(
         "anthropic_cost",
         "Anthropic's cost export",
-        {"usage_date_utc": "time", "cost_usd": "money"},
+        _all("time", "usage_date_utc") | _all("money", "cost_usd"),
         _all("text", "model api_key workspace"),
     ),
     Export(
         "openrouter_calls",
         "OpenRouter's activity",
-        _all("text", "generation_id model_permaslug") | {"created_at": "time", "cost_total": "money"},
+        _all("text", "generation_id model_permaslug") | _all("time", "created_at") | _all("money", "cost_total"),
         _all("whole", "tokens_prompt tokens_cached tokens_completion tokens_reasoning")
         | _all("fraction", "generation_time_ms time_to_first_token_ms")
         | _all("text", "user api_key_name")
         | _all("flag", "cancelled streamed")
-        | {"byok_usage_inference": "money", "finish_reason_normalized": "keyword"},
+        | _all("money", "byok_usage_inference")
+        | _all("keyword", "finish_reason_normalized"),
     ),
     Export(
         "openrouter_days",
         "OpenRouter's activity by day",
-        {"date": "time", "requests": "whole"} | _all("money", "usage byok_usage"),
+        _all("time", "date") | _all("whole", "requests") | _all("money", "usage byok_usage"),
         _all("text", "slug model") | _all("whole", "prompt_tokens completion_tokens reasoning_tokens"),
     ),
     Export(
         "litellm",
         "LiteLLM's spend log",
-        _all("time", "startTime endTime") | {"request_id": "text", "spend": "money"},
+        _all("time", "startTime endTime") | _all("text", "request_id") | _all("money", "spend"),
         _all("text", "model custom_llm_provider api_base team_id user end_user")
         | _all("text", "metadata.user_api_key_team_alias metadata.user_api_key_alias")
         | _all("keyword", "status cache_hit")
