@@ -1,12 +1,14 @@
 """A budget's accounts and periods."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from typing import NamedTuple, Protocol
 from zoneinfo import ZoneInfo
 
 from fleetmeter_core.events.admission import Budget, Period
+from fleetmeter_core.events.reassignments import Reassignment
 from fleetmeter_core.policy import SpendLimit
+from fleetmeter_core.reassignments import tenant_after
 
 # The fields of a call by which a budget may cover only a part of a tenant, and the word for each.
 PARTS = {"job": "job", "user": "user", "key_id": "key"}
@@ -46,6 +48,11 @@ def accounts_of(spender: Spender) -> list[Account]:
     """The tenant's account, and then those of the job, the user and the key."""
     parts = (Account(spender.tenant, part, value) for part in PARTS if (value := getattr(spender, part)))
     return [Account(spender.tenant), *parts]
+
+
+def payer_of(spender: Spender, reassignments: Sequence[Reassignment], at: datetime) -> str:
+    """The tenant that the ledger will book a call under."""
+    return tenant_after(reassignments, spender.tenant, at, job=spender.job, user=spender.user, key_id=spender.key_id)
 
 
 def account_of(budget: Budget | SpendLimit) -> Account:

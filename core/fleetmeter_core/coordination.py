@@ -88,7 +88,7 @@ class ReservationReply(Message, kw_only=True):
     """With neither a reservation nor a refusal, other reservations stood in the way for all of the wait."""
 
     reservation: Reservation | None = None
-    # Indexes of the deployments that have no price, which the call may therefore not use.
+    # Indexes of the deployments that the call may not use: they have no price, or its budget cannot pay theirs.
     unpriced: list[int] = []
     # The arguments of a Refusal.
     refusal: tuple[int, str, str] | None = None

@@ -7,10 +7,10 @@ import pytest
 
 from fleetmeter_core.budgets import resets_at
 from fleetmeter_core.events.admission import Budget
-from tests.support.books import call, price
+from tests.support.books import call, mint_key, price
 from tests.support.fleets import Fleet, budget, remote, statuses
 from tests.support.processes import fleetmeter_daemon
-from tests.support.proxies import chat_reply, eventually
+from tests.support.proxies import RunningProxy, ScriptedServer, chat_reply, eventually
 
 # The mock's reply has five tokens, so a call costs 0.05, and one with max_tokens=20 holds 0.20.
 PRICE = price(provider="cloud", model="sim", per_million_output="10000")
@@ -102,6 +102,45 @@ async def test_a_call_that_costs_nothing_passes_a_spent_budget(fleet, server):
     assert (await fleet.chat(proxy)).status == 402
     await fleet.decide(PRICE | {"per_million_output": "0"}, budget("0"))
     assert (await fleet.chat(proxy)).status == 200
+
+
+async def test_a_spent_budget_leaves_the_free_server_of_a_model_that_also_has_a_paid_one(fleet, server):
+    await fleet.decide(PRICE, budget("0"))
+    async with ScriptedServer() as free:
+        proxy = await fleet.add_proxy(remote(server), {"url": free.url, "slots": 1})
+        assert await statuses(fleet.begin(4, proxy)) == [200] * 4
+    assert (len(free.received), server.received) == (4, [])
+
+
+async def test_a_users_budget_counts_the_ledger_and_calls_that_name_the_user_in_any_way(fleet, server):
+    await fleet.decide(PRICE, budget("1.1", user="ann"), spend(1, user="ann"), spend(9, user="bob"))
+    proxy = await fleet.add_proxy(remote(server))
+    assert (await fleet.chat(proxy, user="ann")).status == 200
+    calls = fleet.begin(3, proxy, headers={"X-Fleetmeter-User": "ann"}, user="bob")
+    assert await statuses(calls) == [200, 402, 402]
+    refused = await fleet.chat(proxy, user="ann")
+    assert refused.message.startswith("The total budget of user ann of tenant acme is spent: 1.10 of 1.10 USD")
+    assert await statuses(fleet.begin(1, proxy, user="bob") + fleet.begin(1, proxy)) == [200, 200]
+    fleet.book()
+    assert await fleet.balance() == Decimal("1.1")
+
+
+async def test_a_keys_budget_binds_that_key_alone(fleet, server):
+    proxy = await fleet.enter_async_context(RunningProxy(fleet.books.settings.data, remote(server)))
+    (limited, secret), (other, other_secret) = (mint_key("tenant", tenant="acme") for _ in range(2))
+    await fleet.decide(PRICE, limited, other, budget("0.1", key_id=limited.id, per="month"))
+    assert await statuses(fleet.begin(3, proxy, key=secret)) == [200, 200, 402]
+    fleet.book()
+    assert [(await fleet.chat(proxy, key=key)).status for key in (secret, other_secret)] == [402, 200]
+
+
+async def test_a_budget_binds_the_calls_that_are_reassigned_to_its_tenant(fleet, server):
+    await fleet.decide(PRICE, budget("0.1"), {"type": "reassignment", "tenant": "old-name", "to": "acme"})
+    proxy = await fleet.add_proxy(remote(server))
+    assert await statuses(fleet.begin(4, proxy, tenant="old-name")) == [200, 200, 402, 402]
+    assert await fleet.balance() == Decimal("0.1")
+    fleet.book()
+    assert await fleet.balance() == Decimal("0.1")
 
 
 async def test_a_corrected_price_moves_booked_and_pending_spend_alike(fleet, server):

@@ -5,9 +5,12 @@ import bisect
 from dataclasses import dataclass
 from datetime import date
 from time import monotonic
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from fleetmeter_control.coordinator.balances import Balance, Balances
-from fleetmeter_core.budgets import name_of, resets_at
+from fleetmeter_core.budgets import name_of, payer_of, resets_at
 from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.coordination import RESERVATION_WAIT_MAX_S, Reservation, ReservationReply, ReservationRequest
 from fleetmeter_core.policy import Policy, SpendLimit
@@ -16,11 +19,18 @@ from fleetmeter_core.text import money_text
 from fleetmeter_core.worst_case import worst_case_picos
 
 
+class Quote(NamedTuple):
+    """The replies that would grant a call."""
+
+    anywhere: ReservationReply
+    # For when its budget is spent, if some servers cost nothing.
+    only_free: ReservationReply | None = None
+
+
 @dataclass(eq=False)
 class _Waiting:
     arrived: float
-    granted: ReservationReply
-    reservation: Reservation
+    quote: Quote
     proxy: str | None
     reply: asyncio.Future[ReservationReply]
 
@@ -37,13 +47,14 @@ class Authorizer:
     def has_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def quote(self, request: ReservationRequest) -> ReservationReply:
+    def quote(self, request: ReservationRequest) -> Quote:
         """The reservation that the call would need, or its refusal if it has no price anywhere."""
         now = fleet_clock.now()
+        tenant = payer_of(request, self.policy.reassignments, now)
         costs = [
             worst_case_picos(
                 self.price_book,
-                request.tenant,
+                tenant,
                 deployment,
                 request.token_bound,
                 context_window=self.policy.describe(deployment).context_window,
@@ -55,32 +66,34 @@ class Authorizer:
         if not priced:
             deployment = request.deployments[0]
             message = (
-                f"Tenant {request.tenant} has a budget, and {deployment.provider}/{deployment.model} has no price "
+                f"Tenant {tenant} has a budget, and {deployment.provider}/{deployment.model} has no price "
                 "to count against it, or no rate for an option that this request chooses. "
                 "An admin can set one with `fleetmeter provider model`."
             )
-            return ReservationReply(refusal=(403, "model_not_priced", message))
+            return Quote(ReservationReply(refusal=(403, "model_not_priced", message)))
         reservation = Reservation(
             id=request.id,
-            tenant=request.tenant,
+            tenant=tenant,
             job=request.job,
             user=request.user,
             key_id=request.key_id,
             call_id=request.call_id,
             picos=max(priced),
         )
-        return ReservationReply(
-            reservation=reservation, unpriced=[index for index, cost in enumerate(costs) if cost is None]
-        )
+        unpriced = [index for index, cost in enumerate(costs) if cost is None]
+        anywhere = ReservationReply(reservation=reservation, unpriced=unpriced)
+        # A server is left out whole, since it may answer with any of its models that the request lists.
+        servers = [deployment.server for deployment in request.deployments]
+        paid = {server for server, cost in zip(servers, costs, strict=True) if cost != 0}
+        barred = [index for index, server in enumerate(servers) if server in paid]
+        if len(barred) == len(servers):
+            return Quote(anywhere)
+        return Quote(anywhere, ReservationReply(reservation=replace(reservation, picos=0), unpriced=barred))
 
-    async def decide(
-        self, request: ReservationRequest, quote: ReservationReply, on_wait: asyncio.Event
-    ) -> ReservationReply:
-        if quote.reservation is None:
-            return quote
-        if reply := self._judge(quote.reservation, quote, request.proxy, self._today()):
+    async def decide(self, request: ReservationRequest, quote: Quote, on_wait: asyncio.Event) -> ReservationReply:
+        if reply := self._answer(quote, request.proxy, self._today()):
             return reply
-        waiting = _Waiting(monotonic() - request.waited_s, quote, quote.reservation, request.proxy, asyncio.Future())
+        waiting = _Waiting(monotonic() - request.waited_s, quote, request.proxy, asyncio.Future())
         bisect.insort(self._waiting, waiting, key=lambda other: other.arrived)
         on_wait.set()
         try:
@@ -97,7 +110,7 @@ class Authorizer:
         today = self._today()
         try:
             for waiting in self._waiting:
-                if reply := self._judge(waiting.reservation, waiting.granted, waiting.proxy, today):
+                if reply := self._answer(waiting.quote, waiting.proxy, today):
                     waiting.reply.set_result(reply)
         finally:
             self._waiting = [waiting for waiting in self._waiting if not waiting.reply.done()]
@@ -107,14 +120,18 @@ class Authorizer:
         while self._waiting:
             self._waiting.pop().reply.set_result(ReservationReply())
 
-    def _judge(
-        self, reservation: Reservation, granted: ReservationReply, proxy: str | None, today: date
-    ) -> ReservationReply | None:
+    def _answer(self, quote: Quote, proxy: str | None, today: date) -> ReservationReply | None:
+        reply = self._judge(quote.anywhere, proxy, today)
+        return self._judge(quote.only_free, proxy, today) if reply and reply.refusal and quote.only_free else reply
+
+    def _judge(self, granted: ReservationReply, proxy: str | None, today: date) -> ReservationReply | None:
         """A call may go if money would be left even should all before it cost their worst. None means wait."""
+        if (reservation := granted.reservation) is None:
+            return granted
         if self.balances.is_closed(reservation.id):
             return ReservationReply()
         # The proxy asks again if an answer was lost.
-        if self.balances.is_open(reservation.id):
+        if self.balances.covers(reservation):
             return granted
         budgets = self.policy.budgets_for(reservation.tenant, reservation.job, reservation.user, reservation.key_id)
         blocked = False

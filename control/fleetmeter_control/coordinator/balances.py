@@ -19,9 +19,10 @@ from zoneinfo import ZoneInfo
 from msgspec.structs import replace
 
 from fleetmeter_control.coordinator.journal import OpenReservation, ReservationJournal
-from fleetmeter_core.budgets import Account, BudgetPeriod, account_of, accounts_of, period_of, periods_of
+from fleetmeter_core.budgets import Account, BudgetPeriod, account_of, accounts_of, payer_of, period_of, periods_of
 from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.coordination import Reservation
+from fleetmeter_core.events.reassignments import Reassignment
 from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.price_book import PriceBook, to_picos
@@ -49,6 +50,7 @@ class LedgerCheck(NamedTuple):
     sought: Set[str]
     found: Set[str]
     zone: ZoneInfo
+    reassignments: Sequence[Reassignment] = ()
 
 
 class Balance(NamedTuple):
@@ -67,9 +69,10 @@ class _Open:
 
 @dataclass(slots=True)
 class _Settled:
+    # As the ledger will book it.
     call: Call
     picos: int
-    sure: bool = False
+    sure: bool
 
 
 class Balances:
@@ -100,8 +103,9 @@ class Balances:
         spent = self._check.booked.get(period, 0) + self._pending[period]
         return Balance(spent, self._unsure[period], self._reserved[account], self._lost[period])
 
-    def is_open(self, reservation_id: str) -> bool:
-        return reservation_id in self._open
+    def covers(self, reservation: Reservation) -> bool:
+        held = self._open.get(reservation.id)
+        return held is not None and held.entry.reservation.picos >= reservation.picos
 
     def is_closed(self, reservation_id: str) -> bool:
         return reservation_id in self._closed or reservation_id in self._settled
@@ -110,7 +114,8 @@ class Balances:
         """Open or renew. A reservation that this coordinator never heard of, or has let go, is opened again."""
         renewed, changes = [], {}
         for reservation in reservations:
-            if known := self._open.get(reservation.id):
+            known = self._open.get(reservation.id)
+            if known and self.covers(reservation):
                 entry = known.entry if known.entry.proxy else replace(known.entry, proxy=proxy)
             elif self.is_closed(reservation.id):
                 continue
@@ -175,7 +180,7 @@ class Balances:
         oldest = fleet_clock.now() - UNBOOKED_KEPT
         gone = check.found | {id for id in check.sought if self._settled[id].call.ended_at < oldest}
         self.journal.write(dict.fromkeys(gone))
-        repriced = check.price_book is not self._check.price_book
+        repriced = check.price_book is not self._check.price_book or check.reassignments != self._check.reassignments
         self._check = check
         for reservation_id in gone:
             self._close(reservation_id, None)
@@ -185,10 +190,11 @@ class Balances:
             self._move_to_zone(check.zone)
         moved: Iterable[str] = self._settled if repriced else (check.sought & self._unsure_ids) - gone
         for reservation_id in moved:
-            settled = self._settled[reservation_id]
-            self._count_settled(settled, -1)
-            settled.picos, settled.sure = self._cost(settled.call), settled.sure or reservation_id in check.sought
-            self._count_settled(settled, +1)
+            before, call = self._settled[reservation_id], self.journal.entries[reservation_id]
+            assert isinstance(call, Call)
+            self._count_settled(before, -1)
+            self._settled[reservation_id] = self._priced(call, sure=before.sure or reservation_id in check.sought)
+            self._count_settled(self._settled[reservation_id], +1)
         self._unsure_ids -= check.sought | gone
 
     def _move_to_zone(self, zone: ZoneInfo) -> None:
@@ -215,13 +221,15 @@ class Balances:
         if len(self._closed) > CLOSED_KEPT_MAX:
             self._closed.popitem(last=False)
         if call is not None:
-            self._settled[reservation_id] = settled = _Settled(call, self._cost(call))
+            self._settled[reservation_id] = settled = self._priced(call, sure=False)
             self._unsure_ids.add(reservation_id)
             self._count_settled(settled, +1)
 
-    def _cost(self, call: Call) -> int:
+    def _priced(self, call: Call, *, sure: bool) -> _Settled:
+        if self._check.reassignments:
+            call = replace(call, tenant=payer_of(call, self._check.reassignments, call.ended_at))
         cost = self._check.price_book.cost_of(call)
-        return to_picos(cost) if cost else 0
+        return _Settled(call, to_picos(cost) if cost else 0, sure)
 
     def _count_open(self, held: _Open, sign: int) -> None:
         reservation = held.entry.reservation

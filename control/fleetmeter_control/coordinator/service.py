@@ -124,7 +124,7 @@ class Coordinator:
         while self.fleet.is_warming_up(monotonic()):
             await asyncio.sleep(0.02)
         quote = self._authorizer.quote(request)
-        if quote.reservation is None:
+        if quote.anywhere.refusal:
             # The price may have been set a moment ago.
             await self.watch()
             quote = self._authorizer.quote(request)
@@ -314,10 +314,12 @@ class Coordinator:
         return snapshot, policy, snapshot.price_book, standing_caps(snapshot)
 
     def _read_check(self, snapshot: Snapshot, sought: Sought) -> LedgerCheck:
-        accounts = set(map(account_of, policy_in(snapshot).budgets))
+        policy = policy_in(snapshot)
+        accounts = set(map(account_of, policy.budgets))
         found = self._spend.booked(snapshot, sought.settled) | self._spend.booked_by_id(snapshot, sought.unsettled)
         booked = self._spend.totals(snapshot, accounts)
-        return LedgerCheck(accounts, booked, snapshot.price_book, set(sought.settled), found, snapshot.billing.zone)
+        zone, price_book = snapshot.billing.zone, snapshot.price_book
+        return LedgerCheck(accounts, booked, price_book, set(sought.settled), found, zone, policy.reassignments)
 
     async def _in_thread[Result](self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)

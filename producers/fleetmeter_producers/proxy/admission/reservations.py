@@ -8,6 +8,7 @@ from time import monotonic
 from weakref import WeakValueDictionary
 
 from fleetmeter_core.budgets import Account, account_of
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.coordination import (
     LEASE_S,
     RESERVATION_PATH,
@@ -22,6 +23,7 @@ from fleetmeter_core.coordination import (
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.traffic import Call
 from fleetmeter_core.policy import SpendLimit
+from fleetmeter_core.reassignments import tenant_after
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.proxy.admission.callers import Caller
 from fleetmeter_producers.proxy.admission.client import NoAnswer
@@ -121,9 +123,11 @@ class Reservations:
 
     def budgets_of(self, caller: Caller, user: str | None) -> list[SpendLimit]:
         """The budgets that a call must pass. `user` is the one that its body names."""
-        return self._link.policy.budgets_for(
-            caller.tenant, caller.job, caller.labels.get("user") or user, caller.key_id
-        )
+        policy, job, user, key_id = self._link.policy, caller.job, caller.labels.get("user") or user, caller.key_id
+        if caller.tenant not in policy.budgeted_tenants:
+            return []
+        tenant = tenant_after(policy.reassignments, caller.tenant, fleet_clock.now(), job=job, user=user, key_id=key_id)
+        return policy.budgets_for(tenant, job, user, key_id)
 
     def _turns_of(self, caller: Caller, user: str | None) -> asyncio.Semaphore:
         """Calls under the same budgets wait for the same money, so only the oldest few need to ask the coordinator."""
