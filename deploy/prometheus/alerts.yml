@@ -16,6 +16,14 @@ groups:
         annotations:
           summary: Events are not reaching the ledger. The API's /healthz says why.
 
+      # Proxies and model servers have alerts of their own.
+      - alert: FleetmeterRoleDown
+        expr: fleetmeter_role_up{role=~"worker|shipper|api"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The {{ $labels.role }} {{ $labels.name }} has died or stalled. The API's /v1/roles says which.
+
       - alert: FleetmeterSpoolFilling
         expr: fleetmeter_proxy_spool_bytes > 256 * 1024 * 1024
         for: 10m
