@@ -142,6 +142,7 @@ class FileImport:
             lambda record, line: f"{place} {shipment.lines[starts[record] + line - 1]}",
             rejects=own,
             is_known=lambda reject: _by_line(reject) in earlier,
+            is_import=True,
         )
         result = writer.store_records(shipment.records, sender)
         summary.stored += result.stored
