@@ -1,12 +1,15 @@
 """A provider's bill beside what was metered: which names are one model, and why the two may differ."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, timedelta
 from decimal import Decimal
 from statistics import median
 from typing import Literal, NamedTuple
 
+from fleetmeter_core.events.chargeback import Adjustment
+from fleetmeter_core.history import latest
 from fleetmeter_core.quantities import undated
 
 # The model of a bill's row that names none: a tool, or a bill that is not divided by model.
@@ -24,6 +27,7 @@ CAUSES: dict[Cause, str] = {
 }
 # Days whose ratios of billed to metered are this close are taken to have one wrong rate.
 _RATIO_TOLERANCE = Decimal("0.01")
+_ENTRY = re.compile(r"reconcile/(.+)/([^/]+)/([^/]+)")
 _DAY = timedelta(days=1)
 
 
@@ -31,6 +35,27 @@ def model_key(model: str) -> str:
     """The same for `Claude Haiku 3.5` on a bill and `claude-3-5-haiku-20241022` on a call."""
     parts = re.split(r"[-_. ]+", undated(model.lower().removesuffix("-latest")))
     return "-".join(sorted(parts, key=lambda part: (True, "") if part.isdigit() else (False, part)))
+
+
+class BookedDays(NamedTuple):
+    """The UTC days that a booked difference is for. Its adjustment is named for them, so that it can be found again."""
+
+    provider: str
+    first: date
+    last: date
+
+    @property
+    def entry(self) -> str:
+        return f"reconcile/{self.provider}/{self.first}/{self.last}"
+
+
+def booked_differences(adjustments: Iterable[Adjustment]) -> Iterator[tuple[BookedDays, Adjustment]]:
+    """Those that stand."""
+    for adjustment in latest(adjustments).values():
+        if adjustment.amount and (named := _ENTRY.fullmatch(adjustment.entry)):
+            # A person may give an adjustment any name.
+            with suppress(ValueError):
+                yield BookedDays(named[1], date.fromisoformat(named[2]), date.fromisoformat(named[3])), adjustment
 
 
 class Billed(NamedTuple):

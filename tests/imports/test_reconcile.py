@@ -100,6 +100,7 @@ def test_booking_twice_books_once_and_a_later_bill_replaces_it(cli):
     assert "Took back reconcile/openai/2026-12-01/2026-12-02." in cli(f"reconcile whole.csv {book} --tenant acme")
     assert adjustments(cli) == [("acme", "10.00")]
     assert "only some of those days" in cli.error("reconcile", "half.csv", "--book", "--reason", "again")
+    assert "0 stored, 0 repeated, 0 rejected, 3 left out." in cli("import whole.csv")
     assert cli.books.rows("SELECT count(*) FROM calls") == [(2,)]
 
     store(cli, metered(1, 5))

@@ -5,7 +5,6 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property, partial
 from itertools import accumulate
@@ -110,8 +109,7 @@ class FileImport:
 
         def screen(staged: Staged) -> Lines:
             if self.log and self.log.export:
-                saved_at = datetime.fromtimestamp(self._source.path.stat().st_mtime, UTC)
-                summary.overlap = find_overlap(snapshot, staged, saved_at, on_top=self._on_top)
+                summary.overlap = find_overlap(snapshot, staged, self._source.saved_at, on_top=self._on_top)
             return summary.overlap.lines
 
         if self.log is None:

@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_core.events.chargeback import Adjustment
 from fleetmeter_core.events.fields import DURATION_MAX
-from fleetmeter_core.reconciliation import NO_MODEL, model_key
-from fleetmeter_core.times import from_microseconds, to_microseconds
+from fleetmeter_core.reconciliation import NO_MODEL, booked_differences, model_key
+from fleetmeter_core.times import EPOCH, from_microseconds, to_microseconds
 from fleetmeter_producers.imports.source import Lines
 from fleetmeter_producers.imports.usage import Staged
-from fleetmeter_warehouse.columns import Flags, flags, group_rows, integers
+from fleetmeter_warehouse.columns import DAY_US, Flags, flags, group_rows, integers
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.reader import template
 from fleetmeter_warehouse.sql import open_duckdb, render
@@ -57,9 +58,13 @@ def _covered(snapshot: Snapshot, rows: pa.Table) -> tuple[Flags, set[str]]:
     with open_duckdb(snapshot.store.storage) as database:
         query = render(template("other_calls"), snapshot, first - DURATION_MAX, last + DURATION_MAX)
         found = database.register("file", rows).sql(query).to_arrow_table()
-    spans = defaultdict(list)
+    spans = defaultdict[tuple[str, str], list[tuple[int, ...]]](list)
     for span in found.filter(found["line"].is_null()).to_pylist():
         spans[span["provider"], model_key(span["model"])].append((span["since_us"], span["until_us"]))
+    # A difference that was booked stands for all of the provider's calls that the books lacked on those days.
+    for days, _ in booked_differences(snapshot.controls(Adjustment)):
+        ends = ((day - EPOCH.date()).days * DAY_US for day in (days.first, days.last + timedelta(days=1)))
+        spans[days.provider, model_key(NO_MODEL)].append(tuple(ends))
 
     # A row that is stored already is a repeat, which the stream counts once.
     is_new = ~flags(pc.is_in(rows["line"], found["line"]))

@@ -1,6 +1,6 @@
 """A provider's bill against what was metered, and booking the difference."""
 
-import re
+from calendar import monthrange
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import date
@@ -18,16 +18,22 @@ from fleetmeter_core.errors import Conflict
 from fleetmeter_core.events.chargeback import Adjustment
 from fleetmeter_core.events.control import MONEY_PLACES
 from fleetmeter_core.events.fields import Name, doc
-from fleetmeter_core.history import latest
-from fleetmeter_core.reconciliation import NO_MODEL, Billed, Cause, Metered, likely_causes, model_key
+from fleetmeter_core.reconciliation import (
+    NO_MODEL,
+    Billed,
+    BookedDays,
+    Cause,
+    Metered,
+    booked_differences,
+    likely_causes,
+    model_key,
+)
 from fleetmeter_core.times import MICROSECOND
+from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Database, Reader, template
 from fleetmeter_warehouse.sql import render
 lazy from fleetmeter_producers.imports.exports.bill import Bill, read_bill
-
-# A booked difference is named for the days that it covers, so that a second booking finds the first.
-_ENTRY = re.compile(r"reconcile/(?P<provider>.+)/(?P<first>[\d-]{10})/(?P<last>[\d-]{10})")
 
 
 class ComparedDay(msgspec.Struct):
@@ -85,18 +91,18 @@ def book_difference(
         found = reconcile(reader, file=file)
     if unpriced := next((row for row in found.days if row.cause == "no_price"), None):
         raise Conflict(f"{unpriced.model} has no price on {unpriced.day}. Set one first, or it would be charged twice.")
-    differences = defaultdict[tuple[str, str], Decimal](Decimal)
+    differences = defaultdict[tuple[str, date], Decimal](Decimal)
     for row in found.days:
-        differences[row.provider, f"{row.day:%Y-%m}"] += row.difference or 0
-    standing = [it for it in latest(writer.snapshot.controls(Adjustment)).values() if it.amount]
+        differences[row.provider, row.day.replace(day=1)] += row.difference or 0
     places, bookings = minor_places(writer.snapshot.billing.currency), []
-    for (provider, month), difference in sorted(differences.items()):
-        days = [day for day in _days(found.first_day, found.last_day) if day.startswith(month)]
-        entry, amount = f"reconcile/{provider}/{days[0]}/{days[-1]}", round(difference, places)
+    for (provider, start), difference in sorted(differences.items()):
+        end = start.replace(day=monthrange(start.year, start.month)[1])
+        days = BookedDays(provider, max(start, found.first_day), min(end, found.last_day))
+        month, amount = f"{start:%Y-%m}", round(difference, places)
         # Taking back comes first, so that a stop half-way never leaves a difference booked twice.
-        earlier = list(_booked_within(standing, provider, days[0], days[-1]))
-        bookings += [(it.entry, month, it.tenant, Decimal(0)) for it in earlier if it.entry != entry or not amount]
-        bookings += [(entry, month, tenant, amount)] * bool(amount)
+        earlier = _booked_within(writer.snapshot, days)
+        bookings += [(it.entry, month, it.tenant, Decimal(0)) for it in earlier if it.entry != days.entry or not amount]
+        bookings += [(days.entry, month, tenant, amount)] * bool(amount)
     for entry, month, payer, amount in bookings:
         found.booked.append(book_adjustment(writer, month=month, tenant=payer, amount=amount, entry=entry))
     return found
@@ -169,17 +175,12 @@ def _notes(bill: Bill, metered: list[dict[str, Any]]) -> Iterator[str]:
         yield f"Its models were also metered under {names}. If the bill is for that, give --set provider={min(others)}."
 
 
-def _days(first: date, last: date) -> list[str]:
-    return [date.fromordinal(day).isoformat() for day in range(first.toordinal(), last.toordinal() + 1)]
-
-
-def _booked_within(standing: list[Adjustment], provider: str, first: str, last: str) -> Iterator[Adjustment]:
-    for adjustment in standing:
-        named = _ENTRY.fullmatch(adjustment.entry)
-        if named and named["provider"] == provider and named["first"] <= last and first <= named["last"]:
-            if named["first"] < first or last < named["last"]:
+def _booked_within(snapshot: Snapshot, days: BookedDays) -> Iterator[Adjustment]:
+    for booked, adjustment in booked_differences(snapshot.controls(Adjustment)):
+        if booked.provider == days.provider and booked.first <= days.last and days.first <= booked.last:
+            if booked.first < days.first or days.last < booked.last:
                 raise Conflict(
-                    f"A difference is booked for {named['first']} to {named['last']}, and this file has only some of "
+                    f"A difference is booked for {booked.first} to {booked.last}, and this file has only some of "
                     f"those days. Give one with all of them, or undo the adjustment {adjustment.entry}."
                 )
             yield adjustment
