@@ -14,6 +14,7 @@ from fleetmeter_core.events import (
     finance,
     imports,
     limits,
+    observations,
     prices,
     reassignments,
     samples,
@@ -24,7 +25,13 @@ from fleetmeter_core.events.fields import Event, type_name
 from fleetmeter_core.events.kind import EventKind
 
 # What was measured. Each kind has its own files in the ledger, and its own view.
-EVENT_KINDS: tuple[EventKind, ...] = (traffic.CALL, traffic.THROTTLE, samples.GPU_SAMPLE, samples.SERVER_SAMPLE)
+EVENT_KINDS: tuple[EventKind, ...] = (
+    traffic.CALL,
+    observations.OBSERVATION,
+    traffic.THROTTLE,
+    samples.GPU_SAMPLE,
+    samples.SERVER_SAMPLE,
+)
 
 # What people decided, by `type`. These share the ledger's `control` files and the `audit` view.
 CONTROL_TYPES: dict[str, type[ControlEvent]] = {

@@ -24,6 +24,8 @@ from fleetmeter_core.quantities import FurtherQuantities
 from fleetmeter_core.tags import Tags
 
 LOCAL_PROVIDER = "local"
+UNNAMED_MODEL = "unknown"
+DEFAULT_TENANT = "default"
 
 Outcome = Literal["ok", "error", "cancelled", "interrupted", "refused", "queue_timeout"]
 Locality = Literal["local", "remote"]
@@ -91,6 +93,10 @@ class Call(Event, tag="call", kw_only=True, gc=False):
     prompt_tokens_min: Annotated[
         Tokens | None, doc("On such a row, a length that each prompt reached. It picks the price's tier")
     ] = None
+    response_id: Annotated[Name | None, doc("The id in the server's reply. It tells which spans are of this call")] = (
+        None
+    )
+    trace_id: Annotated[Name | None, doc("The W3C trace that the call was part of, in hex")] = None
 
 
 class Timing(Event, tag="timing", kw_only=True, gc=False):

@@ -11,6 +11,7 @@ from fleetmeter_core.events.fields import Name
 from fleetmeter_core.events.finance import Currency, Idle, LocalCalls
 from fleetmeter_core.settings.admission import AimdSettings, CoordinatorSettings, PoolSettings
 from fleetmeter_core.settings.api import ApiSettings
+from fleetmeter_core.settings.ingest import IngestSettings
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_core.settings.proxy import ProxySettings, Upstream, check_upstreams
 from fleetmeter_core.settings.sampler import SamplerSettings
@@ -49,6 +50,7 @@ class Settings(Section, kw_only=True, frozen=True):
     proxy: ProxySettings = ProxySettings()
     sampler: SamplerSettings = SamplerSettings()
     api: ApiSettings = ApiSettings()
+    ingest: IngestSettings = IngestSettings()
     coordinator: CoordinatorSettings = msgspec.field(default=CoordinatorSettings(), name="edge")
     pool: PoolSettings = PoolSettings()
     aimd: AimdSettings = AimdSettings()
