@@ -127,7 +127,8 @@ class RemoteBooks(Books):
             return f"The API at {self._url} needs a valid key in {KEY_VARIABLE}. {detail}"
         if detail in ("Not Found", "Method Not Allowed"):
             return f"{self._url} has no such route. It may be a proxy, or the API of an earlier release."
-        return detail
+        # The rest of such a message names the file.
+        return detail.removeprefix("file: ")
 
     def _decoded[Result](self, answer: bytes, kind: type[Result]) -> Result:
         try:

@@ -15,7 +15,7 @@ RULES = [
     (
         {*READERS, "tenant", "tenant-admin"},
         """GET /v1/billing, GET /v1/budgets, GET /v1/calls, GET /v1/export, GET /v1/retries, GET /v1/speed,
-        GET /v1/statement, GET /v1/usage, GET /v1/viewer""",
+        GET /v1/statement, GET /v1/forecast, GET /v1/explain, GET /v1/usage, GET /v1/viewer""",
     ),
     ({*READERS, "tenant-admin"}, "GET /v1/keys"),
     (
@@ -23,7 +23,7 @@ RULES = [
         """GET /metrics, GET /v1/adjustments, GET /v1/audit, GET /v1/caps, GET /v1/diagnosis, GET /v1/gpu-cost,
         GET /v1/gpu-work, GET /v1/node-costs, GET /v1/node-costs/{node}, GET /v1/nodes, GET /v1/pipeline, GET /v1/roles,
         GET /v1/size, GET /v1/tenants, GET /v1/tenants/{tenant}, GET /v1/terms/{tenant}, GET /v1/throttles,
-        GET /v1/fx, GET /v1/prices, GET /v1/reassignments""",
+        GET /v1/fx, GET /v1/prices, GET /v1/reassignments, POST /v1/reconcile""",
     ),
     (
         {"admin", "finance"},
@@ -31,7 +31,7 @@ RULES = [
         POST /v1/closings, PUT /v1/cost-centers/{tenant}, PUT /v1/fx/{currency}, DELETE /v1/fx/{currency},
         PUT /v1/markups/{tenant}, POST /v1/node-costs/import, PUT /v1/node-costs/{node}, POST /v1/prices,
         POST /v1/prices/adopt, POST /v1/prices/import, POST /v1/reassignments, DELETE /v1/reassignments/{id},
-        PUT /v1/server-gpus/{node}""",
+        PUT /v1/server-gpus/{node}, POST /v1/reconcile/book""",
     ),
     ({"admin", "tenant-admin"}, "POST /v1/keys, DELETE /v1/keys/{id}, POST /v1/keys/{id}/rotate"),
     ({"admin", "node"}, "POST /v1/events"),
@@ -59,7 +59,7 @@ def documented(admin):
 
 def knock(holder, route):
     """With a field that no route has, so that a request that is let in changes nothing."""
-    return holder.send(re.sub(r"\{\w+\}", "x", route) + "?unheard_of=1", file=b"")
+    return holder.send(re.sub(r"\{\w+\}", "x", route), file=b"", unheard_of=1)
 
 
 def test_every_route_has_a_rule_and_documents_it(documented):
