@@ -44,7 +44,7 @@ def described(operation: Operation) -> dict[str, Any]:
         "operation_id": operation.function.__name__,
         "summary": summary.removesuffix("."),
         "description": description or None,
-        "tags": [operation.path.split("/")[2]],
+        "tags": [operation.resource],
         "openapi_extra": extra,
     }
 

@@ -68,6 +68,11 @@ class Operation:
         return self.method not in ("GET", "DELETE") and not self.takes_file
 
     @property
+    def resource(self) -> str:
+        """Such as `keys`."""
+        return self.path.split("/")[2]
+
+    @property
     def path_fields(self) -> list[str]:
         return re.findall(r"\{(\w+)", self.path)
 

@@ -86,7 +86,7 @@ audit --type tenant_limits --format csv
 """
 LINES = SESSION.strip().splitlines()
 # Ids, secrets, actors and today's times differ between two runs.
-_CHANCE = re.compile(r"fm_\w+|\b[0-9a-f]{8,32}\b|\b(?!2026)20\d\d-\d\d-\d\d[ T][\d:.]+|\S+@[\w.-]+")
+_CHANCE = re.compile(r"--+(?= |$)|fm_\w+|\b[0-9a-f]{8,32}\b|\b(?!2026)20\d\d-\d\d-\d\d[ T][\d:.]+|\S+@[\w.-]+", re.M)
 
 
 def run(line, *options, **env):
@@ -134,7 +134,9 @@ def test_commands_say_the_same_through_the_api_and_need_no_data_folder(site, lap
     remote = transcript("--api", site.url, FLEETMETER_API_KEY=site.secret)
     assert {path.name for path in laptop.iterdir()} == FILES.keys()
     local = transcript("--data", str(site.folder / "twin/fleetmeter-data"))
-    assert [(far, near) for far, near in zip(remote, local, strict=True) if far != near] == []
+    assert not (differences := [pair for pair in zip(remote, local, strict=True) if pair[0] != pair[1]]), str(
+        differences
+    )
     changes = Books(site.folder / "served/fleetmeter-data").rows(
         f"SELECT type FROM audit WHERE actor = '{site.key_id}'"
     )

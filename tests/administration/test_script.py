@@ -1,6 +1,8 @@
 """A platform engineer's script, which has only HTTP and an admin's key."""
 
 import contextlib
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -47,14 +49,19 @@ def test_it_sets_up_fifteen_teams_and_the_audit_names_its_key(tmp_path):
         def rows(route):
             return api.get(f"/v1/{route}").raise_for_status().json()["data"]
 
-        secrets = []
-        for team in TEAMS:
-            secrets.append(secret := set_up(api, team))
+        def set_up_and_call(team):
+            secret = set_up(api, team)
             # With no wait: what got a 200 is in force.
             assert [call(secret, model) for model in ("large", "small", "small")] == [403, 200, 429]
+            return secret
+
+        with ThreadPoolExecutor(5) as threads:
+            secrets = list(threads.map(set_up_and_call, TEAMS))
 
         changes = rows("audit")[2:]
-        assert [change["type"] for change in changes] == ["price", "budget", "tenant_limits", "key"] * len(TEAMS)
+        assert Counter(change["type"] for change in changes) == Counter(
+            ["price", "budget", "tenant_limits", "key"] * 15
+        )
         assert {change["actor"] for change in changes} == {admin[:13]}
         assert {row["tenant"]: row["rpm"] for row in rows("tenants")} == dict.fromkeys(TEAMS, 1)
         # Ten tokens each, at 100 a million.

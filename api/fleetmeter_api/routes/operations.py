@@ -7,9 +7,12 @@ import importlib
 import os
 import pkgutil
 import re
+import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +33,13 @@ from fleetmeter_warehouse.reports.ranges import BadParameter
 
 UPLOAD_BYTES_MAX = 2**30
 
+_THREADS = 32
+
 
 @contextlib.asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    # Files have a thread of their own, so that a key can be revoked during a long import.
-    with ThreadPoolExecutor(1, "change") as app.state.changes, ThreadPoolExecutor(1, "file") as app.state.uploads:
+    app.state.turns = defaultdict(asyncio.Lock)
+    with ThreadPoolExecutor(_THREADS, "change") as app.state.changes:
         yield
 
 
@@ -119,23 +124,40 @@ async def _perform(
 ) -> Response:
     state, arguments = request.app.state, operation.arguments(asked) | ({FILE: upload} if upload else {})
 
-    def change() -> object:
-        with LedgerWriter(
-            state.settings,
-            auth.actor_of(request.state.holder),
-            getattr(asked, "reason", None),
-            dry_run=getattr(asked, "dry_run", False),
-            any_billing=operation.any_billing,
-            ledger=state.ledger,
-            caller=_caller(request, operation, asked, upload),
-        ) as writer:
-            return operation.function(writer, **arguments)
-
     if operation.writes:
-        result = await asyncio.wrap_future((state.uploads if upload else state.changes).submit(change))
+        result = await _change(
+            request, operation, asked, upload, lambda writer: operation.function(writer, **arguments)
+        )
     else:
         result = await state.reports.run(lambda reader: operation.function(reader, **arguments))
     return Response(msgspec.json.encode(result), headers=REPORT_HEADERS, media_type="application/json")
+
+
+async def _change(
+    request: Request,
+    operation: Operation,
+    asked: msgspec.Struct,
+    upload: Upload | None,
+    work: Callable[[LedgerWriter], object],
+) -> object:
+    """Changes to one kind of thing take turns, so that a key can be revoked during a long import."""
+    state = request.app.state
+    in_thread = partial(asyncio.get_running_loop().run_in_executor, state.changes)
+    writer = LedgerWriter(
+        state.settings,
+        auth.actor_of(request.state.holder),
+        getattr(asked, "reason", None),
+        dry_run=getattr(asked, "dry_run", False),
+        any_billing=operation.any_billing,
+        ledger=state.ledger,
+        caller=await in_thread(_caller, request, operation, asked, upload),
+    )
+    try:
+        async with state.turns[operation.resource]:
+            return await in_thread(work, writer)
+    finally:
+        # This waits for the proxies, which the next change need not.
+        await in_thread(writer.__exit__, sys.exc_info()[0])
 
 
 def _caller(request: Request, operation: Operation, asked: msgspec.Struct, upload: Upload | None) -> Caller:
