@@ -39,7 +39,7 @@ class Books(ABC):
         operation = OPERATIONS[function]
         given = dict(zip(list(operation.parameters)[1:], values, strict=False)) | named
         upload: Any = given.pop(FILE, None)
-        common = {"reason": given_reason(), "dry_run": is_dry_run()}
+        common = {"reason": given_reason(), "dry_run": is_dry_run()} if operation.writes else {}
         given = {name: value for name, value in common.items() if value} | given
         fields = {name.rstrip("_"): value for name, value in given.items() if value is not msgspec.UNSET}
         for name, value in fields.items():

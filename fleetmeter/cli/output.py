@@ -1,10 +1,7 @@
-"""What the report commands share: their options, a reader, and printing rows."""
+"""What the report commands share: --format, and printing rows."""
 
-import contextlib
-import functools
 import re
 import sys
-from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 lazy from decimal import Decimal
@@ -14,12 +11,7 @@ import click
 lazy import pyarrow as pa
 lazy from rich.cells import cell_len
 
-from fleetmeter.cli.options import Command
-lazy from fleetmeter.ledgers import open_ledger, warn_of_unread_events
-lazy from fleetmeter_core.settings import Settings
 lazy from fleetmeter_warehouse.reports.formats import cell_text, csv_parts, is_numeric, json_parts, plain_rows
-lazy from fleetmeter_warehouse.reports.ranges import parse_range
-lazy from fleetmeter_warehouse.reports.reader import Database, Reader
 
 # What could move a terminal's cursor, or reorder the text around it.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -29,31 +21,6 @@ FORMATS = ("table", "csv", "json")
 format_option = click.option(
     "--format", "output_format", type=click.Choice(FORMATS), default="table", show_default=True
 )
-
-
-def ranged_report(function: Command) -> Command:
-    """Adds --since, --until and --tz. The command gets a `Reader` and that `period`. It goes below `with_settings`."""
-
-    @click.option("--since", metavar="WHEN", help="A date, a time, or 168h.")
-    @click.option("--until", metavar="WHEN", help="Where the range ends, itself not included.")
-    @click.option("--tz", metavar="ZONE", help="Such as Europe/Budapest.  [default: the billing zone]")
-    @functools.wraps(function)
-    def run(settings: Settings, since: str | None, until: str | None, tz: str | None, **options: Any) -> Any:
-
-        with reading(settings) as reader:
-            return function(reader, period=parse_range(since, until, tz or reader.snapshot.billing.timezone), **options)
-
-    return run
-
-
-@contextlib.contextmanager
-def reading(settings: Settings) -> Iterator[Reader]:
-    """A reader of the newest snapshot, with no limits."""
-
-    ledger = open_ledger(settings)
-    warn_of_unread_events(settings, ledger)
-    with Reader(Database(ledger)) as reader:
-        yield reader
 
 
 def print_rows(rows: pa.Table | pa.RecordBatchReader, output_format: str, zone: ZoneInfo) -> None:

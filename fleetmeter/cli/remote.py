@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -18,13 +19,13 @@ import msgspec
 import pyarrow as pa
 
 from fleetmeter.cli.books import Books
-from fleetmeter_control.operation import OPERATIONS, Operation
+from fleetmeter_control.operation import FILE, OPERATIONS, Operation
 from fleetmeter_control.upload import FileOptions, Upload
 from fleetmeter_core.capacity.question import Question
-from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.errors import BadFile, FleetmeterError
 from fleetmeter_core.events.finance import Billing
 from fleetmeter_warehouse.reports.formats import ARROW_FIELDS_KEY
-from fleetmeter_warehouse.reports.ranges import TimeRange
+from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange
 from fleetmeter_warehouse.reports.reader import Answer
 from fleetmeter_warehouse.reports.selection import Filters, Selection
 
@@ -104,7 +105,7 @@ class RemoteBooks(Books):
                         raise FleetmeterError(f"The API at {self._url} did not answer: {cause}.") from None
             time.sleep(pause_s)
         if status >= 300:
-            raise FleetmeterError(self._refusal(status, answer))
+            raise self._refusal(status, answer)
         return answer
 
     def _exchange(self, method: str, target: str, body: Any, headers: dict[str, str]) -> tuple[int, bytes]:
@@ -118,17 +119,19 @@ class RemoteBooks(Books):
             response = link.getresponse()
             return response.status, response.read()
 
-    def _refusal(self, status: int, answer: bytes) -> str:
+    def _refusal(self, status: int, answer: bytes) -> FleetmeterError:
+        """The error that the same code would raise in this process."""
         try:
             detail = str(msgspec.json.decode(answer)["detail"])
         except ValueError, TypeError, KeyError:
-            return f"{self._url} answered {status}, and not as a Fleetmeter API does."
+            return FleetmeterError(f"{self._url} answered {status}, and not as a Fleetmeter API does.")
         if status == 401:
-            return f"The API at {self._url} needs a valid key in {KEY_VARIABLE}. {detail}"
+            return FleetmeterError(f"The API at {self._url} needs a valid key in {KEY_VARIABLE}. {detail}")
         if detail in ("Not Found", "Method Not Allowed"):
-            return f"{self._url} has no such route. It may be a proxy, or the API of an earlier release."
-        # The rest of such a message names the file.
-        return detail.removeprefix("file: ")
+            return FleetmeterError(f"{self._url} has no such route. It may be the API of an earlier release.")
+        if status == 422 and (found := re.fullmatch(r"(\w+): (.*)", detail, re.DOTALL)):
+            return BadFile(found[2]) if found[1] == FILE else BadParameter(found[1], found[2])
+        return FleetmeterError(detail)
 
     def _decoded[Result](self, answer: bytes, kind: type[Result]) -> Result:
         try:

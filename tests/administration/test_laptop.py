@@ -20,7 +20,8 @@ NEED_THE_FILES = {"backup", "rebuild", "reload", "restore", "sql", "verify"}
 NOT_RUN_HERE = {"demo", "probe"}
 FILES = {
     "usage (1).csv": "Zeit;tenant;node;provider;model;user;input_tokens\n"
-    "2026-12-05 10:00;acme;n;openai;gpt-5;kim;1000000\n2026-12-06 10:00;acme;n;openai;gpt-5-mini;kim;9\nx;acme;n;a;b;c;1\n",
+    "2026-12-05 10:00;acme;n;openai;gpt-5;kim;1000000\n"
+    "2026-12-06 10:00;acme;n;openai;gpt-5-mini;kim;9\nx;acme;n;a;b;c;1\n",
     "prices.csv": "provider,model,per_million_input\nlocal,big,3\n",
     "nodes.csv": "node,gpus,from,per_gpu_hour\ngpu-2,2,2026-12-01,1.50\n",
     "bill.csv": exports.csv(exports.OPENAI_COST, f'{exports.december(5)},3,usd,"gpt-5-2025-08-07, input",,'),
@@ -64,8 +65,8 @@ reassign
 adjust --month 2026-12 --tenant acme --amount -2.50 --entry outage --reason Outage
 adjust
 usage
-usage --since 2026-12-01 --until 2026-12-31T12:00 --tz Asia/Tokyo --by user,tag.env --bucket day --tenant acme --format csv
-usage --by '' --user '' --format json
+usage --since 2026-12-01 --until 2026-12-31T12:00 --tz Asia/Tokyo --by user,tag.env --bucket day --format csv
+usage --by '' --user '' --tenant acme --format json
 gpus --until 2027-01-01 --by node,tenant
 gpus --until 2027-01-01 --explain
 diagnose --chart
@@ -86,7 +87,9 @@ audit --type tenant_limits --format csv
 """
 LINES = SESSION.strip().splitlines()
 # Ids, secrets, actors and today's times differ between two runs.
-_CHANCE = re.compile(r"--+(?= |$)|fm_\w+|\b[0-9a-f]{8,32}\b|\b(?!2026)20\d\d-\d\d-\d\d[ T][\d:.]+|\S+@[\w.-]+", re.M)
+_CHANCE = re.compile(
+    r"--+(?= |$)|fm_\w+|\b[0-9a-f]{8,32}\b|\b(?!2026)20\d\d-\d\d-\d\d[ T][\d:.]+|[\w.-]+@[\w.-]+", re.M
+)
 
 
 def run(line, *options, **env):

@@ -49,7 +49,8 @@ def traffic(tenant, tokens):
 def keyed(tmp_path_factory):
     books = Books(tmp_path_factory.mktemp("keyed"))
     keys = {role: mint_key(role) for role in ("admin", "read-only", "node")}
-    keys["tenant"] = mint_key("tenant", tenant="acme")
+    keys |= {role: mint_key(role, tenant="acme") for role in ("tenant", "tenant-admin")}
+    keys["rival"] = mint_key("tenant", tenant="rival")
     result = books.store(*traffic("acme", 1000), *traffic("rival", 7_777_777), *(key for key, _ in keys.values()))
     assert not result.rejects
     with TestClient(create_app(books.settings)) as client:
@@ -84,10 +85,11 @@ def requests_to_every_route(app):
                 yield path.format(**needed), needed | {name: value}
 
 
-def test_no_route_shows_a_tenants_key_anything_of_another_tenant(keyed):
+@pytest.mark.parametrize("role", ["tenant", "tenant-admin"])
+def test_no_route_shows_a_tenants_key_anything_of_another_tenant(keyed, role):
     shown_own = set()
     for path, query in requests_to_every_route(keyed.app):
-        reply = keyed.get(path, params=query, headers=keyed.keys["tenant"])
+        reply = keyed.get(path, params=query, headers=keyed.keys[role])
         text = readable(reply)
         assert reply.status_code < 500, (path, query)
         assert "7777777" not in text and "233333310" not in text and "233363310" not in text, (path, query)
@@ -96,7 +98,7 @@ def test_no_route_shows_a_tenants_key_anything_of_another_tenant(keyed):
         assert "rival" not in (text.replace(asked[0], "") if asked else text), (path, query)
         if "acme" in text and reply.status_code == 200:
             shown_own.add(path)
-    assert shown_own >= {"/v1/usage", "/v1/calls", "/v1/budgets"}
+    assert shown_own >= {"/v1/usage", "/v1/calls", "/v1/budgets", "/v1/statement"}
     assert "233333310" in keyed.get("/v1/usage?by=tenant", headers=keyed.keys["read-only"]).text
 
 
