@@ -119,3 +119,19 @@ def test_a_discount_leaves_the_list_price_and_adjustments_have_their_category(tm
         ("Credit", "One-Time", "Outage", "-3.00", ""),
         ("Adjustment", "One-Time", "Fee", "4.00", ""),
     ]
+
+
+def test_further_quantities_and_a_reported_cost_are_billed_in_units_of_their_own(tmp_path):
+    books, at = Books(tmp_path), {"ended_at": "2026-10-05T10:00:00Z"}
+    books.store(
+        price(**CLAUDE, per_million_output="20", other_rates={"per_thousand_web_searches": "10"}),
+        call(**CLAUDE, **at, quantities={"web_searches": 500}),
+        call(provider="openrouter", **at, reported_cost="1.234567891"),
+        {"type": "markup", "tenant": "acme", "percent": "10", "valid_from": "2026-10-01T00:00:00Z"},
+    )
+    rows = rows_of(books, "2026-10", "focus")
+    assert columns(rows, "SkuMeter", "BilledCost") == [("web_searches", "5.50"), ("reported_cost", "1.35")]
+    assert [(total([row], "ConsumedQuantity"), total([row], "ListCost")) for row in rows] == [
+        (500, 5),
+        (1, Decimal("1.234567891")),
+    ]

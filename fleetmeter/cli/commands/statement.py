@@ -1,5 +1,6 @@
 import click
 lazy import msgspec
+lazy import pyarrow.compute as pc
 
 from fleetmeter.cli.books import Books, with_books
 from fleetmeter.cli.filter_options import filter_options
@@ -34,6 +35,8 @@ def command(books: Books, month: str, by: str, idle: Idle | None, filters: Filte
     answer = books.report("/v1/statement", statement_summary, filters, month, by, idle)
     rows, is_table = answer.rows, output_format == "table"
     if is_table:
+        # The idle time that nobody owes is in the sentence below the table.
+        rows = rows.filter(pc.or_(pc.not_equal(rows["calls"], 0), pc.not_equal(rows["amount_due"], 0)))
         rows = rows.drop_columns([name for name in SUMMED if name not in (*DUE, "of_which_corrections")])
     if len(rows) or not is_table:
         print_rows(rows, output_format, books.billing.zone)

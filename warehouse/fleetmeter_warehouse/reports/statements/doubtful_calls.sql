@@ -6,7 +6,7 @@ WITH calls AS NOT MATERIALIZED (
         AND (outcome = 'ok' OR sent_at IS NOT NULL OR coalesce(input_tokens, 0) + coalesce(output_tokens, 0) > 0)
 ),
 doubtful AS (
-    SELECT tenant, provider, model, node, locality, ended_at, weight, 'no_price' AS kind
+    SELECT tenant, provider, model, node, locality, ended_at, weight, if(cost = 0, 'free', 'no_price') AS kind
     FROM calls
     WHERE cost IS NULL OR ({all_by_price} AND locality = 'local' AND cost = 0)
     UNION ALL

@@ -77,13 +77,13 @@ def _doubtful_calls(reader: Reader, closing: Closing) -> Iterator[_Finding]:
     for row in reader.fetch(sql, costed=pa.Table.from_pylist(list(_costed(snapshot, closing)), _COSTED)).to_pylist():
         scope, kind = Scope(row["provider"], row["model"], row["tenant"], row["node"]), row["kind"]
         price = snapshot.price_book.price_at(scope, row["first_ended_at"])
-        if kind == "no_price":
-            matters, subject = not (row["local"] and price), f"{scope.provider}/{scope.model}"
-        else:
-            by_gpu_cost = book.of_calls(scope, row["stretch_us"], local=row["local"]).basis == "gpu_cost"
-            matters, subject = by_gpu_cost or bool(kind == "no_times" and price and price.per_second), row["node"]
-        if matters:
-            yield _Finding(kind, subject, Payer(row["tenant"], scope.provider, scope.model), row["calls"])
+        by_gpu_cost = book.of_calls(scope, row["stretch_us"], local=row["local"]).basis == "gpu_cost"
+        payer = Payer(row["tenant"], scope.provider, scope.model)
+        if kind in ("no_price", "free"):
+            if not by_gpu_cost and not (kind == "free" and price):
+                yield _Finding("no_price", f"{scope.provider}/{scope.model}", payer, row["calls"])
+        elif by_gpu_cost or (kind == "no_times" and price and price.per_second):
+            yield _Finding(kind, row["node"], payer, row["calls"])
 
 
 def _lines_without_gpu_time(closing: Closing, explained: set[Payer]) -> Iterator[_Finding]:

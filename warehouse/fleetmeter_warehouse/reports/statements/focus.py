@@ -18,6 +18,7 @@ from fleetmeter_core.price_book import MILLION
 from fleetmeter_warehouse.reports.formats import money_type
 from fleetmeter_warehouse.reports.statements.breakdown import Breakdown
 from fleetmeter_warehouse.reports.statements.cents import apportion, cent_picos, nearest, percent_of, scaled
+from fleetmeter_warehouse.reports.statements.charges import REPORTED_COST
 from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE
 from fleetmeter_warehouse.reports.statements.rows import Metered, cents_of, shown_parts
 from fleetmeter_warehouse.reports.statements.statement import Statement
@@ -141,7 +142,7 @@ def _usage(line: Line, meter: str, quantity: int, unit_prices: tuple[int, int], 
     return {
         "ChargeDescription": f"{_subject(line)}: {meter.replace('_', ' ')}",
         "SkuId": sku,
-        "SkuPriceId": f"{sku}@{listed.unit_price.normalize():f}",
+        "SkuPriceId": f"{sku}@cost" if meter == REPORTED_COST else f"{sku}@{listed.unit_price.normalize():f}",
         "SkuMeter": meter,
         "ConsumedQuantity": listed.quantity,
         "ConsumedUnit": listed.unit,

@@ -9,9 +9,12 @@ import pyarrow as pa
 
 from fleetmeter_core.dimensions import COST_CENTER
 from fleetmeter_core.events.finance import Figures, Idle, Line
+from fleetmeter_core.quantities import CALLS
+from fleetmeter_core.tariff import MILLION
 from fleetmeter_warehouse.reports.formats import money_type
 from fleetmeter_warehouse.reports.statements.breakdown import Breakdown, Part
-from fleetmeter_warehouse.reports.statements.cents import scaled
+from fleetmeter_warehouse.reports.statements.cents import nearest, scaled
+from fleetmeter_warehouse.reports.statements.charges import REPORTED_COST
 from fleetmeter_warehouse.reports.statements.gpu_cost import SECONDS
 from fleetmeter_warehouse.reports.statements.tally import IDLE_ITEM
 from fleetmeter_warehouse.reports.statements.unstated import ADDED
@@ -24,7 +27,12 @@ COSTS = ("charges", "allocated_gpu_cost", "of_which_idle")
 
 # A meter's unit, the decimal places that its quantity is counted in, and the power of ten that its price is for.
 _TOKENS, _UNITS_OF_OTHERS = ("Tokens", 0, 6), ("Units", 0, 6)
-_UNITS = {"seconds": ("Seconds", 6, 0), "gpu_seconds": ("GPU-Seconds", 6, 0), "unpriced_calls": ("Requests", 0, 0)}
+_UNITS = {
+    "seconds": ("Seconds", 6, 0),
+    "gpu_seconds": ("GPU-Seconds", 6, 0),
+    "unpriced_calls": ("Requests", 0, 0),
+    CALLS: ("Requests", 0, 6),
+}
 
 
 class Metered(NamedTuple):
@@ -40,6 +48,10 @@ class Metered(NamedTuple):
 
     @classmethod
     def of(cls, meter: str, quantity: int, picos: int) -> Metered:
+        if meter == REPORTED_COST:
+            # It has no quantity but the amount itself, so it is one unit at that price.
+            sign, price = Decimal(-1 if quantity < 0 else 1), scaled(nearest(abs(quantity) * picos, MILLION), 12)
+            return cls(sign, sign, price, sign * price, "Units", "Units")
         unit, places, block = _UNITS.get(meter, _TOKENS if meter.endswith("_tokens") else _UNITS_OF_OTHERS)
         units = scaled(quantity, places + block)
         amount = scaled(quantity * picos, places + block + 12)

@@ -33,6 +33,9 @@ def add_sheet(
         _add_column(book, sheet, index, column, [row[key] for row in rows])
     for offset, note in enumerate(notes, start=3):
         sheet.write_string(_HEADING_ROW + len(rows) + offset, 0, note, quiet)
+    if any(column.number_format and column.summed for column in columns.values()):
+        sheet.write_string(_HEADING_ROW + len(rows) + 1, 0, "Total", book.add_format({"bold": True, "top": 1}))
+    sheet.set_footer("&A")
     sheet.set_row(_HEADING_ROW, 32)
     sheet.freeze_panes(_HEADING_ROW + 1, 0)
     sheet.autofilter(_HEADING_ROW, 0, _HEADING_ROW + len(rows), len(columns) - 1)
@@ -62,7 +65,7 @@ def _add_column(book: Workbook, sheet: Any, index: int, column: Column, values: 
         formula = f"=SUBTOTAL(9,{xl_range(_HEADING_ROW + 1, index, last, index)})"
         sheet.write_formula(last + 1, index, formula, bold, float(total))
     else:
-        sheet.write(last + 1, index, None if index else "Total", bold)
+        sheet.write_blank(last + 1, index, None, bold)
     longest = max(len(_as_shown(value, column)) for value in (*values, total))
     sheet.set_column(index, index, min(max(longest, 11) + 3, _WIDTH_MAX))
 

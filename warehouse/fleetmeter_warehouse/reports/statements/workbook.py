@@ -17,6 +17,7 @@ from fleetmeter_warehouse.reports.ranges import BadParameter
 from fleetmeter_warehouse.reports.selection import Filters
 from fleetmeter_warehouse.reports.statements.breakdown import Breakdown
 from fleetmeter_warehouse.reports.statements.cents import scaled
+from fleetmeter_warehouse.reports.statements.charges import REPORTED_COST
 from fleetmeter_warehouse.reports.statements.rows import DUE, Metered, shown_parts, statement_rows
 from fleetmeter_warehouse.reports.statements.sheets import Column, add_sheet
 from fleetmeter_warehouse.reports.statements.summary import summary_rows
@@ -223,7 +224,7 @@ def _prices(breakdown: Breakdown, idle: Idle | None) -> Iterator[Row]:
                 **labels,
                 "meter": "uncached input tokens" if rate.meter == "input_tokens" else rate.meter.replace("_", " "),
                 "valid_from": rate.valid_from and _local(closing, rate.valid_from),
-                "per": "second" if rate.meter == "seconds" else "million",
+                "per": {"seconds": "second", REPORTED_COST: None}.get(rate.meter, "million"),
                 "list_price": metered.unit_price if rate.list_picos is None else scaled(rate.list_picos, 12),
                 "markup_percent": line.terms.markup_percent or None,
                 **metered._asdict(),
