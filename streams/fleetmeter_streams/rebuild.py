@@ -5,10 +5,11 @@ Caps stay, since they record what was in force, which depended on when each even
 
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime
 
 import pyarrow as pa
 
+from fleetmeter_streams.observed import amendment_due, hours_observed
 from fleetmeter_streams.restate import Restated, Restatement, Rules
 from fleetmeter_streams.verify import stray_summaries
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
@@ -18,6 +19,8 @@ def rebuild(ledger: Ledger) -> Iterator[Restated]:
     """One commit for each day, so that stopping halfway leaves whole books."""
     for day in by_day(ledger.snapshot().files("call")):
         yield _rebuild_day(ledger, day)
+    for hour in hours_observed(ledger.snapshot()):
+        _rebuild_observed(ledger, hour)
     _rebuild_the_rest(ledger)
 
 
@@ -32,6 +35,14 @@ def _rebuild_day(ledger: Ledger, day: date) -> Restated:
         with suppress(Conflict):
             ledger.commit(snapshot, Change(restated.added, restated.removed))
             return restated
+
+
+def _rebuild_observed(ledger: Ledger, hour: datetime) -> None:
+    while amendment := amendment_due(snapshot := ledger.snapshot(), hour):
+        amendment.add_to(change := Change(), snapshot, Rules(snapshot))
+        with suppress(Conflict):
+            ledger.commit(snapshot, change)
+            return
 
 
 def _rebuild_the_rest(ledger: Ledger) -> None:

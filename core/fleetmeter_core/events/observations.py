@@ -8,6 +8,7 @@ from fleetmeter_core.events.traffic import CALL, Call
 
 # Where a sender stands on a call's way, from the model outwards.
 Vantage = Literal["server", "gateway", "client"]
+NodeSource = Literal["settings", "sender", "default"]
 
 
 class Observation(Call, tag="observation", kw_only=True, gc=False):
@@ -19,7 +20,7 @@ class Observation(Call, tag="observation", kw_only=True, gc=False):
     gateway_call_id: Annotated[Name | None, doc("The gateway's own id of the call")] = None
     requested_model: Annotated[Name | None, doc("The gateway's name for the model, if that is another")] = None
     tenant_assumed: Annotated[bool, doc("True if nobody named a tenant, so that another sender's wins")] = False
-    node_assumed: Annotated[bool, doc("True if nobody named a node, so that another sender's wins")] = False
+    node_source: Annotated[NodeSource, doc("Who named the node: settings, sender, or by default nobody")] = "sender"
     cache_hit: Annotated[bool, doc("True if the gateway answered from its own cache")] = False
     queued_ms: Annotated[Milliseconds | None, doc("The wait before the server began on the call")] = None
     server_queued_ms: Annotated[Milliseconds | None, doc("The part of queued_ms spent inside the server")] = None

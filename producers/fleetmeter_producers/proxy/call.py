@@ -1,6 +1,7 @@
 """One metered call, from its arrival to its events."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.fields import Event, encode_lines
-from fleetmeter_core.events.traffic import LOCAL_PROVIDER, Call, Outcome, Throttle, Timing
+from fleetmeter_core.events.traffic import LOCAL_PROVIDER, UNNAMED_MODEL, Call, Outcome, Throttle, Timing
 from fleetmeter_core.records import Record
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.times import EPOCH
@@ -22,9 +23,9 @@ from fleetmeter_producers.proxy.http import Headers
 from fleetmeter_producers.proxy.metrics import Metrics
 from fleetmeter_producers.proxy.prompts import Attempt, Fingerprints
 from fleetmeter_producers.proxy.recorder import Recorder
-from fleetmeter_producers.proxy.upstreams import UNNAMED_MODEL, Server
+from fleetmeter_producers.proxy.upstreams import Server
 from fleetmeter_producers.wire.assembly import AssemblingParser
-from fleetmeter_producers.wire.charges import fill_charges
+from fleetmeter_producers.wire.charges import fill_charges, name_in
 from fleetmeter_producers.wire.errors import error_document, is_out_of_money, pushback_status, retry_after_s
 from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens
 from fleetmeter_producers.wire.formats import Format
@@ -34,6 +35,8 @@ from fleetmeter_producers.wire.request import ModelRequest
 
 # How long the usage may take to follow the model's last token, once the client has left.
 USAGE_WAIT_S = 10
+# W3C Trace Context: a version, and then the id of the trace.
+_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-")
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class MeteredCall:
         self._books, self._format, self._reply = books, format, reply
         self._is_forwarded = caller.call_id is not None
         retries = reply.request.headers.get(b"x-stainless-retry-count", b"")
+        trace = _TRACEPARENT.match(reply.request.headers.get(b"traceparent", b""))
         # What is known of the call however it ends.
         self._known = Call(
             id=self.id,
@@ -75,6 +79,7 @@ class MeteredCall:
             ended_at=EPOCH,
             operation=format.operation,
             attempt=int(retries) if retries.isdigit() and len(retries) <= 6 else None,
+            trace_id=trace[1].decode() if trace else None,
             **caller.labels,
         )
         self._attempt = Attempt(self.id)
@@ -284,6 +289,7 @@ class MeteredCall:
             if counted and (meter or not call.status):
                 reading = meter.reading if meter else Reading()
                 fill_tokens(call, self._request, reading)
+                call.response_id = name_in(reading.id)
                 if call.credential:
                     fill_charges(call, self._request, reading)
         return call

@@ -12,7 +12,7 @@ import msgspec
 from fleetmeter_core.coordination import ServerStatus
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.fields import GPUS_MAX
-from fleetmeter_core.events.traffic import Call, Locality
+from fleetmeter_core.events.traffic import UNNAMED_MODEL, Call, Locality
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.settings.proxy import FormatName, Upstream
 from fleetmeter_producers.proxy.discovery import SLOTS_MAX, Findings, discover
@@ -26,7 +26,6 @@ DISCOVERY_TIMEOUT_S = 5
 # "silent" is a local server that has calls and sends nothing, which may be prefill and may be a freeze.
 ASK_AGAIN_S = {"down": 2, "silent": 2, "local": 10, "remote": 600}
 ASK_INTERVAL_MIN_S = 1
-UNNAMED_MODEL = "unknown"
 OLLAMA_CLOUD_PROVIDER = "ollama"
 
 log = logging.getLogger(__name__)

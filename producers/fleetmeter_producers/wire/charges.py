@@ -60,16 +60,16 @@ def _reported_cost(usage: dict[str, Any]) -> Decimal | None:
     """In US dollars, as OpenRouter, Perplexity and xAI give it."""
     cost = usage.get("cost")
     if cost is None:
-        return _dollars(usage.get("cost_in_usd_ticks"), exponent=-10)
-    dollars = _dollars(member(cost, "total_cost") if type(cost) is dict else cost)
+        return dollars_in(usage.get("cost_in_usd_ticks"), exponent=-10)
+    dollars = dollars_in(member(cost, "total_cost") if type(cost) is dict else cost)
     if dollars is not None and usage.get("is_byok"):
         # With the customer's own key, `cost` is only OpenRouter's fee, and the model's provider bills the rest.
-        providers = _dollars(member(usage.get("cost_details"), "upstream_inference_cost"))
+        providers = dollars_in(member(usage.get("cost_details"), "upstream_inference_cost"))
         return None if providers is None else dollars + providers
     return dollars
 
 
-def _dollars(amount: object, exponent: int = 0) -> Decimal | None:
+def dollars_in(amount: object, exponent: int = 0) -> Decimal | None:
     if type(amount) not in (int, float):
         return None
     dollars = Decimal(str(amount)).scaleb(exponent)

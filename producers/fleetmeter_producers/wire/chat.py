@@ -32,6 +32,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 
 class _ChatEvent(Timed):
+    id: Any = None
     model: Any = None
     choices: list[_Choice] | None = None
     usage: Any = None
@@ -76,7 +77,7 @@ class ChatParser(Parser):
                 reading.output_tokens = None
                 reading.uncounted_choices = reading.choices - 1
             read_timings(reading, event)
-        reading.model = event.model or reading.model
+        reading.id, reading.model = reading.id or event.id, event.model or reading.model
         reading.service_tier = event.service_tier or reading.service_tier
         return bool(event.usage) and not event.choices and not event.error
 

@@ -99,10 +99,10 @@ def fill_speeds(timing: Timing, call: Call, meter: Meter, observed: Observed) ->
         timing.source, timing.prompt_ms, timing.decode_ms = "server", server.prompt_ms, server.decode_ms
         # A server times only one choice of several.
         if prompt_tokens >= PROMPT_TOKENS_MIN and reading.choices == 1:
-            timing.prompt_tps = _rate(prompt_tokens, server.prompt_ms)
+            timing.prompt_tps = tokens_per_second(prompt_tokens, server.prompt_ms)
         # The first token comes with the prompt, so n tokens take n - 1 steps.
         if (tokens := server.decode_tokens or call.output_tokens or 0) >= DECODE_TOKENS_MIN:
-            timing.decode_tps = _rate(tokens - 1, server.decode_ms)
+            timing.decode_tps = tokens_per_second(tokens - 1, server.decode_ms)
     elif meter.arrivals:
         timing.source = "stream"
         if not (call.tokens_estimated or reading.worked_unseen):
@@ -133,15 +133,15 @@ def _fill_from_stream(timing: Timing, call: Call, meter: Meter, prompt_tokens: i
     if not hidden and (gradual or shown <= reading.outputs + 1):
         timing.prompt_ms = timing.first_token_ms
         if prompt_tokens >= STREAM_PROMPT_TOKENS_MIN:
-            timing.prompt_tps = _rate(prompt_tokens, timing.prompt_ms)
+            timing.prompt_tps = tokens_per_second(prompt_tokens, timing.prompt_ms)
     decode_ms = (meter.last_output_at - meter.first_output_at) * 1000
     if gradual and not held_up and shown >= DECODE_TOKENS_MIN and decode_ms >= STREAM_DECODE_MIN_MS:
         timing.decode_ms = round(decode_ms, 3)
         after_first_arrival = shown * (1 - meter.outputs_in_first_arrival / reading.outputs)
-        timing.decode_tps = _rate(after_first_arrival / reading.choices, decode_ms)
+        timing.decode_tps = tokens_per_second(after_first_arrival / reading.choices, decode_ms)
 
 
-def _rate(tokens: float, duration_ms: float | None) -> float | None:
+def tokens_per_second(tokens: float, duration_ms: float | None) -> float | None:
     if duration_ms is None or duration_ms < DURATION_MIN_MS:
         return None
     rate = tokens * 1000 / duration_ms

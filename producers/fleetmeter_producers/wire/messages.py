@@ -13,6 +13,7 @@ class _MessagesEvent(Timed):
     """An event of a stream, or a whole message."""
 
     type: Any = None
+    id: Any = None
     model: Any = None
     message: Any = None
     content: Any = None
@@ -42,6 +43,7 @@ class MessagesParser(Parser):
             reading.close()
         elif member(event.delta, "stop_reason"):
             reading.complete = reading.finished = True
+        reading.id = reading.id or event.id or member(event.message, "id")
         reading.model = event.model or member(event.message, "model") or reading.model
         if usage := event.usage or member(event.message, "usage"):
             self._read_usage(usage)

@@ -26,6 +26,7 @@ class ServerTimings(msgspec.Struct, gc=False):
 
 
 class Reading(TokenCounts, gc=False):
+    id: Any = None
     model: Any = None
     timings: ServerTimings | None = None
     # Pieces of text, reasoning or tool output, a guess at the tokens in them, and the words among them.

@@ -20,6 +20,7 @@ _TOOL_FEES = {
 
 
 class _Response(Timed):
+    id: Any = None
     model: Any = None
     status: Any = None
     service_tier: Any = None
@@ -82,7 +83,7 @@ class ResponsesParser(Parser):
         reading = self.reading
         if response.error or response.status in ("failed", "cancelled"):
             reading.error = response.error or reading.error or {"message": f"The response is {response.status}."}
-        reading.model = response.model or reading.model
+        reading.id, reading.model = response.id or reading.id, response.model or reading.model
         reading.service_tier = response.service_tier or reading.service_tier
         if ended and type(response.output) is list:
             self._read_items(response.output)

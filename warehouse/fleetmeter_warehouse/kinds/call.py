@@ -7,6 +7,7 @@ from fleetmeter_warehouse.schema import MONEY, column, kind_of
 KIND = kind_of(
     CALL,
     column("original_tenant", pa.string(), "The tenant that the call came with, if it was reassigned"),
+    column("seen_by", pa.string(), "The senders whose observations make up the call. Null if it came as a call"),
     column(
         "cost",
         MONEY,
@@ -15,7 +16,7 @@ KIND = kind_of(
     dictionary_columns=(
         *DIMENSIONS,
         *("status", "locality", "credential", "operation", "attempt", "hardware", "quantization", "slots"),
-        *("import_id", "source", "tags.key_value.key", "tags.key_value.value", "original_tenant"),
+        *("import_id", "source", "tags.key_value.key", "tags.key_value.value", "original_tenant", "seen_by"),
         *("served_model", "service_tier", "region", "advisor_model", "reported_currency", "quantities.key_value.key"),
     ),
 )

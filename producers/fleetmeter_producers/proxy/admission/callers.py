@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 from fleetmeter_core.deployments import Deployment, ServerId
 from fleetmeter_core.dimensions import DIMENSIONS, TAGS_HEADER
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
-from fleetmeter_core.events.traffic import Call
+from fleetmeter_core.events.traffic import DEFAULT_TENANT, Call
 from fleetmeter_core.keys import Headers, refuse_web_pages
 from fleetmeter_core.policy import Policy
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.tags import check_tags, parse_tags
 from fleetmeter_producers.wire.request import ModelRequest
 
-DEFAULT_TENANT = "default"
 _LABEL_HEADERS = {name: dimension.header for name, dimension in DIMENSIONS.items() if dimension.header}
 
 Labels = dict[str, Any]

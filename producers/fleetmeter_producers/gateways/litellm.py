@@ -1,0 +1,215 @@
+"""LiteLLM's `generic_api` callback, and the rules that its spans share with it."""
+
+from decimal import Decimal
+from io import BytesIO
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from fleetmeter_core.events.observations import Observation
+from fleetmeter_producers.gateways.observer import (
+    CALLS_PER_BODY_MAX,
+    Attributes,
+    LabelNames,
+    Observer,
+    TooManyEntries,
+    Translation,
+    UnreadableBody,
+    UnusableEntry,
+    fill_stream_speeds,
+    fill_usage,
+    first_name,
+    response_id_in,
+    status_in,
+)
+from fleetmeter_producers.wire.charges import dollars_in, name_in, region_of, tier_of
+from fleetmeter_producers.wire.counts import named_counts
+from fleetmeter_producers.wire.reply import member
+
+SENDER = "litellm"
+LABEL_NAMES = LabelNames(
+    tenant=(
+        "metadata.user_api_key_team_alias",
+        "litellm.team.alias",
+        "metadata.user_api_key_team_id",
+        "litellm.team.id",
+    ),
+    user=(
+        "end_user",
+        "metadata.user_api_key_end_user_id",
+        "litellm.end_user.id",
+        "llm.user",
+        "metadata.user_api_key_user_id",
+    ),
+)
+KEY_ALIAS = "metadata.user_api_key_alias"
+# By LiteLLM's call types. It puts an "a" before those that it ran asynchronously.
+OPERATIONS = {
+    prefix + call_type: operation
+    for prefix in ("", "a")
+    for call_type, operation in {
+        "completion": "chat",
+        "text_completion": "completions",
+        "embedding": "embeddings",
+        "anthropic_messages": "messages",
+        "generate_content_stream": "generate_content",
+        **{name: name for name in ("responses", "rerank", "transcription", "speech", "generate_content")},
+        **{name: name for name in ("image_generation", "image_edit")},
+    }.items()
+}
+
+_CACHE_HIT_SUFFIX = "_cache_hit"
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class _Error(msgspec.Struct, gc=False):
+    error_code: Any = None
+
+
+class _Entry(msgspec.Struct, gc=False):
+    """The fields of a `StandardLoggingPayload` that are read. The prompt and the reply are skipped undecoded."""
+
+    id: str
+    start_s: float = msgspec.field(name="startTime")
+    end_s: float = msgspec.field(name="endTime")
+    first_token_s: float | None = msgspec.field(name="completionStartTime", default=None)
+    litellm_call_id: Any = None
+    call_type: str | None = None
+    status: Any = None
+    stream: Any = None
+    cache_hit: Any = None
+    model: Any = None
+    model_group: Any = None
+    custom_llm_provider: Any = None
+    api_base: Any = None
+    prompt_tokens: Any = None
+    completion_tokens: Any = None
+    response_cost: Any = None
+    end_user: Any = None
+    request_tags: list[Any] | None = None
+    error_information: _Error | None = None
+    metadata: dict[str, msgspec.Raw] | None = None
+    # Only for the settings to name.
+    session_id: Any = None
+    model_id: Any = None
+
+
+_decode_entries = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_decode_entry = msgspec.json.Decoder(_Entry).decode
+_decode_value = msgspec.json.Decoder().decode
+
+
+def translate(body: bytes, observer: Observer) -> Translation:
+    """A JSON array of entries, or one on each line."""
+    translation = Translation()
+    names = (*observer.settings.attributes, *LABEL_NAMES.tenant, *LABEL_NAMES.user, KEY_ALIAS)
+    paths = {
+        name: name.split(".") for name in names if name.startswith("metadata.") or name in _Entry.__struct_fields__
+    }
+    for number, text in enumerate(_entries(body), 1):
+        try:
+            if seen := _observe(_decode_entry(text), paths, observer):
+                translation.observations.append(seen)
+        except (UnusableEntry, *_UNDECODABLE) as error:
+            translation.reject(f"entry {number}", error)
+    return translation
+
+
+def _entries(body: bytes) -> list[Any]:
+    entries: list[Any]
+    try:
+        if body[:1024].lstrip().startswith(b"["):
+            entries = _decode_entries(body)
+        else:
+            entries = list(islice(filter(bytes.strip, BytesIO(body)), CALLS_PER_BODY_MAX + 1))
+    except _UNDECODABLE as error:
+        raise UnreadableBody(f"The body is not a JSON array: {error}.") from None
+    if len(entries) > CALLS_PER_BODY_MAX:
+        raise TooManyEntries
+    return entries
+
+
+def _observe(entry: _Entry, paths: dict[str, list[str]], observer: Observer) -> Observation | None:
+    operation = OPERATIONS.get(entry.call_type or "completion")
+    # It also logs what uses no model, such as a list of files.
+    if not (operation or entry.prompt_tokens or entry.response_cost):
+        return None
+    if not name_in(call_id := entry.id[-256:]):
+        raise UnusableEntry("its id is empty, or is not text")
+    seen = observer.begin(call_id, SENDER, "gateway", entry.start_s, entry.end_s)
+    seen.operation, seen.streamed = operation or name_in(entry.call_type), bool(entry.stream)
+    seen.gateway_call_id = name_in(entry.litellm_call_id)
+    if entry.id != seen.gateway_call_id:
+        seen.response_id = response_id_in(entry.id.partition(_CACHE_HIT_SUFFIX)[0])
+    if entry.status == "failure":
+        seen.outcome = "error"
+        seen.status = status_in(entry.error_information and entry.error_information.error_code)
+    attributes = {name: _field(entry, path) for name, path in paths.items()}
+    attributes["service.name"] = SENDER
+    provider, address = name_in(entry.custom_llm_provider), name_in(entry.api_base)
+    name_model(seen, name_in(entry.model), name_in(entry.model_group), provider)
+    observer.place(seen, attributes, provider, address)
+    observer.label(seen, attributes, LABEL_NAMES, default_tags(attributes) | _tags(entry.request_tags))
+    usage = _field(entry, ["metadata", "usage_object"])
+    usage = usage if type(usage) is dict else {}
+    fill_usage(seen, named_counts(usage) | _totals(entry))
+    if seen.locality == "remote":
+        seen.service_tier, seen.region = tier_of(usage), region_of(usage)
+    # LiteLLM's `response_time` is no duration on a stream.
+    if entry.stream and entry.first_token_s:
+        fill_stream_speeds(seen, entry.first_token_s - entry.start_s)
+    settle(seen, entry.response_cost, is_cache_hit=entry.cache_hit is True or _CACHE_HIT_SUFFIX in entry.id)
+    return seen
+
+
+def _totals(entry: _Entry) -> dict[str, int]:
+    totals = named_counts({"prompt_tokens": entry.prompt_tokens, "completion_tokens": entry.completion_tokens})
+    return totals if totals.get("prompt") else {}
+
+
+def _field(entry: _Entry, path: list[str]) -> Any:
+    if path[0] != "metadata":
+        return getattr(entry, path[0])
+    if len(path) == 1 or not entry.metadata or (text := entry.metadata.get(path[1])) is None:
+        return None
+    value = _decode_value(text)
+    for name in path[2:]:
+        value = member(value, name)
+    return value
+
+
+def _tags(request_tags: list[Any] | None) -> dict[str, str]:
+    """From `project:atlas`, `project=atlas` or a bare word. LiteLLM adds the client's User-Agent by itself."""
+    tags = {}
+    for tag in request_tags or ():
+        if type(tag) is str and not tag.startswith("User-Agent:"):
+            name, sign, value = tag.partition("=" if "=" in tag else ":")
+            tags[name.strip()] = value.strip() if sign else "true"
+    return tags
+
+
+def default_tags(attributes: Attributes) -> dict[str, Any]:
+    return {"provider_key": alias} if (alias := first_name(attributes, (KEY_ALIAS,))) else {}
+
+
+def name_model(seen: Observation, model: str | None, alias: str | None, provider: str | None) -> None:
+    seen.model = (model or "").removeprefix(f"{provider}/") or alias or seen.model
+    seen.requested_model = alias if alias != seen.model else None
+
+
+def settle(seen: Observation, cost: object, *, is_cache_hit: bool) -> None:
+    """Keep LiteLLM's own figure for the cost, and take the work off a call that reached no server."""
+    is_refused = seen.outcome == "error" and seen.upstream is None and seen.status in (400, 401, 402, 403, 404, 429)
+    if is_cache_hit or is_refused:
+        seen.node, seen.node_source, seen.locality, seen.upstream = SENDER, "sender", "remote", None
+        seen.input_tokens = seen.cached_tokens = seen.cache_write_tokens = seen.quantities = None
+        seen.output_tokens = seen.reasoning_tokens = seen.source = seen.first_token_ms = None
+        seen.prompt_ms = seen.prompt_tps = seen.decode_ms = seen.decode_tps = None
+        if is_cache_hit:
+            seen.cache_hit, seen.provider, seen.sent_at, seen.reported_cost = True, "cache", seen.ended_at, Decimal(0)
+        else:
+            seen.outcome, seen.sent_at = "refused", None
+    elif seen.locality == "remote":
+        # It writes 0 for a model whose price it does not know.
+        seen.reported_cost = dollars_in(cost) or None

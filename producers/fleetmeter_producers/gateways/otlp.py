@@ -1,0 +1,172 @@
+"""OTLP's two encodings of a batch of spans, and of the answer to it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import msgspec
+from google.protobuf.message import DecodeError
+from msgspec import Meta
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
+from opentelemetry.proto.common.v1.common_pb2 import KeyValue
+from opentelemetry.proto.trace.v1.trace_pb2 import Status
+
+from fleetmeter_producers.gateways.observer import (
+    CALLS_PER_BODY_MAX,
+    Attributes,
+    Observer,
+    TooManyEntries,
+    Translation,
+    UnreadableBody,
+    UnusableEntry,
+)
+from fleetmeter_producers.gateways.spans import ATTRIBUTES, SpanHead, observe
+from fleetmeter_producers.wire.charges import name_in
+
+type _Spans = Iterator[tuple[SpanHead, Attributes]]
+
+_SCALARS = frozenset(("string_value", "int_value", "double_value", "bool_value"))
+
+
+def translate(body: bytes, observer: Observer, *, is_json: bool) -> Translation:
+    translation, wanted = Translation(), ATTRIBUTES.union(observer.settings.attributes)
+    for number, (span, attributes) in enumerate((_json_spans if is_json else _protobuf_spans)(body, wanted), 1):
+        if number > CALLS_PER_BODY_MAX:
+            raise TooManyEntries
+        try:
+            if seen := observe(span, attributes, observer):
+                translation.observations.append(seen)
+        except UnusableEntry as error:
+            translation.reject(f"span {number}", error)
+    return translation
+
+
+def receipt(translation: Translation, *, is_json: bool) -> bytes:
+    rejected, reason = translation.rejected, translation.reason
+    if is_json:
+        partial = {"partialSuccess": {"rejectedSpans": str(rejected), "errorMessage": reason}}
+        return msgspec.json.encode(partial if rejected else {})
+    partial_success = {"rejected_spans": rejected, "error_message": reason} if rejected else None
+    return ExportTraceServiceResponse(partial_success=partial_success).SerializeToString()  # type: ignore[arg-type]
+
+
+def refusal(message: str, *, is_json: bool) -> bytes:
+    """A `google.rpc.Status`. It has its message in the same field as a span's status, which spares a dependency."""
+    return msgspec.json.encode({"message": message}) if is_json else Status(message=message).SerializeToString()
+
+
+def _protobuf_spans(body: bytes, wanted: frozenset[str]) -> _Spans:
+    try:
+        request = ExportTraceServiceRequest.FromString(body)
+    except DecodeError:
+        raise UnreadableBody("The body is not an OTLP trace request in protobuf.") from None
+    for of_resource in request.resource_spans:
+        shared = _protobuf_attributes(of_resource.resource.attributes, wanted, {})
+        for of_scope in of_resource.scope_spans:
+            scope = name_in(of_scope.scope.name) or ""
+            for span in of_scope.spans:
+                ids = span.trace_id[:16].hex(), span.span_id[:8].hex(), span.parent_span_id[:8].hex()
+                failed = span.status.code == Status.STATUS_CODE_ERROR
+                head = SpanHead(scope, *ids, span.start_time_unix_nano, span.end_time_unix_nano, failed)
+                yield head, _protobuf_attributes(span.attributes, wanted, shared.copy())
+
+
+def _protobuf_attributes(pairs: Iterable[KeyValue], wanted: frozenset[str], found: Attributes) -> Attributes:
+    for pair in pairs:
+        if (key := pair.key) in wanted and (kind := (value := pair.value).WhichOneof("value")) in _SCALARS:
+            found[key] = getattr(value, kind)
+    return found
+
+
+# Protobuf's own JSON parser is pure Python, and would read OTLP's hex ids as base64.
+class _Json(msgspec.Struct, rename="camel", gc=False):
+    pass
+
+
+class _AnyValue(_Json):
+    string_value: str | None = None
+    int_value: int | None = None
+    double_value: float | None = None
+    bool_value: bool | None = None
+
+
+class _Pair(_Json):
+    key: str = ""
+    value: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _SpanStatus(_Json):
+    code: Any = None
+
+
+_Id = Annotated[str, Meta(max_length=32)]
+_Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class _JsonSpan(_Json):
+    trace_id: _Id | None = None
+    span_id: _Id | None = None
+    parent_span_id: _Id | None = None
+    start_time_unix_nano: _Nanoseconds = 0
+    end_time_unix_nano: _Nanoseconds = 0
+    attributes: list[_Pair] | None = None
+    status: _SpanStatus | None = None
+
+
+class _Emitter(_Json):
+    """A resource or a scope."""
+
+    name: Any = None
+    attributes: list[_Pair] | None = None
+
+
+class _ScopeSpans(_Json):
+    scope: _Emitter | None = None
+    spans: list[_JsonSpan] | None = None
+
+
+class _ResourceSpans(_Json):
+    resource: _Emitter | None = None
+    scope_spans: list[_ScopeSpans] | None = None
+
+
+class _TraceRequest(_Json):
+    resource_spans: list[_ResourceSpans] | None = None
+
+
+# Not strict, since OTLP writes 64-bit numbers as text.
+_decode_request = msgspec.json.Decoder(_TraceRequest, strict=False).decode
+_decode_value = msgspec.json.Decoder(_AnyValue, strict=False).decode
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def _json_spans(body: bytes, wanted: frozenset[str]) -> _Spans:
+    try:
+        request = _decode_request(body)
+    except _UNDECODABLE as error:
+        raise UnreadableBody(f"The body is not an OTLP trace request in JSON: {error}.") from None
+    for of_resource in request.resource_spans or ():
+        shared = _json_attributes(of_resource.resource and of_resource.resource.attributes, wanted, {})
+        for of_scope in of_resource.scope_spans or ():
+            scope = name_in(of_scope.scope and of_scope.scope.name) or ""
+            for span in of_scope.spans or ():
+                ids = (span.trace_id or "").lower(), (span.span_id or "").lower(), (span.parent_span_id or "").lower()
+                failed = span.status is not None and span.status.code in (2, "STATUS_CODE_ERROR")
+                head = SpanHead(scope, *ids, span.start_time_unix_nano, span.end_time_unix_nano, failed)
+                yield head, _json_attributes(span.attributes, wanted, shared.copy())
+
+
+def _json_attributes(pairs: list[_Pair] | None, wanted: frozenset[str], found: Attributes) -> Attributes:
+    for pair in pairs or ():
+        if pair.key in wanted:
+            try:
+                value = _decode_value(pair.value)
+            except _UNDECODABLE:
+                continue
+            for scalar in (value.string_value, value.int_value, value.double_value, value.bool_value):
+                if scalar is not None:
+                    found[pair.key] = scalar
+                    break
+    return found

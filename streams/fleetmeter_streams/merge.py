@@ -1,0 +1,104 @@
+"""Makes one call of its observations. What ran is taken from nearest the model, and whose it is from the gateway."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fleetmeter_core.events.traffic import CALL, UNNAMED_MODEL
+from fleetmeter_core.tags import TAGS_MAX
+from fleetmeter_warehouse.columns import Flags, Integers, differ, duration_microseconds, flags, integers
+from fleetmeter_warehouse.schema import TAGS, detail_columns, sent_columns
+
+
+def merged_calls(observations: pa.Table, groups: Sequence[Sequence[int]]) -> pa.Table:
+    """A call for each group of rows, with the columns that it would be sent with, and `seen_by`."""
+    seen = _Members(observations, groups)
+    rows, depth = seen.rows, seen.rank("vantage", "server", "gateway", "client")
+    # Several spans of a server are each a part of the request, and another sender has the whole.
+    is_part = (depth == 0) & (np.bincount(seen.group, depth == 0)[seen.group] > 1)
+    inner = np.where(is_part, 3, depth)
+    lead, place = seen.first(inner), seen.first(depth)
+    is_placed_alike = seen.same("locality", place)
+    counted = seen.first(~(seen.has("input_tokens") | seen.has("output_tokens") | flags(rows["cache_hit"])), inner)
+    has_cache = (seen.has("cached_tokens") | seen.has("cache_write_tokens")) & seen.same("input_tokens", counted)
+    assumed = flags(rows["tenant_assumed"])
+    who = np.where(assumed, 5 - depth, seen.rank("vantage", "gateway", "client", "server"))
+    sources = {
+        ("ended_at", "sent_at", "outcome"): lead,
+        ("provider", "locality"): place,
+        ("node",): seen.first(~is_placed_alike, seen.rank("node_source", "settings", "sender", "default"), depth),
+        ("model", "served_model"): seen.first(flags(pc.equal(rows["model"], UNNAMED_MODEL)), depth),
+        ("input_tokens", "output_tokens", "tokens_estimated"): counted,
+        ("cached_tokens", "cache_write_tokens"): seen.only(has_cache, inner),
+        ("reasoning_tokens",): seen.only(seen.has("reasoning_tokens") & seen.same("output_tokens", counted), inner),
+        ("status",): seen.only(seen.has("status") & seen.same("outcome", lead), inner),
+        ("reported_cost", "reported_currency"): seen.only(seen.has("reported_cost") & is_placed_alike, inner),
+        tuple(column.name for column in detail_columns(CALL)): seen.first(~seen.has("source"), inner),
+        **{(name,): seen.only(seen.has(name) & is_placed_alike, inner) for name in ("upstream", "quantities")},
+        **{(name,): seen.first(~seen.has(name), who) for name in ("tenant", "user", "job", "key_id")},
+    }
+    source_of = {name: source for names, source in sources.items() for name in names}
+    # An id is unique only for its sender.
+    calls = {"id": pc.binary_join_element_wise(rows["sender"], rows["id"], ":").take(lead), "tags": seen.tags(who)}
+    for column in sent_columns(CALL):
+        if column.name not in rows.column_names or rows[column.name].null_count == len(rows):
+            calls[column.name] = pa.nulls(len(groups), column.type)
+        elif column.name not in calls:
+            source = source_of[column.name] if column.name in source_of else seen.first(~seen.has(column.name), inner)
+            calls[column.name] = rows[column.name].take(source)
+    return pa.table(calls | {"seen_by": seen.senders()})
+
+
+class _Members:
+    """The rows of all the groups, each group's together and in a fixed order."""
+
+    def __init__(self, observations: pa.Table, groups: Sequence[Sequence[int]]) -> None:
+        sizes = np.fromiter(map(len, groups), np.int64)
+        self.group, self._starts = np.repeat(np.arange(len(groups)), sizes), sizes.cumsum() - sizes
+        rows = observations.take(np.fromiter(chain.from_iterable(groups), np.int64))
+        # A gateway's log says more than its span, and of two nested spans the shorter is nearer the model.
+        keys = [self.group, rows["trace_id"].is_valid(), duration_microseconds(rows), rows["sender"], rows["id"]]
+        ties = pa.table(keys, names=list("abcde"))
+        self.rows = rows.take(pc.sort_indices(ties, [(name, "ascending") for name in ties.column_names]))
+
+    def has(self, name: str) -> Flags:
+        return flags(self.rows[name].is_valid())
+
+    def rank(self, name: str, *values: str) -> Integers:
+        return integers(pc.index_in(self.rows[name], pa.array(values)))
+
+    def same(self, name: str, chosen: Integers) -> Flags:
+        """Whether each row has the value of its group's chosen row."""
+        return ~differ(self.rows[name], self.rows[name].take(chosen[self.group]))
+
+    def first(self, *ranks: Integers | Flags) -> Integers:
+        """Each group's row with the lowest ranks."""
+        return self._in_order(*ranks)[self._starts]
+
+    def only(self, allowed: Flags, rank: Integers) -> pa.Array:
+        """Each group's best allowed row, or null."""
+        rows = self.first(~allowed, rank)
+        return pa.array(rows, mask=~allowed[rows])
+
+    def senders(self) -> pa.Array:
+        offsets = np.append(self._starts, len(self.rows)).astype(np.int32)
+        return pc.binary_join(pa.ListArray.from_arrays(offsets, self.rows["sender"].combine_chunks()), ", ")
+
+    def tags(self, rank: Integers) -> pa.Array | pa.ChunkedArray:
+        """All senders' tags. Of two values for a name, the better sender's holds."""
+        has_tags = self.has("tags")
+        if np.bincount(self.group, has_tags).max() <= 1:
+            return self.rows["tags"].take(self.first(~has_tags))
+        merged: list[dict[str, str]] = [{} for _ in self._starts]
+        in_order = self.rows["tags"].take(self._in_order(rank)).to_pylist()
+        for group, tags in zip(self.group.tolist(), in_order, strict=True):
+            for name, value in tags or ():
+                if len(merged[group]) < TAGS_MAX:
+                    merged[group].setdefault(name, value)
+        return pa.array([sorted(tags.items()) or None for tags in merged], TAGS)
+
+    def _in_order(self, *ranks: Integers | Flags) -> Integers:
+        return np.lexsort((*reversed(ranks), self.group))
