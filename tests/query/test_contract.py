@@ -4,13 +4,20 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
+from tests.support.books import Books, mint_key
 from tests.support.processes import fleetmeter_daemon, free_port, run
 
-CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
 
+@pytest.mark.timeout(600)
 def test_no_request_gets_a_server_error_or_an_undocumented_answer(fleet, tmp_path):
     shutil.copytree(fleet.settings.data_dir, tmp_path / "fleetmeter-data")
+    # Without a key of its own, it would create the first one and get only 401s from then on.
+    key, secret = mint_key("admin")
+    Books(tmp_path / "fleetmeter-data").store(key)
     port = free_port()
     document = f"http://127.0.0.1:{port}/openapi.json"
     with fleetmeter_daemon("api", "--port", port, cwd=tmp_path) as api:
@@ -18,5 +25,6 @@ def test_no_request_gets_a_server_error_or_an_undocumented_answer(fleet, tmp_pat
         schemathesis = Path(sys.executable).with_name("schemathesis")
         options = ("--checks", CHECKS, "--phases", "examples,fuzzing", "--max-examples", 15)
         repeatable = ("--generation-deterministic", "--suppress-health-check", "all", "--request-timeout", 120)
-        run(schemathesis, "run", document, *options, *repeatable, cwd=tmp_path, timeout_s=240)
+        admin = ("--header", f"Authorization: Bearer {secret}")
+        run(schemathesis, "run", document, *options, *repeatable, *admin, cwd=tmp_path, timeout_s=540)
         assert "Traceback" not in api.output

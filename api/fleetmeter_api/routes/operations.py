@@ -22,8 +22,8 @@ from starlette.requests import ClientDisconnect
 
 from fleetmeter_api import auth
 from fleetmeter_api.answers import REPORT_HEADERS
+from fleetmeter_api.intake import read_body
 from fleetmeter_api.operation_schemas import UploadQuery, described
-from fleetmeter_api.routes.events import read_body
 from fleetmeter_control import operations
 from fleetmeter_control.caller import Caller
 from fleetmeter_control.operation import FILE, OPERATIONS, Operation, converted
