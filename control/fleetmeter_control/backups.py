@@ -13,6 +13,8 @@ from fleetmeter_core.events.registry import CONTROL_TYPES
 from fleetmeter_core.policy import policy_of
 from fleetmeter_core.settings import LedgerSettings, Settings
 from fleetmeter_core.text import counted
+from fleetmeter_streams.erase import delete_replaced_files
+from fleetmeter_streams.forget import forgotten_in
 from fleetmeter_streams.verify import gaps_ahead
 from fleetmeter_transport.spool import spool_partitions
 from fleetmeter_warehouse.ledger import Ledger, NoLedger, Snapshot
@@ -46,6 +48,8 @@ def back_up(ledger: Ledger, settings: Settings, place: str) -> Snapshot:
         raise FleetmeterError(f"{place} is a backup of another ledger. Give another place, or delete it first.")
     mirror(snapshot, backup, restoring=False)
     backup.remove_old_files()
+    if forgotten := forgotten_in(snapshot):
+        delete_replaced_files(backup, forgotten)
     return snapshot
 
 

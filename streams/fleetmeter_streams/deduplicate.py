@@ -20,6 +20,9 @@ from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.ledger.files import FileReader
 from fleetmeter_warehouse.schema import detail_columns
 
+# What retention drops from the calls of old months.
+DROPPED_DETAIL = ("user", "key_id", "tags", "fingerprint", "retry_of")
+
 
 @dataclass
 class Sifted:
@@ -88,8 +91,8 @@ class RepeatFinder:
             if name in self._details or name in LABELS:
                 # A call that is sent again without its timing or a label is still the same call.
                 differing &= flags(copy.is_valid())
-            if name in LABELS:
-                # So is one that was stored before the ledger had a column for the label.
+            if name in LABELS or name in DROPPED_DETAIL:
+                # So is one that has lost the field since, or was stored before the ledger had a column for it.
                 differing &= flags(original.is_valid())
             for row in np.flatnonzero(differing).tolist():
                 if row not in reasons:

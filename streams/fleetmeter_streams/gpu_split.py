@@ -7,6 +7,8 @@ from contextlib import suppress
 from datetime import date
 from typing import NamedTuple
 
+from fleetmeter_core.events.erasure import Erasure
+from fleetmeter_streams.forget import is_erasing
 from fleetmeter_warehouse.gpu.stored import DAY_ROWS_MAX, Stretch, costed_days
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 
@@ -25,7 +27,9 @@ def refresh_split(ledger: Ledger, *, at_once: bool = False) -> bool:
     """Commit the split of a few days, and say whether any was due. Each day changes whole, or not at all."""
     due: list[_Refresh] = []
     rows = 0
-    for refresh in _due(ledger.snapshot(), at_once):
+    if is_erasing(snapshot := ledger.snapshot()):
+        return False
+    for refresh in _due(snapshot, at_once):
         due.append(refresh)
         rows += sum(file.rows for file in {file for stretch in refresh.missing for file in stretch.files})
         if rows >= 2 * DAY_ROWS_MAX:
@@ -37,6 +41,10 @@ def refresh_split(ledger: Ledger, *, at_once: bool = False) -> bool:
     days, kept = {refresh.day for refresh in due}, {file.name: file for refresh in due for file in refresh.kept}
     # If another worker has replaced a file that these days need, its work stands.
     while all(map((newest := ledger.snapshot()).holds, kept.values())):
+        if newest.controls(Erasure) != snapshot.controls(Erasure):
+            # The new files may name a user who has been forgotten meanwhile.
+            newest.store.discard(added)
+            break
         removed = [file for file in newest.files("gpu_split") if file.day in days and file.name not in kept]
         with suppress(Conflict):
             ledger.commit(newest, Change(added, removed))

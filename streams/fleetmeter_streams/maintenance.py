@@ -60,6 +60,8 @@ class Maintenance:
                 return
             except Conflict:
                 continue
+        # An erasure may be what has replaced the files, and these copies would keep the name for a day.
+        snapshot.store.discard(file for file in change.added if not newest.holds(file))
 
     def _remove_old_files_if_due(self) -> None:
         # The time is kept on disk, so that neither a restart nor a short command lists all files again or never does.

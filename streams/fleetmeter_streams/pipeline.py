@@ -16,7 +16,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from fleetmeter_core.erasure import Forgotten
 from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.erasure import Erasure
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.events.kind import EventKind
 from fleetmeter_core.events.traffic import CALL, THROTTLE
@@ -27,6 +29,7 @@ from fleetmeter_streams.check import check, nodes_ahead
 from fleetmeter_streams.commit import WrittenFiles, commit, positions_after, put_in_order
 from fleetmeter_streams.decode import decode
 from fleetmeter_streams.deduplicate import RepeatFinder, sift_controls
+from fleetmeter_streams.forget import calls_without, reject_without
 from fleetmeter_streams.price import price
 from fleetmeter_streams.rejects import Reject, Unusable
 from fleetmeter_streams.restate import Restated, Restatement, Rules
@@ -100,7 +103,8 @@ class Pipeline:
         self._now = datetime.now(UTC)
         self._batch = decode(records)
         check(self._batch, self._now, from_log=bool(sender.chunks))
-        self._finders = [RepeatFinder(kind, events) for kind, events in self._batch.events.items() if len(events)]
+        self._forgotten = Forgotten(())
+        self._finders = self._new_finders()
         self._restatement: Restatement | None = None
         self._written = WrittenFiles()
 
@@ -134,6 +138,7 @@ class Pipeline:
                 )
 
     def _deduplicate(self, snapshot: Snapshot) -> _NewEvents:
+        self._forget(snapshot)
         sifted_controls = sift_controls(snapshot, self._batch.controls)
         signed = [self._signed(*entry) for entry in compress(self._batch.controls, sifted_controls.new)]
         controls = put_in_order(snapshot, signed, self._now)
@@ -141,14 +146,28 @@ class Pipeline:
         by_kind = {finder.kind: finder.sift(snapshot, rules.voided_imports) for finder in self._finders}
         sifted = [sifted_controls, *by_kind.values()]
         unusable = [*self._batch.unusable, *(conflict for part in sifted for conflict in part.conflicts)]
+        rejects = [*self._sender.rejects, *map(self._reject, sorted(unusable, key=attrgetter("line")))]
         result = Result(
             stored=sum(int(part.new.sum()) for part in sifted),
             repeated_lines=np.sort(np.concatenate([part.repeated_lines for part in sifted])),
-            rejects=[*self._sender.rejects, *map(self._reject, sorted(unusable, key=attrgetter("line")))],
+            rejects=[reject_without(reject, self._forgotten) for reject in rejects] if self._forgotten else rejects,
             controls=controls,
             nodes_ahead=nodes_ahead(self._batch.events[CALL], self._now),
         )
         return _NewEvents({kind: part.new for kind, part in by_kind.items()}, rules, result)
+
+    def _forget(self, snapshot: Snapshot) -> None:
+        """Take forgotten users out of the batch, before it is compared with the ledger."""
+        batch = self._batch
+        arriving = [event for _, event in batch.controls if isinstance(event, Erasure)]
+        forgotten = Forgotten([*snapshot.controls(Erasure), *arriving])
+        if forgotten.checksum != self._forgotten.checksum:
+            batch.events[CALL] = calls_without(batch.events[CALL], forgotten)
+            batch.controls = [(line, forgotten.event(event)) for line, event in batch.controls]
+            self._forgotten, self._finders, self._written = forgotten, self._new_finders(), WrittenFiles()
+
+    def _new_finders(self) -> list[RepeatFinder]:
+        return [RepeatFinder(kind, events) for kind, events in self._batch.events.items() if len(events)]
 
     def _restate(self, snapshot: Snapshot, rules: Rules) -> Restated:
         """Apply the batch's prices and voids to the calls that are stored already."""

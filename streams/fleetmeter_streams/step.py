@@ -7,8 +7,9 @@ one commit behind until the next `tend` or command.
 import logging
 import time
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain
 
 import pyarrow as pa
@@ -18,11 +19,14 @@ from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.text import counted
 from fleetmeter_streams.commit import StalePosition
+from fleetmeter_streams.erase import erase_in_ledger, erase_in_spool
+from fleetmeter_streams.forget import forgotten_in, is_erasing
 from fleetmeter_streams.gpu_split import refresh_split
 from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.notices import Notices
 from fleetmeter_streams.pipeline import Pipeline, Result, Sender
 from fleetmeter_streams.rejects import Reject
+from fleetmeter_streams.retention import Retention
 from fleetmeter_warehouse.catalog import Catalog
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.ledger.billing import check_billing
@@ -41,6 +45,7 @@ _BACKLOG_MEMORY_S = 3
 _FREED_PAGES_KEPT_MS = 10_000
 _CATALOG_INTERVAL_IN_BACKLOG_S = 10
 _SPLIT_CHECK_INTERVAL_S = 5
+_ERASURE_CHECK_INTERVAL_S = 60
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +75,10 @@ class Step:
         self._catalog = Catalog(self.ledger)
         self._maintenance = Maintenance(self.ledger)
         self._notices = Notices()
-        self._backlog_until = self._split_due_at = 0.0
+        self._spool_dir, months = settings.spool_dir, settings.ledger.detail_months
+        self._retention = None if months is None else Retention(self.ledger, months)
+        self._saw_erasing = False
+        self._backlog_until = self._split_due_at = self._erasure_due_at = 0.0
         self._published_at = time.monotonic()
         if seen and found and seen.is_later_than(found) and not dry_run:
             self._note_going_back(seen, found, on_kafka=bool(settings.kafka.servers))
@@ -92,7 +100,7 @@ class Step:
     def store(self, records: Sequence[bytes], sender: Sender) -> Result:
         """Commit records. After a run of large batches, call `settle`."""
         self.pulse.beat()
-        result = Pipeline(records, sender, self._aimd).run(self.ledger)
+        result = self._despite_erasures(partial(Pipeline(records, sender, self._aimd).run, self.ledger))
         if sum(map(len, records)) >= _BACKLOG_BYTES:
             self._backlog_until = time.monotonic() + _BACKLOG_MEMORY_S
         self._publish_if_due()
@@ -106,12 +114,23 @@ class Step:
         """Do a piece of the maintenance that is due, and say whether there was any."""
         self.pulse.beat()
         in_backlog = time.monotonic() < self._backlog_until
-        worked = self._maintenance.work(urgent_only=in_backlog)
+        worked = self._despite_erasures(partial(self._maintenance.work, urgent_only=in_backlog))
+        if time.monotonic() >= self._erasure_due_at:
+            # Seeing it twice gives the command that began an erasure the time to finish it.
+            was_erasing, self._saw_erasing = self._saw_erasing, is_erasing(self.ledger.snapshot())
+            self.erase(in_ledger=was_erasing and self._saw_erasing)
+            self._erasure_due_at = time.monotonic() + _ERASURE_CHECK_INTERVAL_S
         if not (worked or in_backlog) and time.monotonic() >= self._split_due_at:
-            worked = refresh_split(self.ledger)
+            worked = self._despite_erasures(lambda: self._drop_detail() or refresh_split(self.ledger))
             self._split_due_at = time.monotonic() + _SPLIT_CHECK_INTERVAL_S * (not worked)
         self._publish_if_due()
         return worked
+
+    def erase(self, *, in_ledger: bool = True) -> None:
+        """Take the forgotten users out of this folder's spool, and out of the ledger's files."""
+        if in_ledger:
+            self._despite_erasures(partial(erase_in_ledger, self.ledger, self.publish))
+        erase_in_spool(self.ledger, self._spool_dir)
 
     def publish(self) -> None:
         """Bring fleetmeter.duckdb up to date now, even in a backlog."""
@@ -121,7 +140,8 @@ class Step:
 
     def finish(self) -> bool:
         """Before a stop: bring the split of a few days and fleetmeter.duckdb up to date. Say if more may be left."""
-        worked = refresh_split(self.ledger, at_once=True)
+        self.erase(in_ledger=is_erasing(self.ledger.snapshot()))
+        worked = self._despite_erasures(lambda: self._drop_detail() or refresh_split(self.ledger, at_once=True))
         self.publish()
         return worked
 
@@ -131,6 +151,19 @@ class Step:
             pass
         self._backlog_until = 0
         self.publish()
+
+    def _drop_detail(self) -> bool:
+        return self._retention is not None and self._retention.work()
+
+    def _despite_erasures[Outcome](self, work: Callable[[], Outcome]) -> Outcome:
+        """An erasure deletes the files that it replaces at once, even under one who is reading them."""
+        while True:
+            before = self.ledger.snapshot()
+            try:
+                return work()
+            except FileNotFoundError:
+                if (newest := self.ledger.snapshot()) is before or not forgotten_in(newest):
+                    raise
 
     def _note_going_back(self, seen: Sighting, found: Sighting, *, on_kafka: bool) -> None:
         log.warning(

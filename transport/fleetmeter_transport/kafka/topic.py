@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from datetime import timedelta
 from typing import Any, Self
 
 import msgspec
@@ -23,6 +24,7 @@ PATIENCE_S = 10
 _SLOWEST_BYTES_PER_S = 100_000
 _CLOSE_TIMEOUT_S = 1
 _SETTLING_PAUSE_S = 0.1
+_CENTURY_MS = 36_500 * 86_400_000
 
 
 class BatchTooLarge(Exception):
@@ -82,6 +84,16 @@ class Topic:
                 consumer.unsubscribe()
             return message if message.offset == offset else None
 
+    async def longest_retention(self) -> timedelta | None:
+        """How long a record may stay, or None if for good. Kafka deletes a segment when its last record is old."""
+        async with self._attempt():
+            await self._find_or_create()
+            configs = await self._configs(await self._client(AIOKafkaAdminClient), "retention.ms", "segment.ms")
+        if len(configs) < 2:
+            raise KafkaUnavailable(f"This user may not read the settings of topic {self.name}.")
+        milliseconds = [int(value) for value in configs.values()]
+        return timedelta(milliseconds=sum(milliseconds)) if all(0 <= ms < _CENTURY_MS for ms in milliseconds) else None
+
     async def append(self, partition: int, records: Sequence[Record], counts: Sequence[SpoolCount] = ()) -> None:
         """Return once every replica in sync holds the records. After a failure they may arrive all the same."""
         async with self._attempt(PATIENCE_S + sum(len(record.lines) for record in records) / _SLOWEST_BYTES_PER_S):
@@ -130,13 +142,16 @@ class Topic:
 
     async def _refuse_compaction(self, admin: Any) -> None:
         """A user who may not read the topic's settings gets none. The worker then tells from the gaps in offsets."""
-        wanted = ConfigResource(ConfigResourceType.TOPIC, self.name, {"cleanup.policy": None})
-        [reply] = await admin.describe_configs([wanted])
-        if any("compact" in policy for *_, entries in reply.resources for _, policy, *_ in entries):
+        if "compact" in (await self._configs(admin, "cleanup.policy")).get("cleanup.policy", ""):
             raise KafkaUnavailable(
                 f"Topic {self.name} is compacted, so Kafka would keep only each node's last record. "
                 "Set its cleanup.policy to delete."
             )
+
+    async def _configs(self, admin: Any, *names: str) -> dict[str, str]:
+        wanted = ConfigResource(ConfigResourceType.TOPIC, self.name, dict.fromkeys(names))
+        [reply] = await admin.describe_configs([wanted])
+        return {name: value for *_, entries in reply.resources for name, value, *_ in entries}
 
     async def _create(self, admin: Any) -> None:
         replicas = min(len((await admin.describe_cluster())["brokers"]), REPLICAS_MAX)
@@ -195,6 +210,14 @@ def check_reachable(settings: KafkaSettings) -> None:
             await topic.spans()
 
     asyncio.run(check())
+
+
+def longest_retention(settings: KafkaSettings) -> timedelta | None:
+    async def ask() -> timedelta | None:
+        async with Topic(settings) as topic:
+            return await topic.longest_retention()
+
+    return asyncio.run(ask())
 
 
 async def _close(client: Any) -> None:

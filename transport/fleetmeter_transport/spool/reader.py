@@ -1,7 +1,10 @@
 import contextlib
+import fcntl
+import os
 import shutil
 import time
 import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -105,7 +108,7 @@ class SpoolPartition:
             return None
         # The position stays right behind a record, so that there are bytes before it to know the partition by.
         end = read.end if read.gap else read.records_end
-        checksum, counts = self._checksum_before(end), read.all_counts()
+        checksum, counts = self.checksum_before(end), read.all_counts()
         return Chunk(self.name, position, end, read.records, read.offsets, checksum, read.gap, read.cut_short, counts)
 
     def unclosed_counts(self) -> list[SpoolCount]:
@@ -126,7 +129,7 @@ class SpoolPartition:
         if not numbers or numbers[0] > wanted:
             return position
         # With no checksum to compare, a segment that should have been released long ago gives a restore away.
-        same = self._checksum_before(position) == checksum if checksum else numbers[0] == wanted
+        same = self.checksum_before(position) == checksum if checksum else numbers[0] == wanted
         return position if same else numbers[0] * SEGMENT_SPAN
 
     def release(self, position: int) -> None:
@@ -190,7 +193,19 @@ class SpoolPartition:
                     total += max(segment_path(self.path, number).stat().st_size - offset * (number == wanted), 0)
         return total
 
-    def _checksum_before(self, position: int) -> int:
+    def overwrite(self, changes: Callable[[bytes], Iterable[tuple[int, bytes]]], *, changed_since: float) -> None:
+        """In each segment, write the bytes that `changes` gives for its content, at their offsets."""
+        # In the order in which segments move, so that none slips past.
+        for folder in (self.path, stored_folder(self.path)):
+            for path in (segment_path(folder, number) for number in segment_numbers(folder)):
+                with contextlib.suppress(FileNotFoundError), path.open("r+b", buffering=0) as file:
+                    if os.fstat(file.fileno()).st_mtime >= changed_since and (found := list(changes(file.readall()))):
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                        for offset, content in found:
+                            os.pwrite(file.fileno(), content, offset)
+                        os.fsync(file.fileno())
+
+    def checksum_before(self, position: int) -> int:
         number, offset = divmod(position, SEGMENT_SPAN)
         try:
             with segment_path(self.path, number).open("rb") as file:
@@ -204,6 +219,8 @@ class SpoolPartition:
         """Add the segment's records from `offset` on to `read`, and return their size."""
         start = read.end
         with segment_path(self.path, number).open("rb", buffering=2**18) as file:
+            # Half of an overwrite would be a broken line.
+            fcntl.flock(file, fcntl.LOCK_SH)
             file.seek(offset)
             while read.end - start < bytes_max:
                 line = file.readline()

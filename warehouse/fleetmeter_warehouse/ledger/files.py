@@ -138,6 +138,12 @@ class FileStore:
             first_us, last_us = int(times.min()), int(times.max())
         return DataFile(kind.name, day, name, len(rows), size, time.time_ns() // 10**6, first_us, last_us)
 
+    def discard(self, files: Iterable[DataFile]) -> None:
+        """Delete files that were never committed."""
+        with self.storage.naming_failures():
+            for file in files:
+                self.storage.delete(file.path)
+
     def _write_parquet(self, kind: Kind, path: str, rows: pa.Table, *, compacted: bool) -> int:
         """Return the file's size."""
         with self.storage.filesystem.open_output_stream(f"{self.storage.root}/{path}") as output:

@@ -51,10 +51,11 @@ class Storage:
     def exists(self, path: str) -> bool:
         return self.modified_at(path) is not None
 
-    def times_in(self, folder: str) -> dict[str, datetime]:
+    def times_in(self, folder: str, *, recursive: bool = False) -> dict[str, datetime]:
         """When each file in a folder was modified, by its path."""
-        listed = self.filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self.root}/{folder}", allow_not_found=True))
-        return {f"{folder}/{file.base_name}": file.mtime for file in listed if file.is_file}
+        wanted = pyarrow.fs.FileSelector(f"{self.root}/{folder}", allow_not_found=True, recursive=recursive)
+        listed = self.filesystem.get_file_info(wanted)
+        return {file.path.removeprefix(f"{self.root}/"): file.mtime for file in listed if file.is_file}
 
     def read(self, path: str) -> bytes:
         """Raises FileNotFoundError if there is no such file."""

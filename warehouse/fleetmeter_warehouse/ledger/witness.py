@@ -15,6 +15,7 @@ import msgspec
 
 from fleetmeter_core.events.admission import Key, KeyRevocation
 from fleetmeter_core.events.control import ControlEvent
+from fleetmeter_core.events.erasure import Erasure
 from fleetmeter_core.events.fields import type_name
 from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.events.imports import Import
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from fleetmeter_warehouse.ledger.snapshot import Snapshot
 
 # The changes that outlast a restore.
-LASTING_TYPES: tuple[type[ControlEvent], ...] = (KeyRevocation,)
+LASTING_TYPES: tuple[type[ControlEvent], ...] = (KeyRevocation, Erasure)
 
 
 class Sighting(msgspec.Struct, frozen=True):
@@ -60,7 +61,7 @@ class Witness:
         self._folder = data_dir / "witness"
         self._sighting_path = self._folder / "ledger.json"
         self._noted: Snapshot | None = None
-        self._kept: set[Path] = set()
+        self._kept: set[bytes] = set()
 
     def last_sighting(self) -> Sighting | None:
         try:
@@ -101,7 +102,9 @@ class Witness:
     def _keep(self, event: ControlEvent) -> None:
         """A file for each, so that several processes need no lock."""
         path = self._folder / f"{type_name(type(event))}-{hashlib.sha256(event.id.encode()).hexdigest()[:32]}.json"
-        if path not in self._kept and not path.exists():
-            replace_durably(path, msgspec.json.encode(event))
-            flush(self._folder)
-        self._kept.add(path)
+        # An erasure may have taken a name out of its reason.
+        if (content := msgspec.json.encode(event)) not in self._kept:
+            if not path.exists() or path.read_bytes() != content:
+                replace_durably(path, content)
+                flush(self._folder)
+            self._kept.add(content)
