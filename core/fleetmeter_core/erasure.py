@@ -4,7 +4,6 @@ import hashlib
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 
@@ -16,7 +15,7 @@ from fleetmeter_core.events.traffic import CALL
 _TEXT_FIELDS = ("name", "actor", "reason")
 # How a closing's workings name the user of a budget.
 _BUDGET_SCOPE = "user "
-_WORD_START = re.compile(r"(?<!\w)", re.DOTALL)
+_WORD_START = re.compile(r"(?<!\w)")
 _WORD_END = re.compile(r"(?!\w)")
 _NAMING_FIELD = re.compile(rf'"(user|{"|".join(_TEXT_FIELDS)})"\s*:\s*("(?:[^"\\\n]|\\.)*")'.encode())
 
@@ -86,7 +85,7 @@ class Forgotten:
 
     def overwrites(self, lines: bytes) -> Iterator[tuple[int, bytes]]:
         """What to write over NDJSON, and where, so that it names nobody and no line moves."""
-        is_naming: dict[tuple[bytes | Any, ...], bool] = {}
+        is_naming: dict[tuple[bytes, ...], bool] = {}
         end = 0
         for found in _NAMING_FIELD.finditer(lines):
             if (field := found.groups()) not in is_naming:

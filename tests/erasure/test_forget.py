@@ -46,7 +46,7 @@ def test_no_file_keeps_the_name_and_no_sum_changes(books, calls, cli):
     budget = {"type": "budget", "tenant": "acme", "user": ZOE, "limit": 5, "set_at": "2026-10-01T00:00:00Z"}
     spool(books, key, budget, *calls[:4], call(user=ZOE, output_tokens=-1))
     store(books)
-    spool(books, *calls[4:], calls[0] | {"user": "bob"})
+    spool(books, *calls[4:], calls[1] | {"user": ZOE})
     store(books)
     compact_each(books)
     cli(f"reassign --tenant acme --user {ZOE} --to gamma --until 2026-10-02 --reason 'Asked by {ZOE}.'")
