@@ -116,14 +116,14 @@ class _Member:
 
 
 class Fleet:
-    def __init__(self, rule: AimdSettings, saved: FleetState | None = None, *, now: float) -> None:
+    def __init__(self, rule: AimdSettings, saved: FleetState | None = None, *, machine: str = "", now: float) -> None:
         self.id = secrets.token_hex(8)
         self.caps: Mapping[str, Standing] = {}
         # How often a proxy has come or gone.
         self.changes = 0
         # The proxies that were stopped or restarted, until the caller takes them.
         self.ended: set[str] = set()
-        self._rule = rule
+        self._rule, self._machine = rule, machine
         self._started_at = self._pardoned_at = now
         self._members: dict[str, _Member] = {}
         # Those that are not reporting. What a predecessor saw alive is listed so until it has had time to report.
@@ -232,7 +232,8 @@ class Fleet:
     def _set_time(self) -> None:
         own_s = time.time() - steady_s()
         origins = {member.heartbeat.machine: member.clock_origin_s for member in self._members.values()}
-        fleet_clock.learn(agreed_time(own_s, [each for each in origins.values() if each is not None]) + steady_s())
+        others_s = [origin_s for machine, origin_s in origins.items() if origin_s and machine != self._machine]
+        fleet_clock.learn(agreed_time(own_s, others_s) + steady_s())
         if news := self._clock_news.of(fleet_clock.offset_s):
             log.warning("The clock of this machine %s", news)
 

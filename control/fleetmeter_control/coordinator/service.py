@@ -238,8 +238,9 @@ class Coordinator:
         await self._save_journal()
         self._roster = Roster(saved.roles if saved else (), now=monotonic())
         await self._look_at_roster()
-        caps, self.fleet = self.fleet.caps, Fleet(self._settings.aimd, saved, now=monotonic())
-        self.fleet.caps, self.limiter = caps, FleetLimiter()
+        fleet = Fleet(self._settings.aimd, saved, machine=self._settings.node, now=monotonic())
+        fleet.caps = self.fleet.caps
+        self.fleet, self.limiter = fleet, FleetLimiter()
         self._term, self._in_force, self._saved_fleet = term, None, b""
         self._check_due.set()
 

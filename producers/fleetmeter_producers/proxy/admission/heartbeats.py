@@ -69,13 +69,16 @@ class Heartbeats:
 
     async def heartbeat(self, *, leaving: bool = False) -> None:
         self._link.news.clear()
-        try:
-            answered = self._link.find() is not None and await self._exchange(leaving)
-            self.trouble = None
-        except (NoAnswer, FleetmeterError) as failure:
-            answered, self.trouble = False, str(failure)
-        if not answered:
+        for _ in range(len(self._link.named) or 1):
+            try:
+                answered = self._link.find() is not None and await self._exchange(leaving)
+                self.trouble = None
+                if answered:
+                    break
+            except (NoAnswer, FleetmeterError) as failure:
+                self.trouble = str(failure)
             self._link.note_silence()
+        if not self._link.in_touch:
             self._go_alone()
         elif self._complained:
             self._complained = False
