@@ -11,8 +11,8 @@ import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 
 from fleetmeter_api.auth import holder_of
+from fleetmeter_api.intake import read_body
 from fleetmeter_api.relay import RELAYED_HEADER, CoordinatorRelay, addresses_of, advertised_url
-from fleetmeter_api.routes.events import read_body
 from fleetmeter_control.coordinator import Coordinator, running_coordinator
 from fleetmeter_core.coordination import (
     FOLDER_TOKEN_PREFIX,
