@@ -41,13 +41,17 @@ async def measure(folder, ledger):
             statuses[(await fleet.chat(proxy, max_tokens=5)).status] += 1
             answered_at.append(time.monotonic())
 
+    async def calls_more(count):
+        total = statuses.total() + count
+        await eventually(lambda: statuses.total() >= total)
+
     async with ScriptedServer() as server, Fleet(folder, ledger=ledger) as fleet:
         await fleet.decide(PRICE, budget("1000000"))
         apis = [await start_api(folder / (name if ledger else "api")) for name in "ab"]
         proxy = await fleet.enter_context(Role("proxy", folder / "gpu", in_front_of(server, *apis))).healthy()
         statuses, answered_at = Counter(), []
         calling = asyncio.create_task(client())
-        await eventually(lambda: len(answered_at) >= 500)
+        await calls_more(500)
         click.echo(f"One call at a time takes {statistics.median(gaps_s(answered_at)) * 1000:.1f} ms (median).")
         for fault in (signal.SIGTERM, signal.SIGKILL, signal.SIGSTOP):
             coordinator, standby = apis
@@ -55,7 +59,7 @@ async def measure(folder, ledger):
             coordinator.send(fault)
             # A stop is noticed within half a second, and calls are served until then.
             await asyncio.sleep(1)
-            await eventually(lambda count=len(answered_at): len(answered_at) > count + 10)
+            await calls_more(10)
             click.echo(f"{fault.name}: the longest call took {max(gaps_s(answered_at)):.2f} s.")
             coordinator.kill()
             apis = [standby, await start_api(coordinator.home, coordinator.port)]
