@@ -9,6 +9,7 @@ import msgspec
 
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.erasure import Erasure
+from fleetmeter_core.events.observations import OBSERVATION
 from fleetmeter_core.events.traffic import CALL
 
 # What people write freely in a change, and so may name a user in.
@@ -77,7 +78,7 @@ class Forgotten:
             after["user"] = "*" * len(str(user)) if masked else stand_in
             if isinstance(tags := before.get("tags"), dict):
                 after["tags"] = {name: value for name, value in tags.items() if value != user}
-            if before.get("type") == CALL.name:
+            if before.get("type") in (CALL.name, OBSERVATION.name):
                 del after["user"], fields["user"]
         if "workings" in before:
             after["workings"] = self._in_workings(before["workings"])

@@ -30,6 +30,7 @@ from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snap
 
 _WITHOUT: dict[str, Callable[[pa.Table, Forgotten], pa.Table]] = {
     "call": calls_without,
+    "observation": calls_without,
     "gpu_split": calls_without,
     "control": changes_without,
     "reject": rejects_without,

@@ -1,4 +1,4 @@
-"""One batch, through the stages: decode, check, deduplicate, price, speed, caps and commit.
+"""One batch, through the stages: decode, check, deduplicate, merge, price, speed, caps and commit.
 
 Until the commit, a crash leaves only files that no commit names. Maintenance deletes those, and the records are read
 again. After the commit, the records are behind the ledger's positions.
@@ -21,6 +21,7 @@ from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.erasure import Erasure
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.events.kind import EventKind
+from fleetmeter_core.events.observations import OBSERVATION
 from fleetmeter_core.events.traffic import CALL, THROTTLE
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings.admission import AimdSettings
@@ -30,6 +31,7 @@ from fleetmeter_streams.commit import WrittenFiles, commit, positions_after, put
 from fleetmeter_streams.decode import decode
 from fleetmeter_streams.deduplicate import RepeatFinder, sift_controls
 from fleetmeter_streams.forget import calls_without, reject_without
+from fleetmeter_streams.observed import amendment_for
 from fleetmeter_streams.price import price
 from fleetmeter_streams.rejects import Reject, Unusable
 from fleetmeter_streams.restate import Restated, Restatement, Rules
@@ -128,7 +130,10 @@ class Pipeline:
                 *self._write_rejects(snapshot, new.result.rejects),
                 *self._write_counts(snapshot),
             ]
-            if commit(ledger, snapshot, Change(added, restated.removed, positions, checksums)):
+            change = Change(added, [*restated.removed], positions, checksums)
+            if amendment := amendment_for(snapshot, self._new_rows(OBSERVATION, new), self._new_rows(CALL, new)):
+                amendment.add_to(change, snapshot, new.rules)
+            if commit(ledger, snapshot, change):
                 return replace(
                     new.result,
                     repriced_calls=restated.repriced_calls,
@@ -162,7 +167,8 @@ class Pipeline:
         arriving = [event for _, event in batch.controls if isinstance(event, Erasure)]
         forgotten = Forgotten([*snapshot.controls(Erasure), *arriving])
         if forgotten.checksum != self._forgotten.checksum:
-            batch.events[CALL] = calls_without(batch.events[CALL], forgotten)
+            for kind in (CALL, OBSERVATION):
+                batch.events[kind] = calls_without(batch.events[kind], forgotten)
             batch.controls = [(line, forgotten.event(event)) for line, event in batch.controls]
             self._forgotten, self._finders, self._written = forgotten, self._new_finders(), WrittenFiles()
 

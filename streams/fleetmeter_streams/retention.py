@@ -22,7 +22,12 @@ from fleetmeter_warehouse.columns import Flags, flags, integers
 from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.ledger.files import day_bounds_us
 
-_DETAIL = {"call": DROPPED_DETAIL, "gpu_split": ("user", "key_id", "tags"), "reject": ("fields",)}
+_DETAIL = {
+    "call": DROPPED_DETAIL,
+    "observation": DROPPED_DETAIL,
+    "gpu_split": ("user", "key_id", "tags"),
+    "reject": ("fields",),
+}
 
 
 class Retention:
@@ -52,7 +57,7 @@ class Retention:
 
 
 def _files_with_detail(snapshot: Snapshot) -> list[DataFile]:
-    return [*snapshot.files("call"), *snapshot.files("reject")]
+    return [*snapshot.files("call"), *snapshot.files("observation"), *snapshot.files("reject")]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from fleetmeter_core.events.registry import EVENT_KINDS
 from fleetmeter_core.records import Log
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_streams.deduplicate import is_voided
+from fleetmeter_streams.observed import amendment_due, hours_observed
 from fleetmeter_streams.price import costs
 from fleetmeter_streams.restate import FILES_AT_ONCE, Rules
 from fleetmeter_streams.step import GAP_REASON
@@ -43,6 +44,7 @@ def differences(snapshot: Snapshot, since: datetime | None = None) -> Iterator[s
         yield f"{file.path} sums up calls that the ledger does not hold. {_REBUILD}"
     if all_readable:
         yield from _repeats(snapshot, since)
+        yield from _unlike_observations(snapshot, since)
         yield from _wrong_split(snapshot, since)
     yield from _recorded_gaps(snapshot, since)
     yield from map(str, lost_calls(snapshot, since))
@@ -92,6 +94,15 @@ def _wrong_summary(snapshot: Snapshot, file: DataFile, kind: Kind, due: pa.Table
         yield f"{file.day}: {file.rows:,} calls are missing from {kind.name}. {_REBUILD}"
     else:
         yield from _wrong_rows(snapshot, summary, kind, due)
+
+
+def _unlike_observations(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:
+    for hour in hours_observed(snapshot, since):
+        if due := amendment_due(snapshot, hour):
+            yield (
+                f"{hour:%Y-%m-%d %H:%M}: the hour's observations give {len(due.calls):,} calls that are not stored, "
+                f"and not {len(due.stale):,} that are. {_REBUILD}"
+            )
 
 
 def _wrong_split(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:

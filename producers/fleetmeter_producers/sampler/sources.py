@@ -55,7 +55,8 @@ class Source:
             return None
 
 
-def sources(settings: Settings) -> list[Source]:
+def sources(settings: Settings, *, is_on_node: bool = False) -> list[Source]:
+    """With `is_on_node`, this machine's cards are the node's even if no server on it is named."""
     if not settings.sampler.enabled:
         return []
     interval_s = settings.sampler.interval_s
@@ -65,14 +66,15 @@ def sources(settings: Settings) -> list[Source]:
         scraped(each.node or settings.node, ServerSample, repr(each), open=_stateless(partial(read_server, each)))
         for each in local
     ]
-    own_node = node_of_own_cards(settings, is_this_machine)
+    own_node = node_of_own_cards(settings, is_this_machine) or (settings.node if is_on_node else None)
     for exporter in settings.sampler.dcgm:
         url, host = exporter.url, urlsplit(exporter.url).hostname or ""
         beside = own_node if is_loopback(host) else next((each.node for each in local if each.host == host), None)
         node, read = exporter.node or beside or settings.node, partial(read_dcgm, url)
         found.append(scraped(node, GpuSample, url, open=_stateless(read), named_as=f"The DCGM exporter {url}"))
     if own_node and not any(source.event is GpuSample and source.node == own_node for source in found):
-        found.append(Source(own_node, GpuSample, NVML, min(NVML_PERIOD_S, interval_s), interval_s, nvml))
+        driver = "NVIDIA's driver" if is_on_node else None
+        found.append(Source(own_node, GpuSample, NVML, min(NVML_PERIOD_S, interval_s), interval_s, nvml, driver))
     return found
 
 

@@ -5,7 +5,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.errors import FleetmeterError
@@ -24,11 +26,18 @@ STOP_WAIT_MAX_S = 1
 log = logging.getLogger(__name__)
 
 
+class Sink(Protocol):
+    def append(self, key: str, lines: bytes) -> None: ...
+
+
 @contextlib.contextmanager
-def sampling(current_settings: Callable[[], Settings]) -> Iterator[None]:
-    """Sample until the block ends, and follow the settings as they are reloaded."""
+def sampling(
+    current_settings: Callable[[], Settings], *, is_on_node: bool = False, sink: Sink | None = None
+) -> Iterator[None]:
+    """Sample into the spool or the sink until the block ends, and follow the settings as they are reloaded."""
     stop = threading.Event()
-    supervisor = threading.Thread(target=_supervise, args=(current_settings, stop), name="sampler", daemon=True)
+    supervise = partial(_supervise, current_settings, stop, is_on_node, sink)
+    supervisor = threading.Thread(target=supervise, name="sampler", daemon=True)
     supervisor.start()
     try:
         yield
@@ -37,15 +46,17 @@ def sampling(current_settings: Callable[[], Settings]) -> Iterator[None]:
         supervisor.join(2 * STOP_WAIT_MAX_S)
 
 
-def _supervise(current_settings: Callable[[], Settings], stop: threading.Event) -> None:
+def _supervise(
+    current_settings: Callable[[], Settings], stop: threading.Event, is_on_node: bool, sink: Sink | None
+) -> None:
     pollers: dict[Source, _Poller] = {}
     applied = None
     with contextlib.closing(_LazySpool(current_settings().spool_dir)) as spool:
         while not stop.is_set():
             if (settings := current_settings()) != applied:
-                applied, wanted = settings, set(sources(settings))
+                applied, wanted = settings, set(sources(settings, is_on_node=is_on_node))
                 _stop([pollers.pop(source) for source in pollers.keys() - wanted])
-                pollers |= {source: _Poller(source, spool) for source in wanted - pollers.keys()}
+                pollers |= {source: _Poller(source, sink or spool) for source in wanted - pollers.keys()}
             stop.wait(SETTINGS_PERIOD_S)
         _stop(list(pollers.values()))
 
@@ -82,8 +93,8 @@ class _LazySpool:
 
 
 class _Poller:
-    def __init__(self, source: Source, spool: _LazySpool) -> None:
-        self._source, self._spool = source, spool
+    def __init__(self, source: Source, sink: Sink) -> None:
+        self._source, self._sink = source, sink
         self._series: dict[tuple[str, ...], Series] = {}
         self._backoff_s = 0.0
         self._missed = False
@@ -127,4 +138,4 @@ class _Poller:
 
     def _write(self, windows: Iterable[Window]) -> None:
         if samples := [sample for window in windows if (sample := self._source.sample(window))]:
-            self._spool.append(self._source.node, encode_lines(samples))
+            self._sink.append(self._source.node, encode_lines(samples))
