@@ -19,7 +19,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 # These need a server, or something that only the reader has. Other tests run them, and here their options are checked.
 ONLY_PARSED = re.compile(
-    r"fleetmeter (up|proxy|worker|api|demo|probe|key (revoke|rotate)|.*--api|.*--undo|.*--data backup)\b"
+    r"fleetmeter (up|proxy|agent|worker|api|demo|probe|key (revoke|rotate)|.*--api|.*--undo|.*--data backup)\b"
 )
 SHELL_LINE = re.compile(r"cat > .*?\nEND$|(?:[^\n]*\\\n)*[^\n]+", re.DOTALL | re.MULTILINE)
 

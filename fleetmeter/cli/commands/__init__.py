@@ -8,6 +8,7 @@ SUMMARIES = {
         "demo": "Try Fleetmeter on a simulated fleet.",
         "up": "Run the proxy, the worker and the API.",
         "proxy": "Run a node's proxy, which relays and meters calls.",
+        "agent": "Sample a node's GPUs and servers, where no proxy runs.",
         "worker": "Check, price and store events.",
         "api": "Serve the API and the dashboard.",
         "reload": "Apply new settings without a restart.",
