@@ -41,12 +41,14 @@ class FleetLimiter:
         if now < self._decides_from:
             return PermitReply(report_all=report_all)
         denials = {permit.id: denial for permit in request.asked if (denial := limiter.ask(permit, policy, now))}
-        proxy.running.update(permit.id for permit in request.asked if permit.id not in denials)
+        granted = [limiter.grants[permit.id] for permit in request.asked if permit.id not in denials]
+        proxy.running.update(grant.permit.id for grant in granted)
         return PermitReply(
             report_all=report_all,
             decided=True,
             proxies=len(self._proxies),
             denials=denials,
+            delays_s={grant.permit.id: grant.delay_s for grant in granted if grant.delay_s},
             requests=None if request.running is None else limiter.requests(now),
         )
 

@@ -18,6 +18,9 @@ FIRST_OUTPUT_TOKENS = 256
 LATEST_OUTPUT_SHARE = 0.1
 # Nobody can tell when a running call will end.
 CONCURRENCY_WAIT_S = 1
+# A whole minute's calls at once would take every slot from the other tenants. So they start at the pace that spreads
+# them over this long, though never further apart than the gap, and the first seconds' worth start at once.
+SPREAD_S, GAP_MAX_S, BURST_S = 30, 0.1, 3
 
 
 @dataclass(slots=True)
@@ -28,6 +31,8 @@ class _Usage:
     tokens: MinuteWindow = field(default_factory=MinuteWindow)
     running: int = 0
     usual_output_tokens: float | None = None
+    # When the calls so far would all have started, had each kept to the pace.
+    paced_until: float = 0
 
     def note_output(self, tokens: int) -> None:
         usual = tokens if self.usual_output_tokens is None else self.usual_output_tokens
@@ -41,6 +46,7 @@ class Grant:
     usages: list[_Usage]
     # As the windows have them: at first an estimate.
     tokens: int = 0
+    delay_s: float = 0
 
 
 class Limiter:
@@ -59,6 +65,8 @@ class Limiter:
         denials = [denial for subject in subjects for denial in self._denials(*subject, permit.input_tokens, now)]
         if not denials:
             self.note(permit, policy, now)
+            grant = self.grants[permit.id]
+            grant.delay_s = max((self._delay_s(*subject, grant.tokens, now) for subject in subjects), default=0)
             return None
         denial = max(denials, key=lambda denial: denial.wait_s)
         denial.requests = self._least([(name, limits.rpm, usage.requests) for name, limits, usage in subjects], now)
@@ -133,6 +141,12 @@ class Limiter:
             yield Denial(subject=name, kind="rpm", limit=limits.rpm, wait_s=wait_s)
         if limits.tpm and (wait_s := usage.tokens.wait_s(max(usage.tokens.limit - max(input_tokens, 1), 0), now)):
             yield Denial(subject=name, kind="tpm", limit=limits.tpm, wait_s=wait_s)
+
+    def _delay_s(self, name: str, limits: Limits, usage: _Usage, tokens: int, now: float) -> float:
+        part_of_minute = max(1 / self._part(name, limits.rpm) if limits.rpm else 0, tokens / usage.tokens.limit)
+        ahead_s = min(max(usage.paced_until - now, 0), SPREAD_S)
+        usage.paced_until = now + ahead_s + min(part_of_minute * SPREAD_S, GAP_MAX_S)
+        return max(ahead_s - BURST_S, 0)
 
     def _least(self, windows: list[tuple[str, int | None, MinuteWindow]], now: float) -> Headroom | None:
         rooms = (

@@ -61,5 +61,7 @@ class PermitReply(Message, kw_only=True):
     proxies: int = 0
     # By the permit's id. The other calls that were asked for may go ahead.
     denials: dict[str, Denial] = {}  # noqa: RUF012
+    # By the permit's id: how long a call that is part of a burst waits before it looks for a slot.
+    delays_s: dict[str, float] = {}  # noqa: RUF012
     # In reply to `running`: each subject's requests in the last minute, over the fleet.
     requests: dict[str, int] | None = None

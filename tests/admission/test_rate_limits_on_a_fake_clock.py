@@ -117,6 +117,22 @@ def test_a_tenant_within_its_limits_is_never_refused_even_at_once_or_while_the_c
     assert len(fleet.offer(60, 120, proxies=[0])) == 120
 
 
+@pytest.mark.parametrize("limit", [{"rpm": 600}, {"tpm": 600 * 15}])
+def test_a_minutes_calls_at_once_are_all_served_and_start_spread_out(limit):
+    fleet = SimulatedFleet(**limit)
+    fleet.call()
+    fleet.pass_time(121)
+    assert not any(fleet.call(number % 3) for number in range(600))
+    delays_s = sorted(grant.delay_s for proxy in fleet.proxies for grant in proxy.limiter.grants.values())
+    assert delays_s == pytest.approx([0] * 60 + [number / 20 for number in range(540)], abs=1e-6)
+
+
+def test_a_large_prompt_does_not_delay_the_next_call():
+    fleet = SimulatedFleet(tpm=100_000)
+    assert not any([fleet.call(tokens=(90_000, 5)), fleet.call()])
+    assert [grant.delay_s for grant in fleet.proxies[0].limiter.grants.values()] == [0, 0]
+
+
 def test_a_call_is_let_in_when_its_denial_said_and_no_sooner():
     fleet = SimulatedFleet(tpm=1000)
     fleet.call(tokens=(10, 2490))

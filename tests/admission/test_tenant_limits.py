@@ -1,6 +1,7 @@
 """Lists of models, rate limits and expiry, through real proxies and the SDKs."""
 
 import asyncio
+import time
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import openai
 import pytest
 
 from fleetmeter_core.events.admission import KeyRevocation
+from fleetmeter_core.limiter import BURST_S
 from fleetmeter_core.permits import PERMITS_PATH
 from fleetmeter_core.policy import policy_of
 from fleetmeter_producers.proxy.admission import rate_limits
@@ -56,6 +58,16 @@ async def test_requests_a_minute_hold_over_three_proxies_a_restart_and_a_change(
     await eventually(lambda: not any(book.alone or book.has_news for book in books))
     await fleet.decide(limits(rpm=12))
     assert await statuses([task for proxy in proxies for task in fleet.begin(2, proxy)]) == [200] * 2 + [429] * 4
+
+
+async def test_a_burst_waits_its_turn_and_that_is_queue_time(fleet, server):
+    await fleet.decide(limits(rpm=100))
+    proxy = await fleet.add_proxy(remote(server))
+    usage = fleet.app.state.coordinator.limiter._limiter._usages
+    await fleet.chat(proxy)
+    usage["Tenant acme"].paced_until = time.monotonic() + BURST_S + 1
+    assert (await fleet.chat(proxy)).status == 200
+    assert (await proxy.recorded(2))[1]["queued_ms"] > 300
 
 
 async def test_a_proxy_holds_a_limit_with_no_coordinator(fleet, server):

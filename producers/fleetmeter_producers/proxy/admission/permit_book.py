@@ -74,6 +74,7 @@ class PermitBook:
         for permit in request.asked:
             if permit.id not in reply.denials:
                 self.limiter.note(permit, policy, now)
+                self.limiter.grants[permit.id].delay_s = reply.delays_s.get(permit.id, 0)
         return reply.denials
 
     def _report(self, grant: Grant, now: float) -> Permit:

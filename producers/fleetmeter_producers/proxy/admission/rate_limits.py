@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Awaitable
 from datetime import timedelta
 from math import ceil
 from time import monotonic
@@ -57,6 +58,8 @@ class RateLimits:
             if found.kind == "rpm" and not self.book.alone:
                 self._exhausted[caller] = found, monotonic(), policy
             raise _refusal(found)
+        if delay_s := self.book.limiter.grants[permit.id].delay_s:
+            await self._holding(permit, asyncio.sleep(delay_s))
 
     def count(self, permit: Permit, call: Call) -> None:
         self._update(_counted(permit, call))
@@ -109,11 +112,15 @@ class RateLimits:
     async def _ask(self, permit: Permit) -> Denial | None:
         if self.book.alone:
             return self.book.decide(permit, self._link.policy, monotonic())
-        answer = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Denial | None] = asyncio.get_running_loop().create_future()
         self._asking.append((permit, answer))
         self._news.set()
+        return await self._holding(permit, answer)
+
+    async def _holding[Result](self, permit: Permit, wait: Awaitable[Result]) -> Result:
+        """A client that hangs up during the wait gives up its permit."""
         try:
-            return await answer  # type: ignore[no-any-return]
+            return await wait
         except asyncio.CancelledError:
             self.end(permit, sent=False)
             raise
