@@ -1,4 +1,4 @@
-"""The commands that rewrite a month of calls: `reassign` and `fx`. Every node has a cost, so each splits anew.
+"""The commands that rewrite a month of calls: `reassign` and `fx`. Every node has a cost.
 
 python -m benchmarks.reassign --calls 5_000_000
 """
@@ -29,6 +29,7 @@ def main():
         show("rename a tenant", "reassign", "--tenant", TENANTS[0], "--to", "renamed", "--reason", "benchmark")
         [move] = json.loads(timed(folder, "reassign", "--format", "json").output)
         show("undo that", "reassign", "--undo", move["id"])
+        show("merge two tenants", "reassign", "--tenant", TENANTS[0], "--to", TENANTS[1], "--reason", "benchmark")
         timed(folder, "fx", "CHF", "1.1")
         rates = ("--per-million-input", "1", "--per-million-output", "5", "--currency", "CHF")
         show("a price in CHF", "provider", "model", PROVIDERS[-1], MODELS[-1], *rates, "--from", str(START.date()))

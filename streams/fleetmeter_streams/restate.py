@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +17,7 @@ from fleetmeter_core.events.reassignments import Reassignment, ReassignmentUndon
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_core.reassignments import standing
 from fleetmeter_core.times import EPOCH
+from fleetmeter_streams.carried_split import Carry, TenantPairs, carries
 from fleetmeter_streams.deduplicate import is_voided
 from fleetmeter_streams.price import PRICING_COLUMNS, costs
 from fleetmeter_streams.reassign import REASSIGNING_COLUMNS, tenants_restated, with_tenants
@@ -25,7 +27,6 @@ from fleetmeter_warehouse.ledger import DataFile, Snapshot
 
 # A thread for each, with the file in memory.
 FILES_AT_ONCE = 2
-
 
 _RULE_TYPES = (Price, ExchangeRate, Billing, Void, Reassignment, ReassignmentUndone)
 
@@ -75,7 +76,10 @@ class Restatement:
     def __init__(self, rules: Rules, *, even_if_unchanged: bool = False) -> None:
         self.rules = rules
         self._even_if_unchanged = even_if_unchanged
+        self._moving = rules.moves != rules.stored_moves
         self._by_file: dict[str, Restated] = {}
+        self._tenant_pairs: dict[str, TenantPairs] = {}
+        self._carried: dict[Carry, DataFile] = {}
 
     def of(self, snapshot: Snapshot, files: Sequence[DataFile]) -> Restated:
         unseen = [file for file in files if file.name not in self._by_file]
@@ -85,23 +89,45 @@ class Restatement:
             ):
                 self._by_file[file.name] = restated
         parts = [self._by_file[file.name] for file in files]
+        split = self._carry_split(snapshot, parts)
         return Restated(
-            [file for part in parts for file in part.added],
-            [file for part in parts for file in part.removed],
+            [*(file for part in parts for file in part.added), *split.values()],
+            [*(file for part in parts for file in part.removed), *split],
             sum(part.repriced_calls for part in parts),
             sum((part.cost_change for part in parts), Decimal(0)),
             sum(part.voided_calls for part in parts),
             sum(part.moved_calls for part in parts),
         )
 
+    def _carry_split(self, snapshot: Snapshot, parts: Sequence[Restated]) -> dict[DataFile, DataFile]:
+        """Each file of the split of GPU time that needs no new split, with its successor."""
+        # A file of calls comes before its summaries.
+        successors = {part.removed[0]: part.added[0] for part in parts if part.added and not part.voided_calls}
+        if not successors or self._even_if_unchanged:
+            return {}
+        due = list(carries(snapshot, successors, partial(self._pairs_in, snapshot)))
+        unwritten = [carry for carry in due if carry not in self._carried]
+        with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+            self._carried.update(zip(unwritten, pool.map(lambda carry: carry.write(snapshot), unwritten), strict=True))
+        return {carry.stored: self._carried[carry] for carry in due}
+
+    def _pairs_in(self, snapshot: Snapshot, file: DataFile) -> TenantPairs:
+        if self._moving and file.name not in self._tenant_pairs:
+            # It is out of the change's reach, so its calls stay where they are.
+            tenants = snapshot.store.read(file, ["tenant"])[0].unique().to_pylist()
+            self._tenant_pairs[file.name] = {(tenant, tenant) for tenant in tenants}
+        return self._tenant_pairs.get(file.name, set())
+
     def _restate(self, snapshot: Snapshot, file: DataFile) -> Restated:
-        rules = self.rules
-        moving = rules.moves != rules.stored_moves
+        rules, moving = self.rules, self._moving
         columns = dict.fromkeys((*PRICING_COLUMNS, *(REASSIGNING_COLUMNS if moving else ()), "import_id", "cost"))
         calls = snapshot.store.read(file, list(columns))
         kept = ~is_voided(calls, rules.voided_imports)
         tenants = tenants_restated(calls, rules.stored_moves, rules.moves) if moving else calls["tenant"]
         moved = int((differ(tenants, calls["tenant"]) & kept).sum()) if moving else 0
+        if moving:
+            pairs = pa.table({"old": calls["tenant"], "new": tenants}).group_by(["old", "new"]).aggregate([])
+            self._tenant_pairs[file.name] = {(pair["old"], pair["new"]) for pair in pairs.to_pylist()}
         new_costs = costs(with_tenants(calls, tenants) if moved else calls, rules.book)
         repriced = int((differ(new_costs, calls["cost"]) & kept).sum())
         if kept.all() and not (repriced or moved or self._even_if_unchanged):
