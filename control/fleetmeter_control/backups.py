@@ -42,9 +42,9 @@ def back_up(ledger: Ledger, settings: Settings, place: str) -> Snapshot:
             raise FleetmeterError(f"{place} holds a ledger that is not a backup. Give another place.")
     around.write(_MARKER, b"")
     backup = Ledger(there)
-    held, now = Sighting.of(backup.snapshot()), Sighting.of(snapshot)
+    held = backup.snapshot()
     # A scheduled backup of a ledger that was lost and begun again would otherwise wipe out the last good one.
-    if held.books and now.books and now.books != held.books:
+    if held.all_files() and Sighting.of(held).books != Sighting.of(snapshot).books:
         raise FleetmeterError(f"{place} is a backup of another ledger. Give another place, or delete it first.")
     mirror(snapshot, backup, restoring=False)
     backup.remove_old_files()

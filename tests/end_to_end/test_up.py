@@ -78,7 +78,7 @@ def test_a_taken_port_gives_one_line(site, upstream_url):
 def test_an_unreachable_broker_gives_one_line(site, upstream_url):
     broker = f"127.0.0.1:{free_port()}"
     ports = ("--proxy-port", free_port(), "--api-port", free_port())
-    for command in (("up", "--upstream", upstream_url, *ports), ("tenant", "acme", "--data", "local")):
+    for command in (("up", "--upstream", upstream_url, *ports), ("worker",)):
         line = site.refusal("--kafka", broker, *command)
         assert line == f"Error: Cannot reach Kafka at {broker}: connection refused."
 

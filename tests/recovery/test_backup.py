@@ -1,8 +1,10 @@
 """Backups by the commands and by hand, and copies of a ledger."""
 
 import shutil
+import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -157,6 +159,19 @@ def test_a_backup_never_takes_the_place_of_other_books(books, cli, tmp_path):
     file.write_bytes(file.read_bytes()[:100])
     assert file.name in cli.error("restore", "backup")
     assert list(differences(books.snapshot())) == []
+
+
+def test_a_ledger_of_format_1_is_backed_up_before_its_migration_and_after(cli, tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "formats/format-1-imported.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    usage = "usage --by tenant,model --bucket month --format csv"
+    before = cli(usage), cli("billing")
+    cli("backup backup")
+    cli("restore backup --data new --keys keep")
+    assert (cli(f"{usage} --data new"), cli("billing --data new")) == before
+    cli("worker --drain")
+    cli("backup backup")
+    assert cli("verify --data backup") == cli("verify")
 
 
 def test_on_kafka_a_lost_data_folder_comes_back_whole(kafka_site, cli):

@@ -6,9 +6,12 @@ from datetime import timedelta
 
 import pytest
 from aiokafka import AIOKafkaProducer
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fleetmeter.cli import main
+from fleetmeter_core.events.finance import Closing
 from fleetmeter_core.spool_counts import SpoolCount, joined
 from fleetmeter_streams import maintenance
 from fleetmeter_streams.verify import differences
@@ -111,7 +114,7 @@ def test_the_next_writer_closes_the_count_of_one_that_was_killed(books):
     assert gaps_in(books.snapshot(), START, NEW_YEAR) == [Gap("gpu-1", 2, at(4), at(6))]
 
 
-def test_verify_names_a_node_that_fell_silent_and_fails_on_a_loss(books, cli):
+def test_verify_and_close_name_a_node_that_fell_silent_and_a_loss(books, cli):
     node = Node(books.settings)
     node.serve(4)
     store(books)
@@ -121,6 +124,8 @@ def test_verify_names_a_node_that_fell_silent_and_fails_on_a_loss(books, cli):
     node.spool.close()
     store(books)
     assert cli.error("verify") == "Error: The books are wrong in 1 way."
+    assert "wrote 1 call between" in CliRunner().invoke(main, ["close", "2026-12"]).output
+    assert not books.snapshot().controls(Closing)
     assert cli.rows("sql 'SELECT node, calls FROM gaps'") == [{"node": "gpu-1", "calls": 1}]
 
 

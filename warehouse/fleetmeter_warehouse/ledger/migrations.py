@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction
 
+from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.events.registry import CONTROL_TYPES
 from fleetmeter_core.times import MICROSECOND
@@ -87,13 +88,19 @@ def _store_billing(ledger: Ledger, snapshot: Snapshot) -> bool:
     """In the same commit, the control events of format 1 get their audit columns."""
     if snapshot.controls(Billing):
         return False
-    now = datetime.now(UTC)
-    set_at = max(now, snapshot.all_controls.last_set_at + MICROSECOND)
-    billing = msgspec.structs.replace(snapshot.billing, set_at=set_at, made_at=now, actor="settings")
-    events = [event for control_type in CONTROL_TYPES.values() for event in snapshot.controls(control_type)]
-    added = snapshot.store.write(control.KIND, control_rows([*events, billing], ()), compacted=True)
+    added = snapshot.store.write(control.KIND, control_rows(controls_with_billing(snapshot), ()), compacted=True)
     ledger.commit(snapshot, Change(added, snapshot.files("control")))
     return True
+
+
+def controls_with_billing(snapshot: Snapshot) -> list[ControlEvent]:
+    """All changes in a ledger that has not stored its currency and zone yet, and then one that stores them."""
+    now = datetime.now(UTC)
+    set_at = max(now, snapshot.all_controls.last_set_at + MICROSECOND)
+    # Its id tells which ledger a backup is of, also if the backup was made before the migration.
+    first = {"id": str(snapshot.table_id), "set_at": set_at, "made_at": now, "actor": "settings"}
+    events = [event for kind in CONTROL_TYPES.values() for event in snapshot.all_controls.of_type(kind)]
+    return [*events, msgspec.structs.replace(snapshot.billing, **first)]
 
 
 def _drop_equal_shares(ledger: Ledger, snapshot: Snapshot) -> bool:

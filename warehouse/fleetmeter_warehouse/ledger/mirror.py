@@ -17,6 +17,7 @@ from fleetmeter_warehouse.ledger.controls import control_rows
 from fleetmeter_warehouse.ledger.files import DataFile
 from fleetmeter_warehouse.ledger.home import HOME
 from fleetmeter_warehouse.ledger.log import logged_positions
+from fleetmeter_warehouse.ledger.migrations import controls_with_billing
 from fleetmeter_warehouse.ledger.snapshot import Snapshot
 from fleetmeter_warehouse.ledger.storage import Storage
 from fleetmeter_warehouse.ledger.table import Change, Conflict, Ledger
@@ -28,7 +29,10 @@ _OBSOLETE_KIND = "gpu_share"
 
 def mirror(source: Snapshot, target: Ledger, *, restoring: bool) -> None:
     """When `restoring`, the target's own files are not trusted, and it keeps its home and its lasting changes."""
-    files = [file for file in source.all_files() if file.kind != _OBSOLETE_KIND]
+    # Format 1 kept the currency and the zone outside the ledger, so its changes are stored anew with those.
+    anew = [] if source.controls(Billing) else controls_with_billing(source)
+    left_out = {_OBSOLETE_KIND, control.KIND.name} if anew else {_OBSOLETE_KIND}
+    files = [file for file in source.all_files() if file.kind not in left_out]
     if unknown := {file.kind for file in files} - all_kinds().keys():
         raise FleetmeterError(f"A newer Fleetmeter wrote the ledger's {min(unknown)} files. Upgrade this one.")
     with source.store.storage.naming_failures():
@@ -39,8 +43,7 @@ def mirror(source: Snapshot, target: Ledger, *, restoring: bool) -> None:
         list(threads.map(partial(_copy, source.store.storage, target.storage), wanted))
     while True:
         present = target.snapshot()
-        # Format 1 kept the currency and the zone outside the ledger.
-        events = [] if source.controls(Billing) else [source.billing]
+        events = list(anew)
         with target.storage.naming_failures():
             moved = dict.fromkeys(logged_positions(target.storage, present.version), 0) | positions
         if restoring:
@@ -50,7 +53,7 @@ def mirror(source: Snapshot, target: Ledger, *, restoring: bool) -> None:
                 del moved[HOME]
         added = target.store.write(control.KIND, control_rows(events, ())) if events else []
         added += (file for file in files if not present.holds(file))
-        removed = [file for file in present.all_files() if not source.holds(file)]
+        removed = [file for file in present.all_files() if file.kind in left_out or not source.holds(file)]
         with suppress(Conflict):
             target.commit(present, Change(added, removed, moved))
             return

@@ -31,8 +31,8 @@ LASTING_TYPES: tuple[type[ControlEvent], ...] = (KeyRevocation, Erasure)
 class Sighting(msgspec.Struct, frozen=True):
     """A ledger as it was once seen."""
 
-    # The id of its first change, which its backups share.
-    books: str | None
+    # The id of its first billing record, which its backups share.
+    books: str
     table_id: str
     version: int
     calls: int
@@ -42,7 +42,7 @@ class Sighting(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, snapshot: Snapshot) -> Sighting:
         return cls(
-            next((billing.id for billing in snapshot.controls(Billing)), None),
+            next((billing.id for billing in snapshot.controls(Billing)), str(snapshot.table_id)),
             str(snapshot.table_id),
             snapshot.version,
             sum(file.rows for file in snapshot.files("call")),
