@@ -63,3 +63,20 @@ def test_november_from_its_tenth_by_command_and_with_a_tenants_key(cli):
         assert api.get("/v1/forecast").status_code == 200
         assert [row["tenant"] for row in api.get("/v1/explain?month=2026-11").json()["data"]] == ["globex"]
         assert api.get("/v1/explain?month=2026-11&tenant=acme").status_code == 403
+
+
+@pytest.mark.parametrize("rule", ["auto", "gpu-cost", "price"])
+def test_the_month_before_is_its_statement_under_each_rule_for_local_calls(cli, rule):
+    hour = {"sent_at": "2026-10-05T09:00:00Z", "ended_at": "2026-10-05T10:00:00Z", "input_tokens": 10**6}
+    calls = [call(**hour), call(**hour, model="free", node="gpu-2"), call(**hour, provider="openai", tenant="globex")]
+    prices = [price(per_million_input="1"), price(provider="openai", per_million_input="7")]
+    cli.write("calls.ndjson", ndjson(*prices, *calls))
+    cli("import calls.ndjson")
+    cli(f"billing set --local-calls {rule}")
+    for node in ("gpu-1", "gpu-2"):
+        cli(f"node {node} --per-gpu-hour 3 --from 2026-10-05 --until 2026-10-06")
+    rows = cli.rows("forecast --on 2026-11-02")
+    assert [row["month_before"] for row in rows] == [
+        {"auto": "4.00", "gpu-cost": "6.00", "price": "1.00"}[rule],
+        "7.00",
+    ]

@@ -30,7 +30,11 @@ def list_costs(books: Books, history: bool, output_format: str) -> None:
     \b
     fleetmeter nodes list --history --format csv
     """
-    print_rows(books.report("/v1/node-costs", node_costs, history).rows, output_format, books.billing.zone)
+    rows = books.report("/v1/node-costs", node_costs, history).rows
+    if len(rows) or output_format != "table":
+        print_rows(rows, output_format, books.billing.zone)
+    else:
+        click.echo("No node has a cost." if history else "No node has a cost now. --history shows every record.")
 
 
 @command.command("import")

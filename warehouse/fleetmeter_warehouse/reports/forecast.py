@@ -3,6 +3,7 @@
 from collections import defaultdict
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import chain
 from math import isnan
 
 import numpy as np
@@ -10,11 +11,11 @@ import pyarrow as pa
 
 from fleetmeter_core.currencies import minor_places
 from fleetmeter_core.forecast import CONFIDENCE, outlook
+from fleetmeter_warehouse.reports.daily_due import daily_due
 from fleetmeter_warehouse.reports.formats import money_type
 from fleetmeter_warehouse.reports.ranges import BadParameter, quoted
 from fleetmeter_warehouse.reports.reader import Answer, Reader
 from fleetmeter_warehouse.reports.selection import parse_list
-from fleetmeter_warehouse.reports.statements.due import due_by_day
 from fleetmeter_warehouse.reports.statements.statement import month_after
 
 GROUPS = ("tenant", "provider", "model")
@@ -32,12 +33,12 @@ def forecast(reader: Reader, tenant: str | None = None, by: str = "tenant", on: 
     # A row for each group, and one for their total, with each day from the first to today.
     past = (today - first).days
     daily = defaultdict[tuple[str, ...] | None, list[Decimal]](lambda: [Decimal(0)] * (past + 1))
-    for row in (row for of in (month_after(month, -1), month) for row in due_by_day(reader, of).to_pylist()):
-        if tenant in (None, row["tenant"]) and (on is None or row["day"] < today):
-            # A call that ran past the month's end, or whose clock is fast, has a later day.
-            place = min(max((row["day"] - first).days, 0), past)
-            for group in (tuple(row[key] for key in keys), None):
-                daily[group][place] += row["amount_due"]
+    for day, payer, amount in chain(daily_due(reader, month_after(month, -1)), daily_due(reader, month)):
+        if tenant in (None, payer.tenant) and (on is None or day < today):
+            # A call whose clock is fast has a later day than today.
+            place = min(max((day - first).days, 0), past)
+            for group in (tuple(getattr(payer, key) for key in keys), None):
+                daily[group][place] += amount
     groups = [*sorted(group for group in daily if group is not None and any(daily[group])), None]
 
     left_today = 1.0 if on else 1 - (now - datetime.combine(today, time(), billing.zone)) / timedelta(days=1)
