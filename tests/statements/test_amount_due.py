@@ -217,6 +217,7 @@ def test_the_route_has_all_that_a_dashboard_shows_and_a_tenant_sees_only_its_own
         for name, amount in (("a", "-1"), ("b", "7")):
             body = {"month": "2026-10", "tenant": name, "amount": amount, "reason": "Agreed"}
             assert api.post("/v1/adjustments", json=body).json()["stated_in"] == "2026-11"
+        assert api.get("/v1/statement?month=2026-01&by=").json()["data"] == []
         assert api.put("/v1/cost-centers/a", json={"cost_center": "research"}).status_code == 200
         october = api.get("/v1/statement?month=2026-10").json()
         assert (october["closed"], october["total"]["amount_due"]) == (True, "3.30")

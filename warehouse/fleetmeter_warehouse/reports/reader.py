@@ -86,6 +86,8 @@ class Reader:
         self.snapshot = database.snapshot()
         self._cursor: duckdb.DuckDBPyConnection | None = None
         self._stopped = False
+        # Results that two parts of one report both need.
+        self.kept: dict[object, Any] = {}
 
     def query(self, sql: str, parameters: Mapping[str, object] | None = None, **tables: pa.Table) -> pa.Table:
         """Rows for the answer, within the limit. Users' text goes in `parameters`, as `$name`."""

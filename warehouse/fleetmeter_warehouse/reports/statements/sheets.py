@@ -35,7 +35,7 @@ def add_sheet(
         sheet.write_string(_HEADING_ROW + len(rows) + offset, 0, note, quiet)
     if any(column.number_format and column.summed for column in columns.values()):
         sheet.write_string(_HEADING_ROW + len(rows) + 1, 0, "Total", book.add_format({"bold": True, "top": 1}))
-    sheet.set_footer("&A")
+    sheet.set_footer("&C&A")
     sheet.set_row(_HEADING_ROW, 32)
     sheet.freeze_panes(_HEADING_ROW + 1, 0)
     sheet.autofilter(_HEADING_ROW, 0, _HEADING_ROW + len(rows), len(columns) - 1)

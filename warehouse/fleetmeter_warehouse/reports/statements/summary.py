@@ -77,9 +77,9 @@ def overview(breakdown: Breakdown, lines: pa.Table) -> Overview:
 
 
 def summary_rows(lines: pa.Table, by: Sequence[str]) -> pa.Table:
-    """Sums of `statement_rows`."""
+    """Sums of `statement_rows`. Without lines there is no row, even for the total."""
     is_own, due = pc.is_null(lines["corrects"]), lines["amount_due"]
     lines = lines.append_column("of_which_corrections", pc.if_else(is_own, pa.scalar(0, due.type), due))
     summed = lines.select([*by, *SUMMED])
     rows = added_up([summed], SUMMED).select(summed.column_names).cast(summed.schema)
-    return rows.sort_by([(key, "ascending") for key in by]) if by else rows
+    return rows.sort_by([(key, "ascending") for key in by]) if by else rows.slice(0, len(lines))

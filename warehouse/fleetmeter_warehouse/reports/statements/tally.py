@@ -15,7 +15,7 @@ from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.statements.cents import Item
 from fleetmeter_warehouse.reports.statements.charges import SUMMED, charge_rows
-from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE, Labels, node_shares
+from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE, Labels, NodeShare, node_shares
 from fleetmeter_warehouse.reports.statements.terms import TermsBook
 
 IDLE_ITEM: Item = IDLE, Terms()
@@ -55,7 +55,7 @@ def tally_by(reader: Reader, book: TermsBook, labels: Sequence[str]) -> TotalsBy
         for rate, quantity in row["metered"].items():
             # A month that was closed without list prices must not get a correction for them.
             line.metered[rate if book.local_calls else Rate(*rate[:3])] += quantity
-    for share in node_shares(reader, book.period, labels=(*labelled, "head")):
+    for share in month_shares(reader, book, labels):
         *values, stretch_us, head = share.labels
         item, (tenant, provider, model) = IDLE_ITEM, share.payer
         if provider and model:
@@ -64,6 +64,14 @@ def tally_by(reader: Reader, book: TermsBook, labels: Sequence[str]) -> TotalsBy
             gpu_microseconds=share.microseconds, gpu_picos=share.picos, idle_picos=share.idle_picos
         )
     return lines
+
+
+def month_shares(reader: Reader, book: TermsBook, labels: Sequence[str] = ()) -> list[NodeShare]:
+    """After `labels`, each has its stretch of terms and its server's head node. A workbook reads them a second time."""
+    labelled = (*labels, book.stretch_sql(), "head")
+    if (key := ("month_shares", book.period, labelled)) not in reader.kept:
+        reader.kept[key] = list(node_shares(reader, book.period, labels=labelled))
+    return list(reader.kept[key])
 
 
 def digest(snapshot: Snapshot, month: str, book: TermsBook) -> str:

@@ -19,10 +19,10 @@ from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.statements.breakdown import whole_lines
 from fleetmeter_warehouse.reports.statements.cents import scaled
-from fleetmeter_warehouse.reports.statements.gpu_cost import node_shares
 from fleetmeter_warehouse.reports.statements.node_days import span_parts
 from fleetmeter_warehouse.reports.statements.rows import cents_of, shown_parts
-from fleetmeter_warehouse.reports.statements.statement import Statement, month_after, period_of, statement
+from fleetmeter_warehouse.reports.statements.statement import Statement, month_after, period_of, statement, terms_of
+from fleetmeter_warehouse.reports.statements.tally import month_shares
 from fleetmeter_warehouse.sql import render
 
 # A node's further tenants are kept as one sum, since every closing is held in memory.
@@ -38,7 +38,7 @@ def with_workings(reader: Reader, stated: Statement) -> Statement:
     period = period_of(reader.snapshot, month)
     workings = Workings(
         tuple(_node_rates(reader, period)),
-        tuple(_node_uses(reader, period)),
+        tuple(_node_uses(reader, month)),
         _due_by_tenant(statement(reader, month_after(month, -1))),
         tuple(_budgets(reader, period)),
     )
@@ -51,9 +51,9 @@ def _node_rates(reader: Reader, period: TimeRange) -> Iterator[NodeRate]:
         yield NodeRate(**row)
 
 
-def _node_uses(reader: Reader, period: TimeRange) -> Iterator[NodeUse]:
+def _node_uses(reader: Reader, month: str) -> Iterator[NodeUse]:
     nodes = defaultdict[str, defaultdict[str | None, Counter[str]]](lambda: defaultdict(Counter))
-    for share in node_shares(reader, period):
+    for share in month_shares(reader, terms_of(reader.snapshot, month)):
         figures = {"gpu_microseconds": share.microseconds, "picos": share.picos, "idle_picos": share.idle_picos}
         nodes[share.node][share.payer.tenant].update(figures)
     for node, tenants in nodes.items():
