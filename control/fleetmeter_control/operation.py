@@ -132,10 +132,11 @@ def converted[Value](values: object, kind: type[Value], *, from_text: bool = Fal
             problem = "it is required." if found["fault"] == "missing required" else "no such field."
             raise BadParameter(found["field"][:60], problem) from None
         # A struct's own check begins its message with the field's name.
-        field = str(error).partition(" ")[0]
-        if field in getattr(kind, "__struct_fields__", ()):
-            raise BadParameter(field, f"it{str(error).removeprefix(field)}.") from None
-        raise BadParameter("request", f"{error}.") from None
+        field, _, rest = str(error).partition(" ")
+        if field in (fields := getattr(kind, "__struct_fields__", ())):
+            raise BadParameter(field, f"it {rest}.") from None
+        named = (word for word in re.findall(r"\w+", str(error)) if word in fields)
+        raise BadParameter(next(named, "request"), f"{error}.") from None
 
 
 def time_of(field: str, text: str | None, billing: Billing) -> datetime | None:

@@ -31,7 +31,7 @@ class Upload(FileOptions, kw_only=True):
     @property
     def source(self) -> Source:
         try:
-            "".encode(self.encoding)
+            b"a".decode(self.encoding, "replace")
         except LookupError, ValueError:
             problem = f"{quoted(self.encoding)} is not an encoding, such as cp1252 or utf-16."
             raise BadParameter("encoding", problem) from None

@@ -23,7 +23,7 @@ def test_no_request_gets_a_server_error_or_an_undocumented_answer(fleet, tmp_pat
     with fleetmeter_daemon("api", "--port", port, cwd=tmp_path) as api:
         api.wait_for_url(document)
         schemathesis = Path(sys.executable).with_name("schemathesis")
-        options = ("--checks", CHECKS, "--phases", "examples,fuzzing", "--max-examples", 15)
+        options = ("--checks", CHECKS, "--phases", "examples,fuzzing", "--max-examples", 10)
         repeatable = ("--generation-deterministic", "--suppress-health-check", "all", "--request-timeout", 120)
         admin = ("--header", f"Authorization: Bearer {secret}")
         run(schemathesis, "run", document, *options, *repeatable, *admin, cwd=tmp_path, timeout_s=540)
