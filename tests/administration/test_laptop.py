@@ -14,7 +14,7 @@ from tests.imports import exports
 from tests.support.books import Books, mint_key
 from tests.support.processes import fleetmeter_daemon, free_port
 
-SERVICES = {"api", "proxy", "up", "worker"}
+SERVICES = {"agent", "api", "proxy", "up", "worker"}
 NEED_THE_FILES = {"backup", "rebuild", "reload", "restore", "sql", "verify"}
 # One has a data folder of its own, and the other needs a model server.
 NOT_RUN_HERE = {"demo", "probe"}
@@ -27,7 +27,8 @@ FILES = {
     "bill.csv": exports.csv(exports.OPENAI_COST, f'{exports.december(5)},3,usd,"gpt-5-2025-08-07, input",,'),
     "bad.csv": "a,b\n1,2\n",
 }
-# KEY is the id of the last key that was made. The lines with an exclamation mark fail.
+# KEY is the id of the last key that was made, and ID the last other id that was shown.
+# The lines with an exclamation mark fail.
 SESSION = """
 billing set --timezone Europe/Berlin --reason Moved
 billing show
@@ -62,6 +63,7 @@ nodes import nodes.csv
 nodes list
 reassign --tenant acme --user kim --to ads --reason 'Wrong key'
 reassign
+reassign --undo ID
 adjust --month 2026-12 --tenant acme --amount -2.50 --entry outage --reason Outage
 adjust
 usage
@@ -82,6 +84,8 @@ close 2026-12 --dry-run
 close 2026-12
 export --month 2026-12 --by user
 export --month 2026-12 --format json --tenant acme
+forget --user kim --dry-run
+forget --user kim
 import 'usage (1).csv' --undo
 audit --type tenant_limits --format csv
 """
@@ -97,11 +101,12 @@ def run(line, *options, **env):
 
 
 def transcript(*options, **env):
-    said, key_id = [], ""
+    said, key_id, other_id = [], "", ""
     for line in LINES:
-        result = run(line.removeprefix("!").replace("KEY", key_id), *options, **env)
+        result = run(line.removeprefix("!").replace("KEY", key_id).replace("ID", other_id), *options, **env)
         assert bool(result.exit_code) == line.startswith("!"), (line, result.output)
         key_id = result.stdout[:13] if line.startswith(("key create", "key rotate")) else key_id
+        other_id = [other_id, *re.findall(r"\b[0-9a-f]{32}\b", result.stdout)][-1]
         said.append((line, *(" ".join(_CHANCE.sub("?", text).split()) for text in (result.stdout, result.stderr))))
     return said
 

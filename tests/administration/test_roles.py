@@ -35,10 +35,11 @@ RULES = [
     ),
     ({"admin", "tenant-admin"}, "POST /v1/keys, DELETE /v1/keys/{id}, POST /v1/keys/{id}/rotate"),
     ({"admin", "node"}, "POST /v1/events"),
+    ({"admin", "node", "tenant", "tenant-admin"}, "POST /v1/traces, POST /v1/ingest/litellm"),
     (
         {"admin"},
         """POST /v1/imports, DELETE /v1/imports/{id}, POST /v1/imports/undo, POST /v1/profiles,
-        PATCH /v1/tenants/{tenant}""",
+        PATCH /v1/tenants/{tenant}, POST /v1/erasures""",
     ),
 ]
 ROLES_BY_ROUTE = {route.strip(): roles for roles, routes in RULES for route in routes.split(",")}
@@ -84,7 +85,8 @@ def test_without_a_valid_key_only_the_health_check_answers(admin, documented):
 
 
 def test_a_wrong_request_to_any_route_names_the_field(admin, documented):
-    for route in documented.keys() - {"GET /healthz", "GET /metrics", "POST /v1/events"}:
+    without_fields = {route for route, roles in ROLES_BY_ROUTE.items() if not roles or "node" in roles}
+    for route in documented.keys() - without_fields - {"GET /metrics"}:
         reply = knock(admin, route)
         assert reply.status_code == 422, route
         assert re.match(r"'?\w+'?: ", reply.json()["detail"]), route
