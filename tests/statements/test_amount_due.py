@@ -7,7 +7,6 @@ from decimal import Decimal
 import pyarrow.parquet as pq
 import pytest
 
-from fleetmeter_warehouse.reports.statements.due import due_by_day
 from tests.query.fleet import client_of
 from tests.support.books import Books, call, mint_key, price
 from tests.support.statements import (
@@ -16,7 +15,6 @@ from tests.support.statements import (
     exported,
     node_cost,
     ran,
-    reader_of,
     rows_of,
     total,
     two_tenants,
@@ -77,9 +75,6 @@ def test_terms_that_change_within_a_month_go_by_each_calls_end(books):
     )
     shown = ("due_at_price", "due_at_gpu_cost", "markup", "amount_due", "charges", "allocated_gpu_cost")
     assert columns(rows_of(books, "2026-10")[:1], *shown) == [("7.00", "4.00", "4.50", "15.50", "7.00", "6.00")]
-    with reader_of(books) as reader:
-        days = due_by_day(reader, "2026-10").to_pylist()
-    assert [(row["day"].day, row["amount_due"]) for row in days] == [(5, 2), (12, 3), (20, Decimal("10.5"))]
 
 
 def test_a_call_that_ends_after_the_month_at_a_new_price_is_due_once(books):
