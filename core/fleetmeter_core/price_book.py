@@ -133,7 +133,7 @@ class PriceBook:
         if call.reported_cost is not None and (lacks_tokens or goes_by_report(tariff)):
             exchange_picos = self.exchange_picos(call.reported_currency or REPORTED_CURRENCY, call.ended_at)
             reported = to_picos(round(call.reported_cost, MONEY_PLACES))
-            return None if exchange_picos is None else from_picos(times(reported, exchange_picos))
+            return None if reported and not exchange_picos else from_picos(times(reported, exchange_picos or 0))
         parts = [(tariff, meters(own_counts(counts)))]
         if any((advice := advisors_counts(counts)).values()):
             advised = of_advisor(scope, circumstances, call.advisor_model, advice.get("input_tokens", 0))

@@ -155,7 +155,7 @@ def _further_counts(quantities: pa.MapArray, book: PriceBook) -> Iterator[tuple[
 
 
 def _converted(amounts: pa.ChunkedArray, groups: _Groups, rows: Flags, book: PriceBook) -> tuple[Integers, Flags]:
-    """The reported costs of these rows in the books' currency, and which of them have no exchange rate."""
+    """The reported costs of these rows in the books' currency, and which lack an exchange rate. 0 needs none."""
     rates = [
         book.exchange_picos(row["reported_currency"] or REPORTED_CURRENCY, call.at) or 0
         for _, call, row in groups.terms
@@ -164,7 +164,7 @@ def _converted(amounts: pa.ChunkedArray, groups: _Groups, rows: Flags, book: Pri
     # A decimal is stored as two words, which are much quicker to read than a Python decimal is to make.
     whole = amounts.combine_chunks()
     low, high = np.frombuffer(whole.buffers()[1] or b"", np.uint64, 2 * len(whole), 16 * whole.offset).reshape(-1, 2).T
-    return times(low.astype(object) + (high.astype(object) << 64), by_row), by_row == 0
+    return times(low.astype(object) + (high.astype(object) << 64), by_row), (by_row == 0) & ((low | high) != 0)
 
 
 def _band(values: Integers, band_starts: Sequence[int]) -> Integers:

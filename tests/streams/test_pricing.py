@@ -134,6 +134,8 @@ SPEECH = {"per_million_input_audio": 30, "per_million_cached_audio": 3}
         ),
         pytest.param(remote(**MILLION_IN, reported_cost="7.5"), [], "7.5", id="a reported cost"),
         pytest.param(remote(**MILLION_IN, reported_cost=7), [layer(**PLAIN, listed_in="list")], "7", id="beats a list"),
+        pytest.param(remote(reported_cost=1, reported_currency="CHF"), [], None, id="with no exchange rate"),
+        pytest.param(remote(reported_cost=0, reported_currency="CHF"), [], "0", id="which 0 does not need"),
         pytest.param(remote(**MILLION_IN, reported_cost=7), [layer(**PLAIN)], "1", id="but no price set by hand"),
         pytest.param(remote(reported_cost=10**11), [layer(**PLAIN)], 10**11, id="unless it is all there is"),
         pytest.param(
