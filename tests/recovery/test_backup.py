@@ -165,10 +165,10 @@ def test_a_ledger_of_format_1_is_backed_up_before_its_migration_and_after(cli, t
     with tarfile.open(Path(__file__).parents[1] / "formats/format-1-imported.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     usage = "usage --by tenant,model --bucket month --format csv"
-    before = cli(usage), cli("billing")
+    before = cli(usage), cli("billing show")
     cli("backup backup")
     cli("restore backup --data new --keys keep")
-    assert (cli(f"{usage} --data new"), cli("billing --data new")) == before
+    assert (cli(f"{usage} --data new"), cli("billing show --data new")) == before
     cli("worker --drain")
     cli("backup backup")
     assert cli("verify --data backup") == cli("verify")
