@@ -52,7 +52,8 @@ class Forgotten:
 
     def text(self, text: str, *, masked: bool = False) -> str:
         """Without the names that are whole words in it. With `masked` they become stars, so it gets no longer."""
-        parts, done = [], 0
+        parts: list[str] = []
+        done = 0
         for start in (found.start() for found in _WORD_START.finditer(text)):
             for length in self._lengths:
                 end = start + length

@@ -30,10 +30,10 @@ _LIVE = {
         *("upstream", "pool", "proxy.cert_file", "proxy.key_file", "proxy.request_bytes_max", "proxy.held_bytes_max"),
         *("proxy.tenant_held_percent", "proxy.keep_alive_s", "proxy.shutdown_notice_s", "proxy.shutdown_grace_s"),
     ),
-    "api": ("api.cert_file", "api.key_file"),
+    "api": ("api.cert_file", "api.key_file", "ingest", "upstream"),
 }
 # The tables that a role does not read.
-_OF_OTHERS = {"proxy": ("api", "ledger", "billing"), "api": ("proxy", "upstream", "pool")}
+_OF_OTHERS = {"proxy": ("api", "ledger", "billing", "ingest"), "api": ("proxy", "pool")}
 
 log = logging.getLogger(__name__)
 

@@ -31,7 +31,8 @@ _FACTS = ("input_tokens", "output_tokens", "outcome", "cache_hit")
 CORRELATING_COLUMNS = (*_TEXTS, *_MODELS, *_FACTS, "sent_at", "ended_at")
 # From the model outwards. A call that was stored as such, as by our proxy, has no sender and no vantage.
 _DEPTHS = {"server": 0, None: 1, "gateway": 2, "client": 3}
-_ID_FAMILY = re.compile(r"[a-z]*(?=[-_])|")
+_UNIQUE_ID_LENGTH_MIN = 14
+_ID_PREFIX = re.compile(r"[a-z]*(?=[-_])|")
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -163,9 +164,16 @@ def _inner_first(one: _Row, other: _Row) -> tuple[_Row, _Row]:
 
 
 def _ids_differ(one: _Row, other: _Row) -> bool:
-    """A gateway that translates between formats makes an id of another family, such as chatcmpl-... for msg_..."""
+    """Only ids of one shape compare: a gateway may make chatcmpl-... of msg_..., or a long id of a short one."""
     ours, theirs = one.response_id, other.response_id
-    return bool(ours and theirs and ours != theirs and _ID_FAMILY.findall(ours)[0] == _ID_FAMILY.findall(theirs)[0])
+    if not ours or not theirs or ours == theirs:
+        return False
+    return _ID_PREFIX.findall(ours)[0] == _ID_PREFIX.findall(theirs)[0] and abs(len(ours) - len(theirs)) <= 2
+
+
+def _is_same_reply(one: _Row, other: _Row) -> bool:
+    """For two rows with one id of a reply. Ollama numbers its replies from 0 to 999, so a short id proves little."""
+    return len(one.response_id or "") >= _UNIQUE_ID_LENGTH_MIN or one.tokens in (other.tokens, None) or not other.tokens
 
 
 def _models_agree(one: _Row, other: _Row) -> bool:
@@ -200,7 +208,7 @@ def _is_nested(one: _Row, other: _Row) -> bool:
 
 _EVIDENCE = (
     _Evidence(lambda row: row.gateway_call_id, SKEW_MAX_US),
-    _Evidence(lambda row: row.response_id, SKEW_MAX_US),
+    _Evidence(lambda row: row.response_id, SKEW_MAX_US, _is_same_reply),
     _Evidence(lambda row: row.trace_id, SKEW_MAX_US, _is_parent),
     _Evidence(lambda row: row.trace_id, SKEW_MAX_US, _fits_trace),
     _Evidence(lambda row: (row.tokens, row.outcome == "ok"), CLOSE_US, _is_nested, is_weak=True),

@@ -34,13 +34,14 @@ def command(settings: Settings, host: str | None, port: int | None) -> None:
     def with_options(read: Settings) -> Settings:
         return replace(read, api=replace(read.api, host=host or read.api.host, port=port or read.api.port))
 
-    def renew_certificate(new: Settings) -> list[str]:
+    def apply(new: Settings) -> list[str]:
         if certificate and (renewed := certificate_of(new.api)):
             certificate.renew(renewed)
+        app.state.settings = replace(app.state.settings, ingest=new.ingest, upstream=new.upstream)
         return []
 
     def on_ready() -> None:
-        reloads.start(renew_certificate)
+        reloads.start(apply)
         click.echo(f"The API and the dashboard are at {url_at(api.host, api.port, api.scheme)}")
 
     logging.basicConfig(format="%(message)s")

@@ -27,8 +27,6 @@ from fleetmeter_producers.wire.figures import (
 type Attributes = dict[str, Any]
 
 CALLS_PER_BODY_MAX = 100_000
-# Ollama numbers its replies from 0 to 999, so a short id tells no call from another.
-_RESPONSE_ID_LENGTH_MIN = 16
 # How LiteLLM's ids for the Responses API begin. They are "litellm:...;response_id:ID" in base64.
 _WRAPPED_ID = "resp_bGl0ZWxsbT"
 _DURATION_MAX_S = DURATION_MAX.total_seconds()
@@ -150,7 +148,7 @@ def response_id_in(value: object) -> str | None:
             value = base64.b64decode(value[5:] + "==").decode().rpartition("response_id:")[2]
         except binascii.Error, ValueError:
             return None
-    return name_in(value) if len(value) >= _RESPONSE_ID_LENGTH_MIN else None
+    return name_in(value)
 
 
 def status_in(value: object) -> int | None:
