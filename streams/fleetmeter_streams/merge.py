@@ -26,7 +26,11 @@ def merged_calls(observations: pa.Table, groups: Sequence[Sequence[int]]) -> pa.
     has_cache = (seen.has("cached_tokens") | seen.has("cache_write_tokens")) & seen.same("input_tokens", counted)
     assumed = flags(rows["tenant_assumed"])
     who = np.where(assumed, 5 - depth, seen.rank("vantage", "gateway", "client", "server"))
+    payer = seen.first(who)
+    # What came with one tenant's key must not label another's call.
+    may_label = ~seen.has("key_id") | seen.same("tenant", payer)
     sources = {
+        ("tenant",): payer,
         ("ended_at", "sent_at", "outcome"): lead,
         ("provider", "locality"): place,
         ("node",): seen.first(~is_placed_alike, seen.rank("node_source", "settings", "sender", "default"), depth),
@@ -38,11 +42,11 @@ def merged_calls(observations: pa.Table, groups: Sequence[Sequence[int]]) -> pa.
         ("reported_cost", "reported_currency"): seen.only(seen.has("reported_cost") & is_placed_alike, inner),
         tuple(column.name for column in detail_columns(CALL)): seen.first(~seen.has("source"), inner),
         **{(name,): seen.only(seen.has(name) & is_placed_alike, inner) for name in ("upstream", "quantities")},
-        **{(name,): seen.first(~seen.has(name), who) for name in ("tenant", "user", "job", "key_id")},
+        **{(name,): seen.only(seen.has(name) & may_label, who) for name in ("user", "job", "key_id")},
     }
     source_of = {name: source for names, source in sources.items() for name in names}
     # An id is unique only for its sender.
-    calls = {"id": pc.binary_join_element_wise(rows["sender"], rows["id"], ":").take(lead), "tags": seen.tags(who)}
+    calls = {"id": pc.binary_join_element_wise(rows["sender"], rows["id"], ":").take(lead), "tags": seen.tags(may_label, who)}
     for column in sent_columns(CALL):
         if column.name not in rows.column_names or rows[column.name].null_count == len(rows):
             calls[column.name] = pa.nulls(len(groups), column.type)
@@ -87,13 +91,14 @@ class _Members:
         offsets = np.append(self._starts, len(self.rows)).astype(np.int32)
         return pc.binary_join(pa.ListArray.from_arrays(offsets, self.rows["sender"].combine_chunks()), ", ")
 
-    def tags(self, rank: Integers) -> pa.Array | pa.ChunkedArray:
+    def tags(self, allowed: Flags, rank: Integers) -> pa.Array | pa.ChunkedArray:
         """All senders' tags. Of two values for a name, the better sender's holds."""
-        has_tags = self.has("tags")
+        has_tags = self.has("tags") & allowed
         if np.bincount(self.group, has_tags).max() <= 1:
-            return self.rows["tags"].take(self.first(~has_tags))
+            return self.rows["tags"].take(self.only(has_tags, rank))
         merged: list[dict[str, str]] = [{} for _ in self._starts]
-        in_order = self.rows["tags"].take(self._in_order(rank)).to_pylist()
+        rows = self._in_order(rank)
+        in_order = self.rows["tags"].take(pa.array(rows, mask=~has_tags[rows])).to_pylist()
         for group, tags in zip(self.group.tolist(), in_order, strict=True):
             for name, value in tags or ():
                 if len(merged[group]) < TAGS_MAX:

@@ -16,6 +16,7 @@ import atheris
 PACKAGES = {
     "events": ["fleetmeter_core", "fleetmeter_streams"],
     "reply": ["fleetmeter_producers"],
+    "gateways": ["fleetmeter_producers"],
     "request": ["fleetmeter_producers"],
 }
 

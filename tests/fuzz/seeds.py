@@ -5,6 +5,7 @@ import json
 import re
 
 from fleetmeter_producers.wire.meter import framing_of
+from tests.fuzz import gateways
 from tests.fuzz.targets import FRAMINGS, PATHS, UNREADABLE
 from tests.support.books import call, ndjson, price, timing
 from tests.wire.documented import CHAT, DOCUMENTED, MESSAGES, RESPONSES, sse
@@ -59,6 +60,7 @@ SEEDS = {
         reply_seed(MESSAGES, "sse", sse({"type": "error", "error": {"type": "overloaded_error"}})),
         reply_seed(RESPONSES, "sse", sse({"type": "error", "code": "slow_down"}, {"type": "response.failed"})),
     ],
+    "gateways": gateways.SEEDS,
     "request": [
         *(request_seed(it["path"], it["request"]) for it in RECORDINGS.values()),
         request_seed(CHAT, {"messages": [{"content": [_IMAGE]}], "stream": True, "stream_options": {"other": 1.5}}),
@@ -67,7 +69,7 @@ SEEDS = {
     ],
 }
 # The bytes of an input that choose how the rest is read.
-HEAD_BYTES = {"events": 0, "reply": 3, "request": 1}
+HEAD_BYTES = {"events": 0, "reply": 3, "request": 1, "gateways": 1}
 
 _ODD_NUMBERS = [
     *b"0 1 -1 -0 0.5 1.0 1e2 1e-320 1e308 1e999 NaN -Infinity".split(),

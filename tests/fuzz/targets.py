@@ -20,6 +20,7 @@ from fleetmeter_producers.wire.request import BadRequest, parse_request
 from fleetmeter_streams.check import check
 from fleetmeter_streams.decode import decode
 from fleetmeter_streams.price import costs
+from tests.fuzz.gateways import gateways
 from tests.support.books import call, ndjson, timing
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
@@ -167,4 +168,4 @@ def _as_a_server_reads(body):
     return json.loads(body.decode(errors="replace"), parse_int=float)
 
 
-TARGETS = {"events": events, "reply": reply, "request": request}
+TARGETS = {"events": events, "reply": reply, "request": request, "gateways": gateways}

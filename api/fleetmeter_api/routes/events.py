@@ -15,7 +15,6 @@ from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth
 from fleetmeter_api.intake import EventSpool, read_inflated_body
-from fleetmeter_api.intake import read_body as read_body
 from fleetmeter_api.sent_changes import signed
 from fleetmeter_core.events.admission import TENANT_ROLES
 from fleetmeter_core.events.fields import encode_lines

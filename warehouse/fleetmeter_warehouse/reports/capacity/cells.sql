@@ -13,7 +13,7 @@ WITH calls AS (
         prefill_ms + reply_ms AS work_ms,
         outcome = 'error' AND coalesce(status, 500) NOT BETWEEN 400 AND 499 AS failed,
         server_wait_ms >= greatest($long_wait_min_ms, $long_wait_share * work_ms) AND server_wait_ms IS NOT NULL AS waited
-    FROM {measured}
+    FROM {concurrent}
     WHERE locality = 'local' AND {in_range} AND ($model IS NULL OR model = $model)
 )
 SELECT

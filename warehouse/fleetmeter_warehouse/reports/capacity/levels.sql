@@ -9,7 +9,7 @@ WITH calls AS (
         coalesce(output_tokens, 1) AS decode_weight,
         coalesce(nullif(prompt_tps, 0), CASE WHEN uncached_tokens >= 32 THEN uncached_tokens * 1000 / nullif(prefill_ms, 0) END)
             AS prompt_speed
-    FROM {measured}
+    FROM {concurrent}
     WHERE locality = 'local' AND {in_range} AND model = $model AND node = $node
         AND hardware IS NOT DISTINCT FROM $hardware AND quantization IS NOT DISTINCT FROM $quantization
         AND decode_tps > 0

@@ -87,7 +87,9 @@ def fetch_windows(
 
 def _sql(snapshot: Snapshot, name: str, calls: str, **parts: str) -> str:
     measured = f"({render(template('capacity/measured'), snapshot, call=calls)})"
-    return render(template(f"capacity/{name}"), snapshot, measured=measured, work_sums=_work_sums(), **parts)
+    concurrent = f"({render(template('capacity/concurrent'), snapshot, measured=measured)})"
+    shared = {"measured": measured, "concurrent": concurrent, "work_sums": _work_sums()}
+    return render(template(f"capacity/{name}"), snapshot, **shared, **parts)
 
 
 def _work_sums() -> str:
