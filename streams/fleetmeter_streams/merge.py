@@ -46,7 +46,10 @@ def merged_calls(observations: pa.Table, groups: Sequence[Sequence[int]]) -> pa.
     }
     source_of = {name: source for names, source in sources.items() for name in names}
     # An id is unique only for its sender.
-    calls = {"id": pc.binary_join_element_wise(rows["sender"], rows["id"], ":").take(lead), "tags": seen.tags(may_label, who)}
+    calls = {
+        "id": pc.binary_join_element_wise(rows["sender"], rows["id"], ":").take(lead),
+        "tags": seen.tags(may_label, who),
+    }
     for column in sent_columns(CALL):
         if column.name not in rows.column_names or rows[column.name].null_count == len(rows):
             calls[column.name] = pa.nulls(len(groups), column.type)

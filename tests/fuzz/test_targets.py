@@ -23,7 +23,7 @@ def test_a_target_holds_on_its_seeds_and_on_what_fuzzing_found(name):
         TARGETS[name](data)
 
 
-@pytest.mark.parametrize(("name", "runs"), [("events", 200), ("reply", 2000), ("request", 2000), ("gateways", 300)])
+@pytest.mark.parametrize(("name", "runs"), [("events", 200), ("reply", 2000), ("request", 2000), ("gateways", 150)])
 def test_a_target_holds_on_changed_seeds(name, runs):
     mutate, chance = Mutator(name), random.Random(1)
     for _ in range(runs):

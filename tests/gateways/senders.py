@@ -118,7 +118,7 @@ def as_json(*spans):
 def as_protobuf(*spans):
     def with_base64_ids(fields):
         ids = {name: fields[name] for name in ("traceId", "spanId", "parentSpanId") if name in fields}
-        return fields | {name: base64.b64encode(bytes.fromhex(value)).decode() for name, value in ids.items()}
+        return fields | {name: base64.urlsafe_b64encode(bytes.fromhex(value)).decode() for name, value in ids.items()}
 
     request = json.loads(as_json(*spans), object_hook=with_base64_ids)
     return ParseDict(request, ExportTraceServiceRequest()).SerializeToString()

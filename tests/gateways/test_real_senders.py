@@ -18,7 +18,8 @@ from tests.support.sites import Site
 
 PROMPT = f"Repeat this: {MARK}. "
 TOTALS = """
-    SELECT tenant, count(*) FILTER (outcome = 'ok'), count(*) FILTER (outcome != 'ok'), sum(input_tokens), sum(output_tokens)
+    SELECT tenant, count(*) FILTER (outcome = 'ok'), count(*) FILTER (outcome != 'ok'),
+        sum(input_tokens), sum(output_tokens)
     FROM calls GROUP BY tenant ORDER BY tenant
 """
 # LiteLLM keeps its teams in Postgres, or asks a function for them.
@@ -121,13 +122,16 @@ def test_litellm_and_the_sdk_give_the_servers_own_counts(tmp_path):
             headers = {"authorization": f"Bearer sk-{team}"}
             return httpx.post(f"{gateway.url}/v1/chat/completions", json=body, headers=headers, timeout=60).status_code
 
-        def wait_for_calls(count):
-            up.wait_until(lambda: rows(site, "SELECT count(*) FROM calls")[0][0] >= count, f"{count} calls")
+        def wait_for(count):
+            """Of observations."""
+            up.wait_until(
+                lambda: sum(file.rows for file in site.ledger.snapshot().files("observation")) == count, count
+            )
 
         assert [ask("search"), ask("search", stream=True), ask("ads", stream=True, user="ann")] == [200] * 3
         assert [ask("ads", cache={"use-cache": True}) for _ in range(2)] == [200] * 2
         assert [ask("ads", PROMPT * 1000), ask("search", model="down"), ask("ads", model="absent")] == [400, 500, 400]
-        wait_for_calls(8)
+        wait_for(8)
         by_callback = rows(site, TOTALS)
         assert [row[:3] for row in by_callback] == [("ads", 3, 2), ("search", 2, 1)]
         assert worked(site) == counters(server)
@@ -135,21 +139,19 @@ def test_litellm_and_the_sdk_give_the_servers_own_counts(tmp_path):
         assert rows(site, "SELECT tenant, streamed FROM calls WHERE user = 'ann'") == [("ads", True)]
 
         # Its spans say the same, alone and on top of its log.
+        gateway.wait_until(lambda: b"".join(spans).count(b"litellm.call_id") >= 8, "its spans")
         alone = Intake(tmp_path / "spans")
         for body in spans * 2:
             alone.post("/v1/traces", body, "application/x-protobuf")
             httpx.post(f"{api_url}/v1/traces", content=body, headers={"content-type": "application/x-protobuf"})
-        import pickle
-
-        pickle.dump(spans, open("/tmp/gw/spans.pkl", "wb"))
         assert any(MARK.encode() in body for body in spans)
         assert alone.drained().rows(TOTALS) == by_callback
-        up.wait_until(lambda: rows(site, "SELECT count(*) FROM observations") == [(16,)], "the spans")
+        wait_for(16)
         assert rows(site, TOTALS) == by_callback
 
         # Straight to the server, through LiteLLM, and through our own proxy.
         run_traced_app(api_url, server, gateway.url, f"http://127.0.0.1:{proxy_port}")
-        up.wait_until(lambda: rows(site, "SELECT count(*) FROM observations") == [(16 + 9 + 3,)], "the SDK's spans")
+        wait_for(16 + 9 + 3)
         up.stop()
         assert [row[:3] for row in rows(site, TOTALS)] == [
             ("ads", 3, 2),
