@@ -73,8 +73,8 @@ def assert_whole():
     for command, then in said["reports"].items():
         # `gpus` has gained the cards' readings, of which these books have none.
         now = re.sub(r',\s*"(measured_utilization|unmetered_gpu_seconds|kwh\w*)":\s*null', "", run(command))
-        if command == "export --month 2026-12":
-            # An open month has gained the amount due, in columns after those that it had.
+        if command in ("export --month 2026-12", "prices list --format csv"):
+            # An open month has gained the amount due, and a price further rates, in columns after those that they had.
             old_rows, rows = (list(csv.reader(text.splitlines())) for text in (then, now))
             assert [row[: len(old_rows[0])] for row in rows] == old_rows
         else:

@@ -12,6 +12,7 @@ lazy from fleetmeter_control.operations.list_prices import adopt_list_prices
 lazy from fleetmeter_control.operations.prices import PricesSet, import_prices
 lazy from fleetmeter_control.upload import Upload
 lazy from fleetmeter_core.events.finance import Billing
+lazy from fleetmeter_core.events.prices import Conditions
 lazy from fleetmeter_core.price_book import PriceBook
 lazy from fleetmeter_warehouse.reports.prices import list_prices, price_list
 
@@ -104,7 +105,10 @@ def _print_effect(done: PricesSet, billing: Billing, dry_run: bool) -> None:
 
 
 def _print_table(rows: pa.Table, billing: Billing) -> None:
-    shown = rows.select([name for name in rows.column_names if name != "set_at" and rows[name].null_count < len(rows)])
+    # What tells a tier from its price stands before the rates.
+    leading = rows.column_names[: rows.column_names.index("above_input_tokens")]
+    names = dict.fromkeys((*leading, *Conditions._fields, *rows.column_names))
+    shown = rows.select([name for name in names if name != "set_at" and rows[name].null_count < len(rows)])
     for index, name in enumerate(shown.column_names):
         if name.startswith("valid_"):
             shown = shown.set_column(index, name, pc.floor_temporal(shown[name], unit="second"))

@@ -25,15 +25,17 @@ _LIST_SCHEMA = pa.schema(
     {
         **dict.fromkeys(Scope._fields, pa.string()),
         **dict.fromkeys(("valid_from", "valid_until"), TIME),
-        **dict.fromkeys(("service_tier", "region", "hours"), pa.string()),
         "above_input_tokens": pa.int64(),
-        **dict.fromkeys((*RATES, "multiplier"), MONEY),
-        **dict.fromkeys(("other_rates", "currency", "listed_in"), pa.string()),
-        "stands_alone": pa.bool_(),
-        "same_as": pa.string(),
+        **dict.fromkeys(RATES, MONEY),
         "context_window": pa.int64(),
         "capabilities": pa.string(),
         "set_at": TIME,
+        # New columns go last, for programs that read the CSV by position.
+        **dict.fromkeys(("service_tier", "region", "hours"), pa.string()),
+        "multiplier": MONEY,
+        **dict.fromkeys(("other_rates", "currency", "listed_in"), pa.string()),
+        "stands_alone": pa.bool_(),
+        "same_as": pa.string(),
     }
 )
 

@@ -30,14 +30,14 @@ SELECT
     CAST(body ->> 'per_million_cached' AS DECIMAL(24, 12)) AS per_million_cached,
     CAST(body ->> 'per_million_cache_write' AS DECIMAL(24, 12)) AS per_million_cache_write,
     CAST(body ->> 'per_million_output' AS DECIMAL(24, 12)) AS per_million_output,
-    CAST(body -> 'other_rates' AS MAP(VARCHAR, DECIMAL(24, 12))) AS other_rates,
     body ->> 'tiers' AS tiers,
+    CAST(body -> 'capabilities' AS VARCHAR[]) AS capabilities,
+    CAST(body ->> 'context_window' AS BIGINT) AS context_window,
+    set_at,
+    CAST(body -> 'other_rates' AS MAP(VARCHAR, DECIMAL(24, 12))) AS other_rates,
     body ->> 'currency' AS currency,
     body ->> 'listed_in' AS listed_in,
     coalesce(CAST(body ->> 'layered' AS BOOLEAN), false) AS layered,
-    body ->> 'same_as' AS same_as,
-    CAST(body -> 'capabilities' AS VARCHAR[]) AS capabilities,
-    CAST(body ->> 'context_window' AS BIGINT) AS context_window,
-    set_at
+    body ->> 'same_as' AS same_as
 FROM {control} LEFT JOIN {price_ends} USING (id)
 WHERE type = 'price' AND corrected IS NOT TRUE
