@@ -1,6 +1,6 @@
 """One module for each command, named after it and holding it as `command`.
 
-Each imports what it works with inside its function, so that its `--help` is quick. The list of commands imports none.
+Each imports what it works with lazily, so that its `--help` is quick. The list of commands imports none.
 """
 
 SUMMARIES = {
@@ -25,7 +25,7 @@ SUMMARIES = {
         "node": "Record what a node's hardware costs.",
         "nodes": "List nodes' costs, or import a sheet of rates or a cloud's bill.",
         "gpus": "Show how busy the GPUs were, and what tokens really cost.",
-        "billing": "Show or change the currency and the zone.",
+        "billing": "Show or change the currency, the zone and how local calls are charged.",
         "adjust": "Book a credit, a fee or shared overhead.",
         "reassign": "Move calls to another tenant, or rename one.",
         "statement": "Show what each tenant or cost centre owes.",
@@ -36,8 +36,8 @@ SUMMARIES = {
         "explain": "Split a month's change into volume, mix and rate.",
     },
     "Limits": {
-        "budget": "Limit what a tenant or a job may spend.",
-        "tenant": "Say where a tenant's prompts may go.",
+        "budget": "Limit what a tenant, a job, a user or a key may spend.",
+        "tenant": "Set a tenant's providers, models, rate limits, markup and cost centre.",
         "key": "Create, list, rotate and revoke keys.",
     },
     "Capacity": {
