@@ -45,17 +45,22 @@ def bodies():
     numbers = range(BATCH)
     prices = {"model_map_information": {f"input_cost_per_token_above_{n}k_tokens": None for n in range(280)}}
     metadata = {f"user_api_key_field_{n}": None for n in range(45)}
-    attributes = {f"metadata.field_{n}": "None" for n in range(68)} | {"litellm.call_id": "c"}
-    sdk = in_one_resource([sdk_span(reply_id(n)) for n in numbers])
+    attributes = {f"metadata.field_{n}": "None" for n in range(67)}
+    own = ("litellm.call_id", "hidden_params", "metadata.usage_object")
+    sdk = in_one_resource([sdk_span(reply_id(n), (100 + n, 1 + n % 97)) for n in numbers])
     yield "an SDK's spans, protobuf", "/v1/traces", PROTOBUF, as_protobuf(sdk)
     yield "an SDK's spans, JSON", "/v1/traces", JSON, as_json(sdk)
     yield (
         "vLLM's spans",
         "/v1/traces",
         PROTOBUF,
-        as_protobuf(in_one_resource([vllm_span(reply_id(n)) for n in numbers])),
+        as_protobuf(
+            in_one_resource([vllm_span(reply_id(n), (100 + n, 1 + n % 97), pace=1 + n / 1e4) for n in numbers])
+        ),
     )
-    spans = in_one_resource([sdk_span(reply_id(n), more=attributes) for n in numbers])
+    spans = in_one_resource(
+        [sdk_span(reply_id(n), (100 + n, 9), attributes | dict.fromkeys(own, str(n))) for n in numbers]
+    )
     yield "LiteLLM's spans", "/v1/traces", PROTOBUF, as_protobuf(spans)
     entries = [litellm_entry(reply_id(n), metadata=metadata, **prices) for n in numbers]
     yield "LiteLLM's log", "/v1/ingest/litellm", JSON, json.dumps(entries).encode()

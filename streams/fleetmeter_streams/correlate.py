@@ -32,7 +32,7 @@ CORRELATING_COLUMNS = (*_TEXTS, *_MODELS, *_FACTS, "sent_at", "ended_at")
 # From the model outwards. A call that was stored as such, as by our proxy, has no sender and no vantage.
 _DEPTHS = {"server": 0, None: 1, "gateway": 2, "client": 3}
 _UNIQUE_ID_LENGTH_MIN = 14
-_ID_PREFIX = re.compile(r"[a-z]*(?=[-_])|")
+ID_PREFIX = re.compile(r"^(?P<prefix>[a-z]*[-_]|)")
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -104,8 +104,11 @@ class _Calls:
             if (key := evidence.key(row)) is not None:
                 buckets.setdefault(key, {}).setdefault(row.sender or "", []).append(row)
         for by_sender in buckets.values():
-            while len(by_sender) > 1 and self._join_nearest(by_sender, evidence):
+            while len(by_sender) > 1 and not self._is_one_call(by_sender) and self._join_nearest(by_sender, evidence):
                 pass
+
+    def _is_one_call(self, by_sender: dict[str, list[_Row]]) -> bool:
+        return len({id(self._of[row.number]) for rows in by_sender.values() for row in rows}) == 1
 
     def numbers(self) -> Iterator[tuple[int, ...]]:
         for row in self._rows:
@@ -168,7 +171,7 @@ def _ids_differ(one: _Row, other: _Row) -> bool:
     ours, theirs = one.response_id, other.response_id
     if not ours or not theirs or ours == theirs:
         return False
-    return _ID_PREFIX.findall(ours)[0] == _ID_PREFIX.findall(theirs)[0] and abs(len(ours) - len(theirs)) <= 2
+    return ID_PREFIX.findall(ours) == ID_PREFIX.findall(theirs) and abs(len(ours) - len(theirs)) <= 2
 
 
 def _is_same_reply(one: _Row, other: _Row) -> bool:

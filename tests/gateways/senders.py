@@ -73,14 +73,14 @@ def sdk_span(response_id=None, tokens=(100, 20), more=None, **options):
     return span(attributes | (more or {}), **options)
 
 
-def vllm_span(request_id, tokens=(100, 20), **options):
+def vllm_span(request_id, tokens=(100, 20), *, pace=1, **options):
     latencies = {"e2e": 1.8, "time_in_queue": 0.5, "time_to_first_token": 0.8}
     latencies |= {"time_in_model_prefill": 0.3, "time_in_model_decode": 1.0}
     attributes = {
         "gen_ai.request.id": request_id,
         "gen_ai.usage.prompt_tokens": tokens[0],
         "gen_ai.usage.completion_tokens": tokens[1],
-        **{f"gen_ai.latency.{name}": seconds for name, seconds in latencies.items()},
+        **{f"gen_ai.latency.{name}": seconds * pace for name, seconds in latencies.items()},
     }
     return span(attributes, **{"start": 0.1, "end": 1.9, "service": "vllm", "scope": "vllm.llm_engine"} | options)
 

@@ -106,9 +106,8 @@ def _observe(event: _CloudEvent, observer: Observer) -> Observation:
     data, counts = event.data, _counts(event.data)
     if not counts and data.outcome == "ok" and data.sent_at is None:
         raise UnusableEntry("its data has no input_tokens, output_tokens, usage or sent_at")
-    seen = observer.begin(
-        event.id, event.source, "client", data.sent_at and data.sent_at.timestamp(), event.time.timestamp()
-    )
+    start_s = data.sent_at.timestamp() if data.sent_at else None
+    seen = observer.dated(observer.template(event.source, "client"), event.id, start_s, event.time.timestamp())
     seen.model, seen.outcome, seen.status = data.model, data.outcome, status_in(data.status)
     seen.operation, seen.response_id = name_in(data.operation), response_id_in(data.response_id)
     attributes = {

@@ -96,6 +96,8 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 _decode_entries = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_encode = msgspec.json.Encoder().encode
+_decode_sound_entries = msgspec.json.Decoder(list[_Entry]).decode
 _decode_entry = msgspec.json.Decoder(_Entry).decode
 _decode_value = msgspec.json.Decoder().decode
 
@@ -107,9 +109,9 @@ def translate(body: bytes, observer: Observer) -> Translation:
     paths = {
         name: name.split(".") for name in names if name.startswith("metadata.") or name in _Entry.__struct_fields__
     }
-    for number, text in enumerate(_entries(body), 1):
+    for number, entry in enumerate(_entries(body), 1):
         try:
-            if seen := _observe(_decode_entry(text), paths, observer):
+            if seen := _observe(entry if type(entry) is _Entry else _decode_entry(entry), paths, observer):
                 translation.observations.append(seen)
         except (UnusableEntry, *_UNDECODABLE) as error:
             translation.reject(f"entry {number}", error)
@@ -117,10 +119,14 @@ def translate(body: bytes, observer: Observer) -> Translation:
 
 
 def _entries(body: bytes) -> list[Any]:
+    """Each is decoded already, or else is still JSON."""
     entries: list[Any]
     try:
         if body[:1024].lstrip().startswith(b"["):
-            entries = _decode_entries(body)
+            try:
+                entries = _decode_sound_entries(body)
+            except msgspec.ValidationError:
+                entries = _decode_entries(body)
         else:
             entries = list(islice(filter(bytes.strip, BytesIO(body)), CALLS_PER_BODY_MAX + 1))
     except _UNDECODABLE as error:
@@ -130,27 +136,35 @@ def _entries(body: bytes) -> list[Any]:
     return entries
 
 
+def _template(entry: _Entry, paths: dict[str, list[str]], observer: Observer) -> Observation:
+    seen = observer.template(SENDER, "gateway")
+    seen.operation = OPERATIONS.get(entry.call_type or "completion") or name_in(entry.call_type)
+    attributes = {name: _field(entry, path) for name, path in paths.items()} | {"service.name": SENDER}
+    provider = name_in(entry.custom_llm_provider)
+    name_model(seen, name_in(entry.model), name_in(entry.model_group), provider)
+    observer.place(seen, attributes, provider, name_in(entry.api_base))
+    observer.label(seen, attributes, LABEL_NAMES, default_tags(attributes) | _tags(entry.request_tags))
+    return seen
+
+
 def _observe(entry: _Entry, paths: dict[str, list[str]], observer: Observer) -> Observation | None:
-    operation = OPERATIONS.get(entry.call_type or "completion")
     # It also logs what uses no model, such as a list of files.
-    if not (operation or entry.prompt_tokens or entry.response_cost):
+    if not (entry.prompt_tokens or entry.response_cost or (entry.call_type or "completion") in OPERATIONS):
         return None
     if not name_in(call_id := entry.id[-256:]):
         raise UnusableEntry("its id is empty, or is not text")
-    seen = observer.begin(call_id, SENDER, "gateway", entry.start_s, entry.end_s)
-    seen.operation, seen.streamed = operation or name_in(entry.call_type), bool(entry.stream)
-    seen.gateway_call_id = name_in(entry.litellm_call_id)
+    metadata = entry.metadata or {}
+    labels = [metadata.get(path[1]) if len(path) > 1 else _field(entry, path) for path in paths.values()]
+    where = entry.call_type, entry.model, entry.model_group, entry.custom_llm_provider, entry.api_base
+    if (template := observer.templates.get(key := _encode((where, labels, entry.request_tags)))) is None:
+        template = observer.templates[key] = _template(entry, paths, observer)
+    seen = observer.dated(template, call_id, entry.start_s, entry.end_s)
+    seen.streamed, seen.gateway_call_id = bool(entry.stream), name_in(entry.litellm_call_id)
     if entry.id != seen.gateway_call_id:
         seen.response_id = response_id_in(entry.id.partition(_CACHE_HIT_SUFFIX)[0])
     if entry.status == "failure":
         seen.outcome = "error"
         seen.status = status_in(entry.error_information and entry.error_information.error_code)
-    attributes = {name: _field(entry, path) for name, path in paths.items()}
-    attributes["service.name"] = SENDER
-    provider, address = name_in(entry.custom_llm_provider), name_in(entry.api_base)
-    name_model(seen, name_in(entry.model), name_in(entry.model_group), provider)
-    observer.place(seen, attributes, provider, address)
-    observer.label(seen, attributes, LABEL_NAMES, default_tags(attributes) | _tags(entry.request_tags))
     usage = _field(entry, ["metadata", "usage_object"])
     usage = usage if type(usage) is dict else {}
     fill_usage(seen, named_counts(usage) | _totals(entry))

@@ -2,7 +2,8 @@
 
 import base64
 import binascii
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -71,17 +72,16 @@ class Observer:
     """For one request, which came with this key."""
 
     def __init__(self, settings: Settings, holder: Holder, now: datetime) -> None:
-        self.settings = settings.ingest
+        self.settings, self.chosen = settings.ingest, frozenset(settings.ingest.attributes)
         self._holder, self._node, self._hosts = holder, settings.node, Hosts(settings)
+        # By what they were made from. Most calls of a batch differ only in their ids, times and counts.
+        self.templates: dict[Hashable, Observation | None] = {}
         self._latest_s = (now + WRONG_CLOCK_LEAD_MAX).timestamp()
 
-    def begin(self, id: str, sender: str, vantage: Vantage, start_s: float | None, end_s: float) -> Observation:
-        if not _EARLIEST_S <= end_s <= self._latest_s:
-            raise UnusableEntry(f"it ends before {EARLIEST_TIME.year}, or over a year from now")
-        if start_s is not None and not 0 <= end_s - start_s <= _DURATION_MAX_S:
-            raise UnusableEntry(f"it begins after its end, or over {DURATION_MAX.days} days before it")
+    def template(self, sender: str, vantage: Vantage) -> Observation:
+        """To be filled with what many calls have in common. `dated` makes each call's own copy."""
         return Observation(
-            id=id,
+            id="",
             sender=sender,
             # What a tenant says must not overrule the fleet's own servers and gateways.
             vantage="client" if self._holder.tenant else vantage,
@@ -89,9 +89,18 @@ class Observer:
             provider="",
             model=UNNAMED_MODEL,
             tenant=DEFAULT_TENANT,
-            sent_at=None if start_s is None else datetime.fromtimestamp(start_s, UTC),
-            ended_at=datetime.fromtimestamp(end_s, UTC),
+            ended_at=EARLIEST_TIME,
         )
+
+    def dated(self, template: Observation, id: str, start_s: float | None, end_s: float) -> Observation:
+        if not _EARLIEST_S <= end_s <= self._latest_s:
+            raise UnusableEntry(f"it ends before {EARLIEST_TIME.year}, or over a year from now")
+        if start_s is not None and not 0 <= end_s - start_s <= _DURATION_MAX_S:
+            raise UnusableEntry(f"it begins after its end, or over {DURATION_MAX.days} days before it")
+        seen = copy(template)
+        seen.id, seen.ended_at = id, datetime.fromtimestamp(end_s, UTC)
+        seen.sent_at = None if start_s is None else datetime.fromtimestamp(start_s, UTC)
+        return seen
 
     def place(self, seen: Observation, attributes: Attributes, provider: str | None, address: str | None) -> None:
         venue = self._hosts.venue(provider, address, seen.model)

@@ -1,16 +1,22 @@
 """OTLP's two encodings of a batch of spans, and of the answer to it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 from msgspec import Meta
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
-    ExportTraceServiceRequest,
+    ExportTracePartialSuccess,
     ExportTraceServiceResponse,
 )
+from opentelemetry.proto.common.v1 import common_pb2
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
+from opentelemetry.proto.resource.v1 import resource_pb2
+from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from fleetmeter_producers.gateways.observer import (
@@ -28,10 +34,12 @@ from fleetmeter_producers.wire.charges import name_in
 type _Spans = Iterator[tuple[SpanHead, Attributes]]
 
 _SCALARS = frozenset(("string_value", "int_value", "double_value", "bool_value"))
+_RECURRING_BYTES_MAX = 1024
+_ERROR = Status.STATUS_CODE_ERROR
 
 
 def translate(body: bytes, observer: Observer, *, is_json: bool) -> Translation:
-    translation, wanted = Translation(), ATTRIBUTES.union(observer.settings.attributes)
+    translation, wanted = Translation(), ATTRIBUTES | observer.chosen
     for number, (span, attributes) in enumerate((_json_spans if is_json else _protobuf_spans)(body, wanted), 1):
         if number > CALLS_PER_BODY_MAX:
             raise TooManyEntries
@@ -48,8 +56,10 @@ def receipt(translation: Translation, *, is_json: bool) -> bytes:
     if is_json:
         partial = {"partialSuccess": {"rejectedSpans": str(rejected), "errorMessage": reason}}
         return msgspec.json.encode(partial if rejected else {})
-    partial_success = {"rejected_spans": rejected, "error_message": reason} if rejected else None
-    return ExportTraceServiceResponse(partial_success=partial_success).SerializeToString()  # type: ignore[arg-type]
+    partial_success = (
+        ExportTracePartialSuccess(rejected_spans=rejected, error_message=reason or "") if rejected else None
+    )
+    return bytes(ExportTraceServiceResponse(partial_success=partial_success).SerializeToString())
 
 
 def refusal(message: str, *, is_json: bool) -> bytes:
@@ -57,27 +67,58 @@ def refusal(message: str, *, is_json: bool) -> bytes:
     return msgspec.json.encode({"message": message}) if is_json else Status(message=message).SerializeToString()
 
 
+def _request_type() -> Any:
+    """OTLP's `TracesData`, which is what a request holds, but with each attribute of a span left as bytes.
+
+    Most attributes recur in every span, and finding their bytes in a dictionary is ten times as fast as reading them.
+    """
+    pool = DescriptorPool()
+    for module in (common_pb2, resource_pb2, trace_pb2):
+        file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        for field in (field for message in file.message_type if message.name == "Span" for field in message.field):
+            if field.name in ("attributes", "events", "links"):
+                field.type = field.TYPE_BYTES
+                field.ClearField("type_name")
+        pool.Add(file)
+    return GetMessageClass(pool.FindMessageTypeByName(trace_pb2.TracesData.DESCRIPTOR.full_name))
+
+
+_Request = _request_type()
+
+
+class _KnownPairs(dict[bytes, tuple[str, Any] | None]):
+    """Encoded attributes, and the name and the value of each that is wanted."""
+
+    def __init__(self, wanted: frozenset[str]) -> None:
+        self._wanted = wanted
+
+    def __missing__(self, encoded: bytes) -> tuple[str, Any] | None:
+        pair = self.read(KeyValue.FromString(encoded))
+        if len(encoded) <= _RECURRING_BYTES_MAX:
+            self[encoded] = pair
+        return pair
+
+    def read(self, pair: KeyValue) -> tuple[str, Any] | None:
+        if (key := pair.key) in self._wanted and (kind := (value := pair.value).WhichOneof("value")) in _SCALARS:
+            return key, getattr(value, kind)
+        return None
+
+
 def _protobuf_spans(body: bytes, wanted: frozenset[str]) -> _Spans:
+    known = _KnownPairs(wanted)
     try:
-        request = ExportTraceServiceRequest.FromString(body)
+        for of_resource in _Request.FromString(body).resource_spans:
+            shared = dict(filter(None, map(known.read, of_resource.resource.attributes)))
+            for of_scope in of_resource.scope_spans:
+                scope = name_in(of_scope.scope.name) or ""
+                for span in of_scope.spans:
+                    ids = span.trace_id[:16].hex(), span.span_id[:8].hex(), span.parent_span_id[:8].hex()
+                    head = SpanHead(
+                        scope, *ids, span.start_time_unix_nano, span.end_time_unix_nano, span.status.code == _ERROR
+                    )
+                    yield head, shared | dict(filter(None, map(known.__getitem__, span.attributes[:])))
     except DecodeError:
         raise UnreadableBody("The body is not an OTLP trace request in protobuf.") from None
-    for of_resource in request.resource_spans:
-        shared = _protobuf_attributes(of_resource.resource.attributes, wanted, {})
-        for of_scope in of_resource.scope_spans:
-            scope = name_in(of_scope.scope.name) or ""
-            for span in of_scope.spans:
-                ids = span.trace_id[:16].hex(), span.span_id[:8].hex(), span.parent_span_id[:8].hex()
-                failed = span.status.code == Status.STATUS_CODE_ERROR
-                head = SpanHead(scope, *ids, span.start_time_unix_nano, span.end_time_unix_nano, failed)
-                yield head, _protobuf_attributes(span.attributes, wanted, shared.copy())
-
-
-def _protobuf_attributes(pairs: Iterable[KeyValue], wanted: frozenset[str], found: Attributes) -> Attributes:
-    for pair in pairs:
-        if (key := pair.key) in wanted and (kind := (value := pair.value).WhichOneof("value")) in _SCALARS:
-            found[key] = getattr(value, kind)
-    return found
 
 
 # Protobuf's own JSON parser is pure Python, and would read OTLP's hex ids as base64.
@@ -148,12 +189,12 @@ def _json_spans(body: bytes, wanted: frozenset[str]) -> _Spans:
     except _UNDECODABLE as error:
         raise UnreadableBody(f"The body is not an OTLP trace request in JSON: {error}.") from None
     for of_resource in request.resource_spans or ():
-        shared = _json_attributes(of_resource.resource and of_resource.resource.attributes, wanted, {})
+        shared = _json_attributes((of_resource.resource or _Emitter()).attributes, wanted, {})
         for of_scope in of_resource.scope_spans or ():
             scope = name_in(of_scope.scope and of_scope.scope.name) or ""
             for span in of_scope.spans or ():
                 ids = (span.trace_id or "").lower(), (span.span_id or "").lower(), (span.parent_span_id or "").lower()
-                failed = span.status is not None and span.status.code in (2, "STATUS_CODE_ERROR")
+                failed = span.status is not None and span.status.code in (_ERROR, "STATUS_CODE_ERROR")
                 head = SpanHead(scope, *ids, span.start_time_unix_nano, span.end_time_unix_nano, failed)
                 yield head, _json_attributes(span.attributes, wanted, shared.copy())
 

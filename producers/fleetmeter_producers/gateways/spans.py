@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from fleetmeter_core.events.fields import TOKENS_MAX
-from fleetmeter_core.events.observations import Observation, Vantage
+from fleetmeter_core.events.observations import Observation
 from fleetmeter_core.events.traffic import LOCAL_PROVIDER
 from fleetmeter_core.quantities import undated
 from fleetmeter_producers.gateways import litellm
@@ -22,6 +22,7 @@ from fleetmeter_producers.gateways.observer import (
     response_id_in,
     status_in,
 )
+from fleetmeter_producers.wire.charges import name_in
 from fleetmeter_producers.wire.counts import NamedCounts
 from fleetmeter_producers.wire.figures import DECODE_TOKENS_MIN, PROMPT_TOKENS_MIN, tokens_per_second
 
@@ -84,19 +85,23 @@ _LABEL_NAMES = LabelNames(
     job=("fleetmeter.job", "traceloop.workflow.name"),
 )
 _ENVIRONMENT = ("deployment.environment.name", "deployment.environment")
-_QUEUE, _FIRST_TOKEN, _PREFILL, _DECODE, _WHOLE = _LATENCIES = tuple(
+_, _FIRST_TOKEN, _, _, _WHOLE = _LATENCIES = tuple(
     f"gen_ai.latency.{name}"
     for name in ("time_in_queue", "time_to_first_token", "time_in_model_prefill", "time_in_model_decode", "e2e")
 )
 
+_FIRST_CHUNK = "gen_ai.response.time_to_first_chunk"
+_ENVOY = "ai-gateway"
+# These differ from call to call, and no template reads them.
+_OWN = frozenset(
+    (*_COUNTS, *_LATENCIES, *_LITELLM_COST, _FIRST_CHUNK, "gen_ai.request.id", "gen_ai.response.id", "litellm.call_id")
+)
 # No other attribute is decoded, unless the settings name it.
-ATTRIBUTES = frozenset((
-    *_COUNTS, *_OPERATION, *_WRAPPERS, *_REQUESTED_MODEL, *_SERVED_MODEL, *_PROVIDER, *_BASE_URL, *_TIER, *_STATUS,
-    *_STREAMED, *_LITELLM_MODEL, *_LITELLM_ALIAS, *_LITELLM_COST, *_ENVIRONMENT, *_LATENCIES,
-    *_LABEL_NAMES.tenant, *_LABEL_NAMES.user, *_LABEL_NAMES.job,
-    *litellm.LABEL_NAMES.tenant, *litellm.LABEL_NAMES.user, litellm.KEY_ALIAS, "litellm.call_id", "litellm.cache_hit",
+ATTRIBUTES = _OWN.union((
+    *_OPERATION, *_WRAPPERS, *_REQUESTED_MODEL, *_SERVED_MODEL, *_PROVIDER, *_BASE_URL, *_TIER, *_STATUS, *_STREAMED,
+    *_LITELLM_MODEL, *_LITELLM_ALIAS, *_ENVIRONMENT, *_LABEL_NAMES.tenant, *_LABEL_NAMES.user, *_LABEL_NAMES.job,
+    *litellm.LABEL_NAMES.tenant, *litellm.LABEL_NAMES.user, litellm.KEY_ALIAS, "litellm.cache_hit",
     "service.name", "host.name", "k8s.node.name", "server.address", "server.port",
-    "gen_ai.request.id", "gen_ai.response.id", "gen_ai.response.time_to_first_chunk",
 ))  # fmt: skip
 
 # vLLM runs each prompt of a request by itself, under the request's id and a number.
@@ -115,59 +120,81 @@ class SpanHead(NamedTuple):
     failed: bool
 
 
+class _Traits(NamedTuple):
+    scope: str
+    failed: bool
+    is_server: bool
+    is_litellm: bool
+    has_counts: bool
+
+
 def observe(span: SpanHead, attributes: Attributes, observer: Observer) -> Observation | None:
     """None unless the span is of a model call. `attributes` are its own, over its resource's."""
     counts = _counts(attributes)
     is_server = _WHOLE in attributes or _FIRST_TOKEN in attributes
     is_litellm = "litellm.call_id" in attributes or span.scope == litellm.SENDER
-    kind = first_name(attributes, _OPERATION)
-    operation = _OPERATIONS.get(kind or "")
-    if not (is_server or operation or _is_unnamed_call(span, attributes, counts, kind, is_litellm)):
+    traits = _Traits(span.scope, span.failed, is_server, is_litellm, any(counts.values()))
+    own = _OWN - observer.chosen if observer.chosen else _OWN
+    key = traits, *[item for item in attributes.items() if item[0] not in own]
+    if key not in observer.templates:
+        observer.templates[key] = _template(traits, attributes, observer)
+    if (template := observer.templates[key]) is None:
         return None
     if not span.span_id:
         raise UnusableEntry("it has no id")
-    is_envoy = "ai-gateway" in span.scope
-    vantage: Vantage = "server" if is_server else "gateway" if is_litellm or is_envoy else "client"
-    sender = f"{first_name(attributes, ('service.name',)) or 'unknown_service'}/{span.scope}"[:256]
-    seen = observer.begin(span.span_id, sender, vantage, span.start_ns // 1000 / 1e6, span.end_ns // 1000 / 1e6)
-    seen.trace_id, seen.parent_span_id, seen.operation = span.trace_id or None, span.parent_span_id or None, operation
-    seen.response_id = response_id_in(attributes.get("gen_ai.response.id"))
-    if span.failed or "error.type" in attributes:
-        seen.outcome = "error"
-        seen.status = next(filter(None, (status_in(attributes.get(name)) for name in _STATUS)), None)
-    provider = LOCAL_PROVIDER if is_server else first_name(attributes, _PROVIDER)
-    if is_litellm:
-        model, alias = first_name(attributes, _LITELLM_MODEL), first_name(attributes, _LITELLM_ALIAS)
-        litellm.name_model(seen, model, alias, provider)
-    else:
-        _name_model(seen, attributes)
-    observer.place(seen, attributes, provider, None if is_server else _address(attributes))
-    if is_litellm:
-        observer.label(seen, attributes, litellm.LABEL_NAMES, litellm.default_tags(attributes))
-    else:
-        environment = first_name(attributes, _ENVIRONMENT)
-        observer.label(seen, attributes, _LABEL_NAMES, {"env": environment} if environment else {})
-    if is_envoy and provider == "anthropic" and "gen_ai.usage.input_tokens" in attributes:
+    seen = observer.dated(template, span.span_id, span.start_ns // 1000 / 1e6, span.end_ns // 1000 / 1e6)
+    seen.trace_id, seen.parent_span_id = span.trace_id or None, span.parent_span_id or None
+    if (
+        _ENVOY in span.scope
+        and "gen_ai.usage.input_tokens" in attributes
+        and first_name(attributes, _PROVIDER) == "anthropic"
+    ):
         # Envoy copies Anthropic's own count, which leaves the cache out.
         counts["prompt"] = counts.get("prompt", 0) + counts.get("cached", 0) + counts.get("written", 0)
     fill_usage(seen, counts)
     if is_server:
         _read_server(seen, attributes)
         return seen
-    for name in _STREAMED:
-        if name in attributes:
-            seen.streamed = attributes[name] in (True, "True", "true")
-    if seen.locality == "remote":
-        seen.service_tier = first_name(attributes, _TIER)
-    fill_stream_speeds(seen, attributes.get("gen_ai.response.time_to_first_chunk"))
+    seen.response_id = response_id_in(attributes.get("gen_ai.response.id"))
+    fill_stream_speeds(seen, attributes.get(_FIRST_CHUNK))
     if is_litellm:
         _read_litellm(seen, attributes)
     return seen
 
 
+def _template(traits: _Traits, attributes: Attributes, observer: Observer) -> Observation | None:
+    kind = first_name(attributes, _OPERATION)
+    operation = _OPERATIONS.get(kind or "")
+    if not (traits.is_server or operation or _is_unnamed_call(traits, attributes, kind)):
+        return None
+    is_gateway = traits.is_litellm or _ENVOY in traits.scope
+    sender = f"{first_name(attributes, ('service.name',)) or 'unknown_service'}/{traits.scope}"[:256]
+    seen = observer.template(sender, "server" if traits.is_server else "gateway" if is_gateway else "client")
+    seen.operation = operation
+    if traits.failed or "error.type" in attributes:
+        seen.outcome = "error"
+        seen.status = next(filter(None, (status_in(attributes.get(name)) for name in _STATUS)), None)
+    provider = LOCAL_PROVIDER if traits.is_server else first_name(attributes, _PROVIDER)
+    if traits.is_litellm:
+        model, alias = first_name(attributes, _LITELLM_MODEL), first_name(attributes, _LITELLM_ALIAS)
+        litellm.name_model(seen, model, alias, provider)
+        observer.label(seen, attributes, litellm.LABEL_NAMES, litellm.default_tags(attributes))
+    else:
+        _name_model(seen, attributes)
+        environment = first_name(attributes, _ENVIRONMENT)
+        observer.label(seen, attributes, _LABEL_NAMES, {"env": environment} if environment else {})
+    observer.place(seen, attributes, provider, None if traits.is_server else _address(attributes))
+    for name in _STREAMED:
+        if name in attributes:
+            seen.streamed = attributes[name] in (True, "True", "true")
+    if seen.locality == "remote":
+        seen.service_tier = first_name(attributes, _TIER)
+    return seen
+
+
 def _counts(attributes: Attributes) -> NamedCounts:
-    counts = {}
-    for name in attributes.keys() & _COUNTS.keys():
+    counts: NamedCounts = {}
+    for name in filter(_COUNTS.__contains__, attributes):
         count, ours = attributes[name], _COUNTS[name]
         # JavaScript has only floats. Of two names for one count, the larger is taken.
         if type(count) in (int, float) and counts.get(ours, 0) <= count <= TOKENS_MAX:
@@ -175,13 +202,11 @@ def _counts(attributes: Attributes) -> NamedCounts:
     return counts
 
 
-def _is_unnamed_call(
-    span: SpanHead, attributes: Attributes, counts: NamedCounts, kind: str | None, is_litellm: bool
-) -> bool:
+def _is_unnamed_call(traits: _Traits, attributes: Attributes, kind: str | None) -> bool:
     """Older instrumentations name no operation, and LiteLLM has more of them than the convention."""
     if kind:
-        return is_litellm and kind != "invoke_agent" and any(counts.values())
-    has_ended = bool(counts) or (span.failed and not attributes.keys().isdisjoint(_PROVIDER))
+        return traits.is_litellm and kind != "invoke_agent" and traits.has_counts
+    has_ended = traits.has_counts or (traits.failed and not attributes.keys().isdisjoint(_PROVIDER))
     has_model = not attributes.keys().isdisjoint(_REQUESTED_MODEL + _SERVED_MODEL)
     return has_ended and has_model and attributes.keys().isdisjoint(_WRAPPERS)
 
@@ -203,12 +228,10 @@ def _address(attributes: Attributes) -> str | None:
 
 
 def _read_server(seen: Observation, attributes: Attributes) -> None:
-    request_id = first_name(attributes, ("gen_ai.request.id",)) or ""
-    part = _PART_OF_REQUEST.fullmatch(request_id)
-    seen.response_id = response_id_in(part[1] if part else request_id)
-    queued_ms, first_ms, seen.prompt_ms, seen.decode_ms, _ = (
-        milliseconds_in(attributes.get(name)) for name in _LATENCIES
-    )
+    request_id = name_in(attributes.get("gen_ai.request.id")) or ""
+    part = _PART_OF_REQUEST.fullmatch(request_id) if request_id[-1:].isdigit() else None
+    seen.response_id = part[1] if part else request_id or None
+    queued_ms, first_ms, seen.prompt_ms, seen.decode_ms = map(milliseconds_in, map(attributes.get, _LATENCIES[:4]))
     if queued_ms is not None and seen.sent_at:
         seen.queued_ms = seen.server_queued_ms = queued_ms
         seen.sent_at = min(seen.sent_at + timedelta(milliseconds=queued_ms), seen.ended_at)
@@ -224,7 +247,7 @@ def _read_server(seen: Observation, attributes: Attributes) -> None:
 
 
 def _read_litellm(seen: Observation, attributes: Attributes) -> None:
-    seen.gateway_call_id = first_name(attributes, ("litellm.call_id",))
+    seen.gateway_call_id = name_in(attributes.get("litellm.call_id"))
     if seen.response_id == seen.gateway_call_id:
         seen.response_id = None
     cost = next((attributes[name] for name in _LITELLM_COST if name in attributes), None)
