@@ -97,6 +97,7 @@ class Call(Event, tag="call", kw_only=True, gc=False):
         None
     )
     trace_id: Annotated[Name | None, doc("The W3C trace that the call was part of, in hex")] = None
+    requested_model: Annotated[Name | None, doc("The name that the client used, if a remote reply gave `model`")] = None
 
 
 class Timing(Event, tag="timing", kw_only=True, gc=False):
