@@ -132,6 +132,8 @@ class ServerStatus(Message, kw_only=True):
     # None for a remote server that only its credential's cap limits.
     slots: Count | None = None
     slots_in_use: Count = 0
+    # The provider refused a call for lack of money, and has served none since.
+    out_of_money: bool = False
 
 
 class Peer(Message, kw_only=True):

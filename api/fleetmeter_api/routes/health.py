@@ -7,9 +7,9 @@ import pkgutil
 from collections.abc import AsyncIterator
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.datastructures import State
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from pydantic import BaseModel, Field
@@ -23,6 +23,7 @@ from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.rejects import latest_rejects, rejects_by_reason
 
 REJECTS_SHOWN_MAX = 20
+REJECTS_ASKED_MAX = 1_000
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ class PipelineReport(Health):
     rejects: int = Field(description="Lines that were set aside in the range")
     rejects_by_reason: list[RejectReason] = Field(description=f"The {REJECTS_SHOWN_MAX} most common reasons")
     latest_rejects: list[RejectRow]
+    matching_rejects: int = Field(description="How many `latest_rejects` would have without a limit")
 
 
 @dataclass
@@ -112,16 +114,22 @@ async def prometheus_metrics(request: Request) -> Response:
 
 
 @router.get("/v1/pipeline", dependencies=[Depends(refuse_stray_parameters)], summary="Lag and rejects")
-async def pipeline_report(request: Request, period: Range) -> PipelineReport:
+async def pipeline_report(
+    request: Request,
+    period: Range,
+    search: Annotated[str, Query(description="Only the latest rejects with this text, in any case")] = "",
+    limit: Annotated[int, Query(ge=1, le=REJECTS_ASKED_MAX, description="Of the latest rejects")] = REJECTS_SHOWN_MAX,
+) -> PipelineReport:
     """What is waiting now, and the lines that were set aside in the range."""
 
     def rejects(reader: Reader) -> dict[str, Any]:
         reasons = rejects_by_reason(reader, period, REJECTS_SHOWN_MAX).to_pylist()
-        latest = latest_rejects(reader, period, REJECTS_SHOWN_MAX).to_pylist()
+        latest = latest_rejects(reader, period, limit, search).to_pylist()
         return {
             "rejects": reasons[0]["total"] if reasons else 0,
             "rejects_by_reason": reasons,
             "latest_rejects": latest,
+            "matching_rejects": latest[0]["matching"] if latest else 0,
         }
 
     pipeline: Pipeline = await request.app.state.pipeline.look()

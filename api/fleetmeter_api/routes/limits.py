@@ -15,17 +15,18 @@ from fleetmeter_control.coordinator.roles import RoleName, RoleState
 from fleetmeter_core.events.admission import Period
 from fleetmeter_warehouse.reports.caps import Bucket, cap_history, throttle_counts
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange
+from fleetmeter_warehouse.reports.reader import Answer
 from fleetmeter_warehouse.schema import TIME
 
 router = APIRouter(tags=["limits"])
 
 _CAPS = pa.schema(
     {"credential": pa.string(), "cap": pa.int64(), "ceiling": pa.int64(), "changed_at": TIME, "reason": pa.string()}
-    | {"in_flight": pa.int64(), "waiting": pa.int64()}
+    | {"in_flight": pa.int64(), "waiting": pa.int64(), "slots": pa.int64(), "out_of_money": pa.bool_()}
 )
 _SERVER = pa.struct(
     {"upstream": pa.string(), "kind": pa.string(), "state": pa.string()}
-    | {"slots": pa.int64(), "slots_in_use": pa.int64()}
+    | {"slots": pa.int64(), "slots_in_use": pa.int64(), "out_of_money": pa.bool_()}
 )
 _NODES = pa.schema(
     {"node": pa.string(), "models": pa.list_(pa.string()), "slots": pa.int64(), "slots_in_use": pa.int64()}
@@ -33,7 +34,7 @@ _NODES = pa.schema(
 )
 _ROLES = pa.schema(
     {"role": pa.string(), "name": pa.string(), "state": pa.string()}
-    | {"last_seen_at": TIME, "clock_offset_s": pa.float64()}
+    | {"last_seen_at": TIME, "clock_offset_s": pa.float64(), "url": pa.string()}
 )
 
 
@@ -51,7 +52,7 @@ class BudgetRow(BaseModel):
 
 
 class CapRow(BaseModel):
-    """With `history`, a row is a change, and has no ceiling, in_flight or waiting."""
+    """With `history`, a row is a change, and has only its credential, cap, time and reason."""
 
     credential: str
     cap: int = Field(description="How many calls the whole fleet may have in flight")
@@ -60,6 +61,12 @@ class CapRow(BaseModel):
     reason: Literal["429", "5xx", "recovery"] | None
     in_flight: int | None = None
     waiting: int | None = None
+    slots: int | None = Field(None, description="Its upstreams' own `slots` together, which hold beside the cap")
+    out_of_money: bool | None = Field(None, description="It was refused for lack of money, and not served since")
+
+
+class CapsAnswer(Rows[CapRow]):
+    start: int = Field(description="Where a cap stands before its first change")
 
 
 class ThrottleRow(BaseModel):
@@ -76,6 +83,7 @@ class ServerRow(BaseModel):
     state: str = Field(description="starting, up, resting after failed calls, or down after a failed check")
     slots: int | None
     slots_in_use: int
+    out_of_money: bool
 
 
 class NodeRow(BaseModel):
@@ -95,6 +103,7 @@ class RoleRow(BaseModel):
     state: RoleState
     last_seen_at: datetime | None
     clock_offset_s: float | None = Field(description="How far a proxy's machine is ahead of the fleet's time")
+    url: str | None = Field(description="Where a live proxy listens")
 
 
 def _in_billing_zone(request: Request) -> TimeRange:
@@ -108,21 +117,22 @@ async def budgets(request: Request, viewer: auth.Viewer, respond: Respond, tenan
     return await respond(lambda _: rows, _in_billing_zone(request))
 
 
-@router.get("/v1/caps", summary="Each remote credential's cap", responses=documented(Rows[CapRow]))
+@router.get("/v1/caps", summary="Each remote credential's cap", responses=documented(CapsAnswer))
 async def caps(
     request: Request,
     period: Range,
     respond: Respond,
     history: Annotated[bool, Query(description="The changes in the range, after the last one before it")] = False,
 ) -> Response:
+    extras = {"start": request.app.state.settings.aimd.start}
     if history:
-        return await respond(lambda reader: cap_history(reader, period), period)
+        return await respond(lambda reader: Answer(cap_history(reader, period), extras), period)
     if period.since or period.until:
         raise BadParameter("history", "must be true with since or until. Without it the caps are those of now.")
     coordinator: Coordinator = request.app.state.coordinator
     await coordinator.watch()
     rows = pa.Table.from_pylist([status._asdict() for status in (await coordinator.fleet_state()).credentials], _CAPS)
-    return await respond(lambda _: rows, period)
+    return await respond(lambda _: Answer(rows, extras), period)
 
 
 @router.get("/v1/throttles", summary="429s and 5xxs over time", responses=documented(Rows[ThrottleRow]))

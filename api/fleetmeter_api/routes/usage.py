@@ -1,14 +1,18 @@
 """Usage, speed and single calls. A tenant's key sees its own calls only."""
 
+from datetime import datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel, Field
 
-from fleetmeter_api.answers import Respond, documented
+from fleetmeter_api.answers import Respond, Rows, documented
 from fleetmeter_api.filters import Buckets, By, Selected
 from fleetmeter_api.rows import CallsAnswer, SpeedAnswer, UsageAnswer
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_warehouse.reports import calls, speed, usage
+from fleetmeter_warehouse.reports.buckets import Bucket
+from fleetmeter_warehouse.reports.occupancy import occupancy
 from fleetmeter_warehouse.reports.selection import Filters, Selection, parse_by, parse_list
 from fleetmeter_warehouse.rollups import FIGURES
 
@@ -16,6 +20,14 @@ PAGE_ROWS_MAX = 1_000
 TOP_MAX = 10_000
 
 router = APIRouter(prefix="/v1", tags=["calls"])
+
+
+class OccupancyRow(BaseModel):
+    bucket: datetime
+    node: str
+    provider: str
+    model: str
+    slots_in_use: float = Field(description="The mean number of calls that ran at once")
 
 
 @router.get("/usage", summary="Calls, tokens, seconds and cost", responses=documented(UsageAnswer))
@@ -42,6 +54,12 @@ async def get_speed(
     """Each figure's mean, p50, p95 and p99, over the calls that measured it."""
     keys, wanted = parse_by(by), parse_list("figures", figures, FIGURES)
     return await respond(lambda reader: speed.speed(reader, selection, keys, bucket, wanted), selection.period)
+
+
+@router.get("/occupancy", summary="Slots in use over time", responses=documented(Rows[OccupancyRow]))
+async def get_occupancy(selection: Selected, respond: Respond, bucket: Bucket = "hour") -> Response:
+    """A call counts in every bucket that it ran through, once it has ended. It needs `since`."""
+    return await respond(lambda reader: occupancy(reader, selection, bucket), selection.period)
 
 
 @router.get("/calls", summary="Single calls", responses=documented(CallsAnswer))

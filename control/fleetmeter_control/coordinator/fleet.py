@@ -59,6 +59,9 @@ class CredentialStatus(NamedTuple):
     reason: str | None
     in_flight: int
     waiting: int
+    # The sum of its upstreams' own `slots`, if they all have some.
+    slots: int | None = None
+    out_of_money: bool = False
 
 
 class Node(NamedTuple):
@@ -101,6 +104,11 @@ class _Member:
         """The most that it can have in flight, whether or not the last reply has reached it."""
         demand = self.heartbeat.demands[credential]
         return max(demand.in_flight, demand.calls_max, self.granted.get(credential, 0))
+
+    def servers_of(self, credential: str) -> list[ServerStatus]:
+        deployments = self.peer.deployments if self.peer else []
+        upstreams = {deployment.upstream for deployment in deployments if deployment.credential == credential}
+        return [server for server in self.heartbeat.servers if server.upstream in upstreams]
 
     @property
     def nodes(self) -> set[str]:
@@ -248,9 +256,10 @@ class Fleet:
             cap, _, changed_at, reason = self._cap_of(name)
             demands = [demands[name] for demands in reported if name in demands]
             in_flight, waiting = sum(it.in_flight for it in demands), sum(it.waiting for it in demands)
-            found.append(
-                CredentialStatus(name, cap.calls_max, self._rule.cap_max, changed_at, reason, in_flight, waiting)
-            )
+            servers = [server for member in self._members.values() for server in member.servers_of(name)]
+            slots = sum(it.slots or 0 for it in servers) if servers and all(it.slots for it in servers) else None
+            status = name, cap.calls_max, self._rule.cap_max, changed_at, reason, in_flight, waiting
+            found.append(CredentialStatus(*status, slots, any(server.out_of_money for server in servers)))
         return found
 
     def _hear(self, heartbeat: Heartbeat, addresses: Addresses, now: float) -> _Member:
@@ -351,7 +360,7 @@ def _dead(node: Node) -> Node:
 def _roles_of(member: _Member, name: str, now: float) -> list[RoleStatus]:
     seen_at, origin_s = _seen_at(member, now), member.clock_origin_s
     offset_s = origin_s and round(origin_s + steady_s() - fleet_clock.seconds(), 1) + 0.0
-    proxy = RoleStatus("proxy", name, "up", seen_at, offset_s)
+    proxy = RoleStatus("proxy", name, "up", seen_at, offset_s, member.peer.url if member.peer else None)
     servers = [
         RoleStatus("server", f"{server.node}/{server.upstream}", "down" if server.state == "down" else "up", seen_at)
         for server in member.heartbeat.servers

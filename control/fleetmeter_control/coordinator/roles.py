@@ -26,6 +26,8 @@ class RoleStatus(msgspec.Struct, frozen=True):
     last_seen_at: datetime | None
     # How far a proxy's machine's clock is ahead of the fleet's.
     clock_offset_s: float | None = None
+    # Where a live proxy listens.
+    url: str | None = None
 
     @property
     def is_forgotten(self) -> bool:

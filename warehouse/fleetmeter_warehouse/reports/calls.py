@@ -125,7 +125,9 @@ def _wanted(reader: Reader, selection: Selection, page: Page, cursor: _Cursor | 
     """The condition that a call passes the filters and the search and comes after the cursor, and its parameters."""
     tests = [selection.filters.sql(reader.snapshot)]
     if page.search:
-        matches = " OR ".join(f"contains(lower({identifier(column)}), lower($search))" for column in SEARCHED)
+        # A remote model is shown as PROVIDER/MODEL, so people search for that.
+        texts = [*map(identifier, SEARCHED), *["provider || '/' || model"] * ("/" in page.search)]
+        matches = " OR ".join(f"contains(lower({text}), lower($search))" for text in texts)
         tests.append((f"({matches})", {"search": page.search}))
     if cursor:
         tests.append(_after(cursor))

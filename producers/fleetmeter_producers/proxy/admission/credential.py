@@ -21,6 +21,7 @@ class Credential:
         # None until a coordinator has spoken. Until then this proxy takes the credential for its own.
         self.share: CapShare | None = None
         self.prompt_sizes = PromptSizes()
+        self.is_out_of_money = False
         self._fleet_calls_max = self._fleet_calls_max_before = rule.start
         self._fleet_changed_at = 0.0
         self._rule = rule
@@ -53,7 +54,10 @@ class Credential:
             if throttle.retry_after_ms:
                 self._pause_for(min(throttle.retry_after_ms / 1000, self._rule.retry_after_max_s))
             self._set_capacity()
+        elif throttle is not None and throttle.out_of_money:
+            self.is_out_of_money = True
         elif call.outcome == "ok":
+            self.is_out_of_money = False
             self.prompt_sizes.note_served(call.input_tokens or 0, monotonic())
             if self.cap.calls_max < self._rule.cap_max:
                 for _, cap in aimd.after_clean_calls(self.cap, self._rule, [to_microseconds(call.ended_at)]):

@@ -157,8 +157,15 @@ class Pools:
         return loads
 
     def server_statuses(self) -> list[ServerStatus]:
+        empty = {label for label, credential in self.credentials.items() if credential.is_out_of_money}
+        deployments = (gate.deployment for gates in self._gates_by_node.values() for gate in gates.values())
+        refusing = {deployment.upstream for deployment in deployments if deployment.credential in empty}
         return [
-            replace(server, slots_in_use=self._limits.get(("server", server.upstream), Limit(0)).used)
+            replace(
+                server,
+                slots_in_use=self._limits.get(("server", server.upstream), Limit(0)).used,
+                out_of_money=server.upstream in refusing,
+            )
             for server in self._servers
         ]
 

@@ -98,7 +98,7 @@ class _Study:
         self._assumptions: list[str] = []
         self._beyond: list[str] = []
         self._now = datetime.now(UTC)
-        self._recorded = Recorded(reader, period, question.model)
+        self._recorded = Recorded(reader, period, question.model, question.node)
         # A server that was only probed has samples and no calls.
         since = recorded_range(reader.snapshot, period)[0] if self._recorded.calls else self._now - DEFAULT_SPAN
         self._hardware = Hardware(reader, since, period.until or self._now)
