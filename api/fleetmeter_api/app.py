@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
@@ -12,6 +12,7 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth, routes
+from fleetmeter_api.alert_monitor import monitoring
 from fleetmeter_api.key_uses import KeyUses
 from fleetmeter_api.report_runner import ReportRunner
 from fleetmeter_core.errors import BadFile, Conflict, FleetmeterError, Forbidden, NotFound
@@ -56,6 +57,8 @@ def create_app(settings: Settings) -> FastAPI:
                 )
                 route.openapi_extra = (route.openapi_extra or {}) | {"x-roles": roles or []}
         app.include_router(router)
+    # Last, since it needs the coordinator and the pipeline's watch, which other routers start.
+    app.include_router(APIRouter(lifespan=monitoring))
     return app
 
 

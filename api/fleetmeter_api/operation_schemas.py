@@ -39,7 +39,7 @@ def described(operation: Operation) -> dict[str, Any]:
         extra["parameters"] += _parameters(about_file, list(about_file["properties"]), "query")
         extra["requestBody"] = {"required": True, "content": _FILE_BODY}
     extra["parameters"] += [_IDEMPOTENCY_KEY] * operation.writes
-    extra["responses"] = {"200": {"content": {"application/json": {"schema": _schema(operation.result_type)}}}}
+    extra["responses"] = json_responses(operation.result_type)
     return {
         "operation_id": operation.function.__name__,
         "summary": summary.removesuffix("."),
@@ -47,6 +47,10 @@ def described(operation: Operation) -> dict[str, Any]:
         "tags": [operation.resource],
         "openapi_extra": extra,
     }
+
+
+def json_responses(kind: Any) -> dict[str, Any]:
+    return {"200": {"content": {"application/json": {"schema": _schema(kind)}}}}
 
 
 def _parameters(schema: dict[str, Any], names: list[str], place: str) -> Iterator[dict[str, Any]]:

@@ -26,5 +26,7 @@ def test_no_request_gets_a_server_error_or_an_undocumented_answer(fleet, tmp_pat
         options = ("--checks", CHECKS, "--phases", "examples,fuzzing", "--max-examples", 10)
         repeatable = ("--generation-deterministic", "--suppress-health-check", "all", "--request-timeout", 120)
         admin = ("--header", f"Authorization: Bearer {secret}")
-        run(schemathesis, "run", document, *options, *repeatable, *admin, cwd=tmp_path, timeout_s=540)
+        # Alerts would be sent to whatever address it makes up.
+        skipped = ("--exclude-operation-id", "add_receiver")
+        run(schemathesis, "run", document, *options, *repeatable, *admin, *skipped, cwd=tmp_path, timeout_s=540)
         assert "Traceback" not in api.output

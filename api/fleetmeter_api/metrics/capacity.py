@@ -10,13 +10,13 @@ from fastapi import FastAPI
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from fleetmeter_core.capacity.evidence import VERDICTS
+from fleetmeter_warehouse.reports.alert_evidence import VERDICT_SPAN
 from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 from fleetmeter_warehouse.reports.capacity.retries import retries
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.selection import Selection
 
-VERDICT_SPAN = timedelta(hours=1)
 # Retries are few, so it takes longer to see a change in them.
 RETRY_SPAN = timedelta(days=1)
 # After working the gauges out, rest this many times as long as that took.

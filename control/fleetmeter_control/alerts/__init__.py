@@ -1,0 +1,1 @@
+"""Keeping alerts across restarts, and getting them to their receivers."""
