@@ -18,7 +18,6 @@ class Observation(Call, tag="observation", kw_only=True, gc=False):
     vantage: Annotated[Vantage, doc("Where that stands: server, gateway or client")]
     parent_span_id: Annotated[Name | None, doc("The span that this one is a child of. `id` is its own")] = None
     gateway_call_id: Annotated[Name | None, doc("The gateway's own id of the call")] = None
-    requested_model: Annotated[Name | None, doc("The gateway's name for the model, if that is another")] = None
     tenant_assumed: Annotated[bool, doc("True if nobody named a tenant, so that another sender's wins")] = False
     node_source: Annotated[NodeSource, doc("Who named the node: settings, sender, or by default nobody")] = "sender"
     cache_hit: Annotated[bool, doc("True if the gateway answered from its own cache")] = False
