@@ -140,7 +140,7 @@ class Authorizer:
             balance, limit = self.balances.of(budget, today), budget.limit_picos
             if balance is not None and balance.spent + balance.lost >= limit:
                 return ReservationReply(refusal=(402, "budget_exceeded", self._spent_message(budget, balance, today)))
-            blocked |= balance is None or sum(balance) >= limit
+            blocked |= balance is None or sum(balance) >= limit or self.balances.may_lack_spend
         if blocked:
             return None
         self.balances.reserve([reservation], proxy, monotonic())

@@ -51,6 +51,8 @@ class LedgerCheck(NamedTuple):
     found: Set[str]
     zone: ZoneInfo
     reassignments: Sequence[Reassignment] = ()
+    # Set while a restore has yet to read the later calls again.
+    catching_up_until: datetime | None = None
 
 
 class Balance(NamedTuple):
@@ -102,6 +104,10 @@ class Balances:
             return None
         spent = self._check.booked.get(period, 0) + self._pending[period]
         return Balance(spent, self._unsure[period], self._reserved[account], self._lost[period])
+
+    @property
+    def may_lack_spend(self) -> bool:
+        return (until := self._check.catching_up_until) is not None and fleet_clock.now() < until
 
     def covers(self, reservation: Reservation) -> bool:
         held = self._open.get(reservation.id)

@@ -41,6 +41,8 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_transport.coordinator_files import coordinator_folder, keep_policy
 from fleetmeter_warehouse.caps import Standing, standing_caps
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
+from fleetmeter_warehouse.ledger.catch_up import catching_up_until
+from fleetmeter_warehouse.ledger.log import log_entry
 from fleetmeter_warehouse.reports.budgets import budget_rows
 from fleetmeter_warehouse.reports.spend import Spend
 from fleetmeter_warehouse.shared_state import SharedState
@@ -296,7 +298,10 @@ class Coordinator:
             sought = balances.sought(self.fleet.is_live, only_unsure=is_repeat)
             if self._checked and is_repeat and not sought.settled and sought.unsettled.keys() <= self._checked[2]:
                 return
+            lacked_spend = balances.may_lack_spend
             balances.apply(await self._in_thread(lambda: self._read_check(snapshot, sought)))
+            if balances.may_lack_spend and not lacked_spend and self.is_leading:
+                log.warning("The ledger is being restored. Calls under a budget wait until that has finished.")
             self._checked = snapshot, balances, set(sought.unsettled)
             self._authorizer.review()
 
@@ -319,8 +324,11 @@ class Coordinator:
         accounts = set(map(account_of, policy.budgets))
         found = self._spend.booked(snapshot, sought.settled) | self._spend.booked_by_id(snapshot, sought.unsettled)
         booked = self._spend.totals(snapshot, accounts)
-        zone, price_book = snapshot.billing.zone, snapshot.price_book
-        return LedgerCheck(accounts, booked, price_book, set(sought.settled), found, zone, policy.reassignments)
+        if found:
+            # These calls now leave the journal, so a power cut must not take their commit too.
+            self._ledger.storage.make_durable(log_entry(snapshot.version))
+        zone, price_book, until = snapshot.billing.zone, snapshot.price_book, catching_up_until(snapshot)
+        return LedgerCheck(accounts, booked, price_book, set(sought.settled), found, zone, policy.reassignments, until)
 
     async def _in_thread[Result](self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)

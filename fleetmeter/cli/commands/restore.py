@@ -9,6 +9,7 @@ lazy from fleetmeter_core.events.admission import KeyRevocation
 lazy from fleetmeter_core.events.fields import type_name
 lazy from fleetmeter_core.settings import Settings
 lazy from fleetmeter_core.text import counted
+lazy from fleetmeter_warehouse.ledger.catch_up import note_caught_up
 lazy from fleetmeter_warehouse.reports.gaps import lost_calls
 
 
@@ -25,7 +26,7 @@ lazy from fleetmeter_warehouse.reports.gaps import lost_calls
 def command(settings: Settings, place: str, accept_loss: bool, keys: str | None) -> None:
     """Put a backup in place of the ledger, and read what came after it from the spool or Kafka.
 
-    Revoked keys stay revoked. Proxies, workers and the API may keep running.
+    Revoked keys stay revoked. Proxies, workers and the API may keep running. Calls under a budget wait meanwhile.
 
     \b
     fleetmeter restore /mnt/backups/fleetmeter
@@ -49,6 +50,7 @@ def command(settings: Settings, place: str, accept_loss: bool, keys: str | None)
             work_on_kafka(settings, drain=True, accept_loss=accept_loss)
         else:
             work_embedded(settings, drain=True)
+        note_caught_up(writer.ledger)
     snapshot = writer.snapshot
     held, now = (sum(file.rows for file in each.files("call")) for each in (restore.backup.snapshot(), snapshot))
     say(f"Restored {counted(held, 'call')} from {place}. With those that came after it, the ledger has {now:,}.")

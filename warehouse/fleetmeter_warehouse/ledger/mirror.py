@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.finance import Billing
 from fleetmeter_warehouse.kinds import all_kinds, control
+from fleetmeter_warehouse.ledger.catch_up import RESTORED_AT
 from fleetmeter_warehouse.ledger.controls import control_rows
 from fleetmeter_warehouse.ledger.files import DataFile
 from fleetmeter_warehouse.ledger.home import HOME
@@ -46,6 +47,7 @@ def mirror(source: Snapshot, target: Ledger, *, restoring: bool) -> None:
         events = list(anew)
         with target.storage.naming_failures():
             moved = dict.fromkeys(logged_positions(target.storage, present.version), 0) | positions
+        moved[RESTORED_AT] = present.version + 1 if restoring else 0
         if restoring:
             target.witness.note(present)
             events += target.witness.missing_from(source)
