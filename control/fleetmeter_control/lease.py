@@ -7,19 +7,22 @@ The holder writes a renewal and then looks for a later term. A successor creates
 again. So at least one of them sees the other, and they never both act.
 """
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
 
-from fleetmeter_core.clock import steady_s
+from fleetmeter_core.clock import LARGE_OFFSET_S, fleet_clock, steady_s
 from fleetmeter_core.coordination import LEASE_S
+from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_warehouse.shared_state import SharedState
 
 RENEW_INTERVAL_S = 1.5
 # The holder stops this much sooner, in case its clock runs slower than its successor's.
 _MARGIN_S = 0.1
+_DOUBTFUL_S = 60
 _FOLDER = "lease"
 
 
@@ -28,7 +31,7 @@ class Renewal(msgspec.Struct, kw_only=True, frozen=True):
     # Where other APIs reach the holder.
     url: str = ""
     count: int = 0
-    # By the holder's clock, which decides nothing about the lease.
+    # The fleet's time, which decides nothing about the lease.
     at_s: float = 0
     released: bool = False
     # The version of the ledger whose keys, budgets and rules every live proxy follows.
@@ -44,6 +47,33 @@ def newest_term(state: SharedState) -> Term:
     if not (names := state.names(_FOLDER)):
         return Term(0, Renewal(released=True))
     return _read(state, int(names[-1].removeprefix(f"{_FOLDER}/")))
+
+
+class LeaseClock:
+    """Keeps a worker on the fleet's time, which each renewal tells to within a few seconds."""
+
+    def __init__(self, state: SharedState) -> None:
+        self._state = state
+        self._seen: tuple[Renewal, float] | None = None
+
+    def learn_if_in_doubt(self) -> None:
+        """Before the first batch. A renewal that looks old may be so, and only the next one can tell."""
+        self.look()
+        if not self._seen or self._seen[0].released or abs(time.time() - self._seen[0].at_s) < _DOUBTFUL_S:
+            return
+        give_up_at_s = steady_s() + 2 * RENEW_INTERVAL_S
+        while not self.look() and steady_s() < give_up_at_s:
+            time.sleep(0.1)
+
+    def look(self) -> bool:
+        """Say whether there was a renewal since the last look."""
+        with contextlib.suppress(FleetmeterError):
+            asked_at_s, renewal = steady_s(), newest_term(self._state).renewal
+            before, self._seen = self._seen, (renewal, asked_at_s)
+            if before and renewal.at_s and renewal.at_s != before[0].at_s:
+                fleet_clock.learn(renewal.at_s, round_trip_s=steady_s() - before[1] + LARGE_OFFSET_S)
+                return True
+        return False
 
 
 class Lease:
@@ -105,7 +135,7 @@ class Lease:
         # A restore may have replaced the folder, and another process may have started the terms anew.
         if _read(self._state, term).renewal.holder != self._own.holder:
             return False
-        self._own = msgspec.structs.replace(self._own, count=self._own.count + 1, at_s=time.time())
+        self._own = msgspec.structs.replace(self._own, count=self._own.count + 1, at_s=fleet_clock.seconds())
         self._state.write(_name(term), msgspec.json.encode(msgspec.structs.replace(self._own, **changes)))
         return True
 

@@ -18,6 +18,7 @@ from typing import IO, Literal
 
 import msgspec
 
+from fleetmeter_control.lease import LeaseClock
 from fleetmeter_core.clock import Pulse
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.settings import Settings
@@ -100,10 +101,14 @@ class Beacon(contextlib.AbstractContextManager["Beacon"]):
         self.shipper: Pulse | None = None
         self._state, self._seat, self._work, self._token_digest = state, seat, work, token_digest
         self._file = f"{PRESENCE_FOLDER}/{seat.role}-{seat.key}.json"
+        # An API may be the one that sets the time.
+        self._clock = LeaseClock(state) if seat.role == "worker" else None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="beacon", daemon=True)
 
     def __enter__(self) -> Beacon:
+        if self._clock:
+            self._clock.learn_if_in_doubt()
         self._thread.start()
         return self
 
@@ -117,6 +122,8 @@ class Beacon(contextlib.AbstractContextManager["Beacon"]):
     def _run(self) -> None:
         cpu_s, failing = time.process_time(), False
         while not self._stop.is_set():
+            if self._clock:
+                self._clock.look()
             cpu_s, before_s = time.process_time(), cpu_s
             presence = Presence(
                 role=self._seat.role,

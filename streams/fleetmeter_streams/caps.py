@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core import aimd
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.events.fields import EARLIEST_TIME
 from fleetmeter_core.settings.admission import AimdSettings
 from fleetmeter_core.times import MICROSECOND, from_microseconds, to_microseconds
@@ -40,7 +41,7 @@ def fold_caps(
     """
     if not len(throttles) and (not len(calls) or calls["credential"].null_count == len(calls)):
         return None
-    now = datetime.now(UTC)
+    now = fleet_clock.now()
     earliest, latest = now - AGE_MAX if from_log else EARLIEST_TIME, now + LEAD_MAX
     rows = _fold(standing_caps(snapshot), calls, throttles, rule, (earliest, latest))
     return pa.Table.from_pylist(rows, KIND.schema) if rows else None

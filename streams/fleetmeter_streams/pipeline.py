@@ -6,7 +6,6 @@ again. After the commit, the records are behind the ledger's positions.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 from itertools import compress
@@ -16,6 +15,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.erasure import Forgotten
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.erasure import Erasure
@@ -102,7 +102,7 @@ class _NewEvents:
 class Pipeline:
     def __init__(self, records: Sequence[bytes], sender: Sender, aimd: AimdSettings) -> None:
         self._sender, self._aimd = sender, aimd
-        self._now = datetime.now(UTC)
+        self._now = fleet_clock.now()
         self._batch = decode(records)
         check(self._batch, self._now, from_log=bool(sender.chunks))
         self._forgotten = Forgotten(())

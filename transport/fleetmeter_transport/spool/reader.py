@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.records import NO_CHECKSUM, Chunk
 from fleetmeter_core.spool_counts import SpoolCount, joined
 from fleetmeter_transport.disk import flush
@@ -144,11 +145,13 @@ class SpoolPartition:
             except OSError:
                 path.unlink(missing_ok=True)
         room_bytes = STORED_BYTES_MAX if shutil.disk_usage(self.path).free > 4 * STORED_BYTES_MAX else 0
+        # A clock that has jumped ahead must not delete what a restore would need.
+        now_s = min(time.time(), fleet_clock.seconds())
         for number in reversed(segment_numbers(stored)):
             with contextlib.suppress(FileNotFoundError):
                 status = segment_path(stored, number).stat()
                 room_bytes -= status.st_size
-                if room_bytes < 0 or time.time() - status.st_mtime > STORED_KEPT_S:
+                if room_bytes < 0 or now_s - status.st_mtime > STORED_KEPT_S:
                     segment_path(stored, number).unlink()
 
     def delete_before(self, position: int) -> None:

@@ -8,6 +8,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_warehouse.ledger.storage import Storage
 
 LOG_FOLDER = "_delta_log"
@@ -67,7 +68,7 @@ def _remove_old_entries(storage: Storage) -> None:
     written. That one is not on disk yet, and a snapshot taken a moment ago still reads the entries before it.
     """
     times = storage.times_in(LOG_FOLDER)
-    old_at = datetime.now(UTC) - timedelta(minutes=LOG_KEPT_MINUTES)
+    old_at = min(datetime.now(UTC), fleet_clock.now()) - timedelta(minutes=LOG_KEPT_MINUTES)
     old_checkpoints = [path for path, time in times.items() if path.endswith(CHECKPOINT_SUFFIX) and time < old_at]
     first_kept = max(old_checkpoints, default="")
     for path in sorted(path for path in times if path < first_kept):

@@ -10,6 +10,7 @@ from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 from deltalake.transaction import AddAction, CommitProperties, PostCommitHookProperties, RemoveAction, Transaction
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.admission import KeyRevocation
 from fleetmeter_core.settings import Settings
@@ -101,7 +102,8 @@ class Ledger:
         """
         if self.snapshot() is not base:
             raise Conflict
-        now_ms = time.time_ns() // 10**6
+        # A replaced file is deleted a day after this, so a slow clock would have it go at once, from under its readers.
+        now_ms = int(max(time.time(), fleet_clock.seconds()) * 1000)
         actions: list[AddAction | RemoveAction] = [_add_action(file, change.changes_rows) for file in change.added]
         actions += [
             RemoveAction(file.path, change.changes_rows, now_ms, file.size, _partition(file)) for file in change.removed
