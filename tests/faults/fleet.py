@@ -1,178 +1,177 @@
-"""The processes of the fault run, and the faults that can befall them."""
+"""The fleet of the fault run, and a supervisor that restarts whatever dies."""
 
 import contextlib
-import functools
 import json
 import signal
-import sys
+import threading
 import time
-from pathlib import Path
 
 from fleetmeter_transport.spool import SpoolWriter
-from tests.support.processes import Daemon, free_port, wait_until
-from tests.support.services import Broker
+from tests.faults.processes import Process
+from tests.faults.roles import Machine
+from tests.support.processes import free_port, wait_until
+from tests.support.services.kafka import Cluster
 from tests.support.sites import Site, kafka_section
 
-SESSION_TIMEOUT_S = 2
+SESSION_TIMEOUT_S = 3
+WORKERS = ("worker-1", "worker-2", "worker-3")
+APIS = ("api-1", "api-2")
+PROXIES = ("proxy-1", "proxy-2")
+AT_THE_LEDGER = (*WORKERS, *APIS, "compactor")
 
-_CHECKOUT = Path(__file__).parents[2]
-_MODEL_SERVER = {"prompt_tps": 100_000, "decode_tps": 1000}
+_PATIENCE_S = 240
+_RESTART_PAUSE_S = 0.5
+# A process may fail for a cause that the run gave it, and must then name that in its last line.
+_CAUSES = ("the fault run failed this commit", "Kafka", "File too large")
+
+
+class Role:
+    """A place in the fleet, which one process after another fills. Each has a machine, and so a name, of its own."""
+
+    def __init__(self, name, site):
+        self.name, self.site, self.machine = name, site, Machine()
+        self.process, self.started_at_s, self.is_wanted = None, 0, True
+        # A successor that overlaps with its forerunner takes the other port.
+        self.ports = [free_port(), free_port()] if name in (*APIS, *PROXIES) else []
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.ports[0]}"
+
+    def configure(self, settings=""):
+        common = (self.site.folder / "fleetmeter.toml").read_text()
+        (self.site.folder / f"{self.name}.toml").write_text(f'node = "{self.name}"\n{common}{settings}')
+
+    def start(self):
+        arguments = [self.name.partition("-")[0], "--config", f"{self.name}.toml"]
+        arguments += ["--port", self.ports[0]] if self.ports else []
+        self.process, self.started_at_s = Process(arguments, self.site.folder, self.machine), time.monotonic()
 
 
 class Fleet(contextlib.ExitStack):
-    """Two or three workers, a compactor and a proxy. On Kafka, the proxy and a shipper each have a machine's folder."""
+    """Three workers, two APIs, two proxies and a compactor. On Kafka also three brokers, and a shipper by itself."""
 
-    def __init__(self, folder, random, *, kafka):
+    def __init__(self, folder, *, kafka):
         super().__init__()
-        self._folder, self._random, self._kafka = folder, random, kafka
-        self._starters, self._daemons = {}, {}
-        self._workers = ["worker-1", "worker-2"]
-        self._spools = {}
+        self.folder, self.kafka = folder, kafka
+        # What went wrong in a process, whatever the books say.
+        self.complaints = []
+        self.spools, self.spooling = {}, threading.Lock()
+        self._roles, self._started, self._changing = {}, [], threading.RLock()
+        self._ending = threading.Event()
 
-    def start(self):
-        self.broker = self.enter_context(Broker(self._folder / "broker")) if self._kafka else None
-        kafka = self.broker and kafka_section(self.broker, session_timeout_s=SESSION_TIMEOUT_S, partitions=6)
-        self.site = Site(self._folder / "ledger", kafka=kafka)
-        self.nodes = [Site(self._folder / f"node-{n}", kafka=kafka) for n in (1, 2)] if kafka else [self.site]
-        self._spools = {node: SpoolWriter(node.settings.spool_dir) for node in self.nodes}
+    def __getitem__(self, name):
+        return self._roles[name]
+
+    def prepare(self, provider_url):
+        self.cluster = self.enter_context(Cluster(self.folder / "brokers")) if self.kafka else None
+        kafka = self.cluster and kafka_section(self.cluster, session_timeout_s=SESSION_TIMEOUT_S, partitions=6)
+        self.site = Site(self.folder / "ledger", kafka=kafka)
+        nodes = (*PROXIES, "shipper") if kafka else PROXIES
+        sites = dict.fromkeys(AT_THE_LEDGER, self.site)
+        sites |= {name: Site(self.folder / name, kafka=kafka) if kafka else self.site for name in nodes}
+        self._roles = {name: Role(name, site) for name, site in sites.items()}
+        urls = [f"http://127.0.0.1:{self[name].ports[turn]}" for turn in (0, 1) for name in APIS]
+        upstream = f'[[upstream]]\nname = "cloud"\nurl = "{provider_url}"\nlocality = "remote"\n'
+        for name, role in self._roles.items():
+            role.configure(f"[edge]\nurl = {json.dumps(urls)}\n{upstream}" * (name in PROXIES))
+        self.spools = {site: SpoolWriter(site.settings.spool_dir) for site in {sites[name] for name in nodes[1:]}}
         self.callback(self._end_everything)
 
-        model_port, proxy_port = free_port(), free_port()
-        model = (sys.executable, "-m", "fleetmeter_producers.simulated", json.dumps(_MODEL_SERVER), model_port)
-        self.enter_context(Daemon(*model)).wait_for_port(model_port)
-        self.proxy_url = f"http://127.0.0.1:{proxy_port}"
-        proxy = ("proxy", "--upstream", f"http://127.0.0.1:{model_port}", "--port", proxy_port)
-        self._starters = {name: _role("worker", self.site) for name in self._workers}
-        self._starters |= {"compactor": _role("compactor", self.site), "proxy": lambda: self.nodes[0].start(*proxy)}
-        self._starters |= {"shipper": _role("shipper", self.nodes[-1])} if kafka else {}
-
-    def send(self, records):
-        spools = list(self._spools.values())
-        for key, lines in records:
-            self._random.choice(spools).append(key, lines)
+    def start(self):
+        supervisor = threading.Thread(target=self._supervise)
+        supervisor.start()
+        self.callback(supervisor.join)
+        self.callback(self._ending.set)
+        for name in self._roles:
+            self.ready(name)
 
     def wait_until(self, condition, what):
-        """Meanwhile restart whatever has died, as a supervisor would."""
-
-        def check():
-            for name, start in self._starters.items():
-                if name in self._daemons and not self._daemons[name].running:
-                    self._bury(name)
-                if name not in self._daemons:
-                    self._daemons[name] = start()
-            return condition()
-
         try:
-            wait_until(check, what, timeout_s=180)
+            return wait_until(lambda: self._ending.is_set() or condition(), what, timeout_s=_PATIENCE_S, every_s=0.1)
         except TimeoutError as error:
-            error.add_note("".join(f"--- {name}\n{daemon.output}" for name, daemon in self._daemons.items()))
+            outputs = (f"--- {name}\n{process.output[-2000:]}" for name, process in self._started)
+            error.add_note("\n".join([*self.complaints, *outputs]))
             raise
 
-    def running(self, name):
-        """A process that has got as far as its first line."""
-        self.wait_until(lambda: self._daemons[name].output, f"{name} to start")
-        return self._daemons[name]
+    def ready(self, name):
+        """The role's process, once it has said that it works."""
+        role = self[name]
+        self.wait_until(lambda: role.process and role.process.is_ready, f"{name} to start")
+        return role.process
 
-    def stop_proxy(self):
-        """A proxy that has started again has also recorded the calls that were in flight when it was killed."""
-        assert self.running("proxy").stop() == 0
-        self._bury("proxy")
-        del self._starters["proxy"]
+    def command(self, *arguments):
+        process = Process(arguments, self.site.folder, Machine())
+        try:
+            self.wait_until(lambda: process.exit_code is not None, arguments[0])
+        finally:
+            process.kill()
+        return process
 
-    def faults(self):
-        everywhere = [self.kill_proxy, self.kill_worker, self.kill_compactor, self.freeze_worker, self.join_or_leave]
-        everywhere += [self.fail_commit, self.resend, self.tear_spool_line]
-        return everywhere + [self.kill_shipper, self.kill_broker] * self._kafka
+    def stop(self, process):
+        process.send(signal.SIGTERM)
+        self.wait_until(lambda: process.exit_code is not None, "a clean stop")
 
-    # Each fault lets traffic flow, by calling `traffic.more()`, while it lasts.
+    def start_successor(self, name):
+        """Return the process that goes on beside it."""
+        forerunner = self.ready(name)
+        with self._changing:
+            self[name].ports.reverse()
+            self._start(self[name])
+        self.ready(name)
+        return forerunner
 
-    def kill_proxy(self, traffic):
-        self.running("proxy").kill()
-        traffic.more()
+    def change_machine(self, name, **changes):
+        with self._changing:
+            machine = self[name].machine = self[name].machine._replace(**changes)
+            for _, process in filter(lambda started: started[0] == name, self._started):
+                process.tell(machine)
 
-    def kill_shipper(self, traffic):
-        self.running("shipper").kill()
-        traffic.more()
+    @contextlib.contextmanager
+    def kept_down(self, *names):
+        """Nothing restarts these roles meanwhile."""
+        with self._changing:
+            for name in names:
+                self[name].is_wanted = False
+        yield
+        for name in names:
+            self[name].is_wanted = True
 
-    def kill_worker(self, traffic):
-        """At any moment, or on either side of its commit."""
-        if self._random.random() < 0.5:
-            self.running(self._random.choice(self._workers)).kill()
-            traffic.more()
-        else:
-            self._order("worker", "die", traffic)
+    def coordinator(self):
+        """The API that the newest term of the lease names, if it is one of those that run."""
+        with contextlib.suppress(OSError, ValueError):
+            lease = json.loads(max(self.site.data_dir.glob("ledger/_fleet/lease/*[0-9]")).read_bytes())
+            return next((name for name in APIS if self[name].url == lease["url"]), None)
 
-    def kill_compactor(self, traffic):
-        self._order("compactor", "die", traffic)
+    def close_spools(self):
+        while self.spools:
+            self.spools.popitem()[1].close()
 
-    def fail_commit(self, traffic):
-        """Before it is made, or after it, so that the worker cannot tell which."""
-        self._order("worker", "fail", traffic)
+    def _supervise(self):
+        while not self._ending.wait(0.1):
+            with self._changing:
+                self._bury_the_dead()
+                for role in self._roles.values():
+                    is_dead = role.process is None or role.process.exit_code is not None
+                    if is_dead and role.is_wanted and time.monotonic() > role.started_at_s + _RESTART_PAUSE_S:
+                        self._start(role)
 
-    def kill_broker(self, traffic):
-        self.broker.kill()
-        traffic.more()
-        self.broker.start()
+    def _start(self, role):
+        role.start()
+        self._started.append((role.name, role.process))
 
-    def freeze_worker(self, traffic):
-        worker = self.running(self._random.choice(self._workers))
-        worker.send(signal.SIGSTOP)
-        traffic.more()
-        time.sleep(SESSION_TIMEOUT_S * 2)
-        worker.send(signal.SIGCONT)
-
-    def join_or_leave(self, traffic):
-        if "worker-3" in self._workers:
-            assert self.running("worker-3").stop() == 0
-            self._bury("worker-3")
-            self._workers.remove("worker-3")
-            del self._starters["worker-3"]
-        else:
-            self._workers.append("worker-3")
-            self._starters["worker-3"] = _role("worker", self.site)
-        traffic.more()
-
-    def resend(self, traffic):
-        self.send(traffic.earlier_records())
-        traffic.more()
-
-    def tear_spool_line(self, traffic):
-        """A writer dies part of the way through a record, and its successor sends the record again."""
-        node = self._random.choice(self.nodes)
-        [(key, lines)] = traffic.earlier_records(1)
-        spool = self._spools[node]
-        spool.close()
-        header = b'{"type":"record","key":"%b","size":%d}\n' % (key.encode(), len(lines))
-        with max(spool.partition.glob("*.ndjson")).open("ab") as segment:
-            segment.write((header + lines)[: self._random.randrange(1, len(header) + len(lines))])
-        self._spools[node] = SpoolWriter(node.settings.spool_dir)
-        self.send([(key, lines)])
-        traffic.more()
-
-    def _order(self, role, action, traffic):
-        order = self.site.folder / f"{role}.{action}-{self._random.choice(['before', 'after'])}.order"
-        order.touch()
-        traffic.more()
-        self.wait_until(lambda: not order.exists(), order.name)
-
-    def _bury(self, name):
-        daemon = self._daemons.pop(name)
-        daemon.kill()
-        # A process may be killed, or fail for a cause that the run gave it, and must say no more than that.
-        excused = ("the fault run failed this commit", "Kafka")
-        last_line = daemon.output.rstrip().rpartition("\n")[2]
-        assert "Traceback" not in daemon.output and "Events may be" not in daemon.output, f"{name}:\n{daemon.output}"
-        assert daemon.process.returncode <= 0 or any(cause in last_line for cause in excused), f"{name}: {last_line}"
+    def _bury_the_dead(self):
+        for name, process in [each for each in self._started if each[1].exit_code is not None]:
+            self._started.remove((name, process))
+            with (self.folder / "processes.log").open("a") as log:
+                log.write(f"--- {time.strftime('%X')} {name} ended with {process.exit_code}\n{process.output}")
+            last_line = process.output.rstrip().rpartition("\n")[2]
+            is_excused = process.exit_code in (0, -signal.SIGKILL) or any(cause in last_line for cause in _CAUSES)
+            if not is_excused or "Traceback" in process.output or "Events may be" in process.output:
+                self.complaints.append(f"{name} ended with {process.exit_code}:\n{process.output[-3000:]}")
 
     def _end_everything(self):
-        for daemon in self._daemons.values():
-            daemon.kill()
-        for spool in self._spools.values():
-            spool.close()
-        for name in list(self._daemons):
-            self._bury(name)
-
-
-def _role(name, site):
-    command = (sys.executable, "-m", "tests.faults.roles", name)
-    return functools.partial(Daemon, *command, cwd=site.folder, env={"PYTHONPATH": _CHECKOUT})
+        for _, process in self._started:
+            process.kill()
+        self._bury_the_dead()
+        self.close_spools()

@@ -1,11 +1,10 @@
 """A user with plain DuckDB, who queries all through the fault run."""
 
+import contextlib
 import threading
 
 import duckdb
 import numpy as np
-
-from tests.faults.traffic import LIVE_TENANT
 
 
 class Reader(threading.Thread):
@@ -13,33 +12,44 @@ class Reader(threading.Thread):
 
     def __init__(self, catalog, call_count):
         super().__init__(daemon=True)
-        self.stopping = threading.Event()
         self.look_count = 0
-        self.failure = None
+        self.complaints = []
         self._catalog = str(catalog)
         self._seen = np.zeros(call_count, bool)
         self._seen_live = set()
+        self._stopping = threading.Event()
+        # Calls may vanish until the look with this number.
+        self._lenient_until = 0
 
     def has_seen(self, call_count):
-        """Whether the first `call_count` generated calls have all been seen."""
-        if self.failure:
-            raise self.failure
+        """Whether the latest look had the first `call_count` generated calls."""
         return self._seen[:call_count].all()
 
+    @contextlib.contextmanager
+    def going_back(self):
+        self._lenient_until = float("inf")
+        yield
+        self._lenient_until = self.look_count + 2
+
+    def stop(self):
+        self._stopping.set()
+        self.join()
+
     def run(self):
-        try:
-            while not self.stopping.wait(0.3):
+        while not self._stopping.wait(1):
+            try:
                 self._look()
-        except Exception as error:
-            self.failure = error
+            except duckdb.Error as error:
+                self.complaints.append(f"Look {self.look_count} failed: {error}")
 
     def _look(self):
         with duckdb.connect(self._catalog, read_only=True, config={"threads": 1}) as connection:
-            numbers = connection.execute("SELECT id::INTEGER AS n FROM calls WHERE tenant != ?", [LIVE_TENANT])
+            numbers = connection.execute("SELECT id::INTEGER AS n FROM calls WHERE model != 'sim'")
             counts = np.bincount(numbers.fetchnumpy()["n"], minlength=len(self._seen))
-            live = connection.execute("SELECT id FROM calls WHERE tenant = ?", [LIVE_TENANT]).fetchall()
+            live = connection.execute("SELECT id FROM calls WHERE model = 'sim'").fetchall()
         doubled = (counts > 1).sum() + len(live) - len(set(live))
         vanished = (self._seen & (counts == 0)).sum() + len(self._seen_live.difference(live))
-        assert not doubled and not vanished, f"Look {self.look_count} found {doubled} doubled and {vanished} vanished"
+        if doubled or (vanished and self.look_count >= self._lenient_until):
+            self.complaints.append(f"Look {self.look_count} found {doubled} doubled and {vanished} vanished")
         self._seen, self._seen_live = counts > 0, set(live)
         self.look_count += 1

@@ -1,130 +1,185 @@
-"""Calls go through faults in a seeded order, and the ledger must end up equal to a plain sum of them.
+"""Calls go through faults in a seeded order, and the books must end up equal to plain records of them.
 
-Most calls are generated, and written to the nodes' spools as a proxy would write them. Beside them, a client makes
-real calls through a real proxy from start to end.
+Most calls are generated, and written to spools as a proxy would write them. Beside them, clients make real calls
+through the proxies from start to end, and spend one budget after another.
 """
 
 import itertools
 import random
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from fleetmeter_control.operations.store import LedgerWriter
+from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.events.prices import Price
-from fleetmeter_streams.step import GAP_REASON
-from tests.faults.fleet import Fleet
+from tests.faults import judge
+from tests.faults.clients import LIMIT, PER_OUTPUT_TOKEN, Clients, Provider
+from tests.faults.faults import KINDS, Kind
+from tests.faults.fleet import PROXIES, Fleet
 from tests.faults.reader import Reader
-from tests.faults.traffic import (
-    LIVE_TENANT,
-    PER_MILLION_INPUT,
-    PER_MILLION_OUTPUT,
-    PER_SECOND,
-    Client,
-    Generated,
-    token_cost,
-)
+from tests.faults.traffic import PER_MILLION_INPUT, PER_MILLION_OUTPUT, PER_SECOND, Generated
 
-_PAUSE_MAX_S = 1
-_RESENT_RECORDS = 200
+_PAUSE_MAX_S = 0.6
+# A fault may pass this many earlier ones that wait for their part of the fleet.
+_OVERTAKEN_MAX = 25
+# Faults strike during the recovery from earlier ones, but must not pile up on a pipeline that has stopped.
+_UNRECOVERED_MAX = 60
+_VALID_FROM = datetime(2026, 1, 1, tzinfo=UTC)
 
 
-class Traffic:
-    """Hands the generated calls out in equal portions: one before each fault, and one during it."""
+class Fault(NamedTuple):
+    kind: Kind
+    target: tuple[str, ...]
+    seed: float
 
-    def __init__(self, fleet, seed, call_count, fault_count):
-        self.generated = Generated(seed, call_count)
-        self._fleet = fleet
-        self._goals = (call_count * portion // (2 * fault_count) for portion in itertools.count(1))
-
-    def more(self):
-        self._fleet.send(self.generated.records(next(self._goals) - self.generated.sent_count))
-
-    def earlier_records(self, count=_RESENT_RECORDS):
-        return self.generated.earlier_records(count)
+    @property
+    def claims(self):
+        return {*self.target, *self.kind.claims}
 
 
-def fault_run(folder, *, kafka, call_count, fault_count, seed, log):
+def fault_run(folder, *, kafka, call_count, fault_count, seed, log, only=()):
     """Raise AssertionError if the books are wrong, and otherwise say what was done."""
-    started_at_s = time.monotonic()
-    dice = random.Random(seed)
-    with Fleet(folder, dice, kafka=kafka) as fleet:
+    started_at_s, dice = time.monotonic(), random.Random(seed)
+    kinds = [kind for kind in KINDS if (kafka or not kind.needs_kafka) and kind.strike.__name__ in (only or _NAMES)]
+    faults = _deal(kinds, fault_count or len(kinds), dice)
+    counts = Counter(fault.kind.strike.__name__ for fault in faults)
+    with Provider() as provider, ThreadPoolExecutor(32) as threads, Fleet(folder, kafka=kafka) as fleet:
+        fleet.prepare(provider.url)
+        run = Run(fleet, Generated(seed, call_count), dice, tenant_count=20 + len(faults) // 2)
+        run.strike(faults, threads, lambda line: log(f"{time.monotonic() - started_at_s:6.1f} s  {line}"))
+        wrongs = run.finish(provider, torn_count=counts["tear_spool_line"])
+    wrongs += fleet.complaints
+
+    clients = run.clients
+    report = (
+        f"{call_count:,} generated calls and {len(clients.answered):,} real ones went through {len(faults):,} faults "
+        f"of seed {seed} in {time.monotonic() - started_at_s:.0f} s, and spent {clients.spent_count} budgets. "
+        f"A reader looked {run.reader.look_count} times. Refusals: {_listed(clients.refusals)}. "
+        f"Faults: {_listed(counts)}."
+    )
+    assert not wrongs, "\n".join([f"Wrong: {report}", *wrongs])
+    return f"Right: {report}"
+
+
+_NAMES = [kind.strike.__name__ for kind in KINDS]
+
+
+def _deal(kinds, count, dice):
+    """One of each kind, and then each by its share."""
+    deck = [kind for kind in kinds for _ in range(kind.share)]
+    dice.shuffle(deck)
+    dealt = list(itertools.islice(itertools.chain(kinds, itertools.cycle(deck)), count))
+    dice.shuffle(dealt)
+    return [Fault(kind, (dice.choice(kind.targets),) if kind.targets else (), dice.random()) for kind in dealt]
+
+
+def _listed(counts):
+    return ", ".join(f"{name}: {count}" for name, count in sorted(counts.items()))
+
+
+class Run:
+    def __init__(self, fleet, generated, dice, *, tenant_count):
+        self.fleet, self.generated, self._dice = fleet, generated, dice
+        tenants = [f"team-{number}" for number in range(tenant_count)]
+        by_token = {"per_million_input": PER_MILLION_INPUT, "per_million_output": PER_MILLION_OUTPUT}
+        self.store(
+            Price(provider="cloud", model="sim", per_million_output=PER_OUTPUT_TOKEN * 10**6, valid_from=_VALID_FROM),
+            Price(provider="local", model="by-token", **by_token, valid_from=_VALID_FROM),
+            _by_second(PER_SECOND * 3),
+            *(Budget(tenant=tenant, limit=LIMIT) for tenant in tenants),
+        )
         fleet.start()
-        faults = list(itertools.islice(itertools.cycle(fleet.faults()), fault_count))
-        dice.shuffle(faults)
-        traffic = Traffic(fleet, seed, call_count, fault_count)
-        _set_prices(fleet.site, PER_SECOND * 3)
-        client, reader = Client(fleet.proxy_url), Reader(fleet.site.data_dir / "fleetmeter.duckdb", call_count)
-        for thread in (client, reader):
-            thread.start()
-            fleet.callback(thread.stopping.set)
+        self.insist("backup", "backup")
+        self.clients = Clients(fleet, tenants)
+        self.reader = Reader(fleet.site.data_dir / "fleetmeter.duckdb", generated.call_count)
+        for helper in (self.clients, self.reader):
+            helper.start()
+            fleet.callback(helper.stop)
+        fleet.wait_until(lambda: self.clients.spent_count, "a budget to be spent")
 
-        sent_before = 0
-        for number, fault in enumerate(faults, 1):
-            # A fault may strike during the recovery from the one before, but not pile up on a dead pipeline.
-            fleet.wait_until(lambda count=sent_before: reader.has_seen(count) and client.answered, "the pipeline")
-            sent_before = traffic.generated.sent_count
-            traffic.more()
-            time.sleep(dice.uniform(0, _PAUSE_MAX_S))
-            log(f"{time.monotonic() - started_at_s:6.1f} s  fault {number} of seed {seed}: {fault.__name__}")
-            fault(traffic)
-            if number == fault_count // 2:
-                # The right price comes late, so that calls are priced again amid the faults.
-                _set_prices(fleet.site, PER_SECOND)
+    def strike(self, faults, threads, log):
+        total, waiting, striking, sent_counts = len(faults), list(faults), {}, [0] * _UNRECOVERED_MAX
+        # The right price comes late, so that calls are priced again amid the faults.
+        waiting.insert(total // 2, Fault(Kind(_correct_price, 0, (), ("backup",), False), (), 0))
 
-        client.stopping.set()
-        client.join()
-        fleet.stop_proxy()
-        if kafka:
-            # The proxy's machine may still hold what it had no time to ship.
-            fleet.nodes[0].ship()
-        fleet.wait_until(lambda: reader.has_seen(call_count), "every call")
-        fleet.wait_until(lambda: client.answered.keys() <= _live_calls(fleet.site).keys(), "every live call")
-        reader.stopping.set()
-        reader.join()
-        assert reader.has_seen(call_count)
-        counts = Counter(fault.__name__ for fault in faults)
-        _judge(fleet.site, traffic.generated, client, torn_count=counts["tear_spool_line"])
+        def next_fault():
+            for done in [future for future in striking if future.done()]:
+                done.result()
+                del striking[done]
+            claimed = {claim for fault in striking.values() for claim in fault.claims}
+            for fault in waiting[:_OVERTAKEN_MAX]:
+                if not fault.claims & claimed:
+                    return fault
+                claimed |= fault.claims
+            return None
 
-    cost = sum(total[-1] for total in traffic.generated.totals().values())
-    return (
-        f"Right: {call_count:,} generated calls costing {cost} and {len(client.answered):,} real ones went through "
-        f"{fault_count} faults in {time.monotonic() - started_at_s:.0f} s. A reader looked {reader.look_count} times. "
-        f"Faults: {', '.join(f'{count} {name}' for name, count in sorted(counts.items()))}."
-    )
+        for number in range(1, total + 2):
+            self.fleet.wait_until(lambda: self.reader.has_seen(sent_counts[-_UNRECOVERED_MAX]), "the pipeline")
+            sent_counts.append(self.generated.call_count * number // (total + 1))
+            self.spool(lambda: self.generated.records(sent_counts[-1] - self.generated.sent_count))
+            time.sleep(self._dice.uniform(0, _PAUSE_MAX_S))
+            waiting.remove(fault := self.fleet.wait_until(next_fault, "earlier faults to end"))
+            log(" ".join([str(number), fault.kind.strike.__name__, *fault.target]))
+            striking[threads.submit(fault.kind.strike, self, random.Random(fault.seed), *fault.target)] = fault
+        self.fleet.wait_until(lambda: next_fault() or not striking, "the last faults to end")
+
+    def spool(self, records):
+        with self.fleet.spooling:
+            for number, record in enumerate(records()):
+                spools = list(self.fleet.spools.values())
+                spools[number % len(spools)].append(*record)
+
+    def insist(self, *command):
+        """Run a command again, as an operator would, for as long as it finds Kafka in trouble."""
+
+        def succeeds():
+            process = self.fleet.command(*command)
+            last_line = process.output.rstrip().rpartition("\n")[2]
+            is_excused = "Kafka" in last_line and "Traceback" not in process.output
+            assert process.exit_code == 0 or is_excused, f"{command[0]} failed:\n{process.output}"
+            return process.exit_code == 0
+
+        self.fleet.wait_until(succeeds, command[0])
+
+    def finish(self, provider, *, torn_count):
+        """Stop the traffic, let the rest be stored, and return all that is wrong."""
+        fleet, site = self.fleet, self.fleet.site
+        spent_count = self.clients.spent_count
+        fleet.wait_until(lambda: self.clients.spent_count > spent_count, "a budget to be spent after the last fault")
+        self.clients.stop()
+        fleet.close_spools()
+        nodes = (*PROXIES, "shipper") if fleet.kafka else PROXIES
+        with fleet.kept_down(*nodes):
+            for name in nodes:
+                fleet.stop(fleet[name].process)
+                if fleet.kafka:
+                    fleet[name].site.ship()
+            self.insist("worker", "--drain")
+            self.reader.stop()
+            rows, verified = site.rows(judge.LIVE_CALLS), fleet.command("verify")
+        return [
+            *self.reader.complaints,
+            *judge.wrong_sums(site, self.generated),
+            *judge.wrong_calls(rows, provider.served, self.clients.answered),
+            *judge.passed_budgets(rows, self.clients),
+            *judge.wrong_rejects(site, torn_count),
+            *self.clients.unexcused,
+            *([f"verify says: {verified.output}"] if verified.exit_code else []),
+        ]
+
+    def store(self, *changes):
+        with LedgerWriter(self.fleet.site.settings, "test") as writer:
+            writer.store_changes(changes)
 
 
-def _set_prices(site, per_second):
-    scope = {"provider": "local", "valid_from": datetime(2026, 1, 1, tzinfo=UTC)}
-    by_token = {"per_million_input": PER_MILLION_INPUT, "per_million_output": PER_MILLION_OUTPUT}
-    prices = [Price(model=model, **by_token, **scope) for model in ("by-token", "sim")]
-    with LedgerWriter(site.settings, "test") as writer:
-        writer.store_changes([*prices, Price(model="by-second", per_second=per_second, **scope)])
+def _by_second(per_second):
+    return Price(provider="local", model="by-second", per_second=per_second, valid_from=_VALID_FROM)
 
 
-def _live_calls(site):
-    calls = site.rows(
-        f"SELECT job, outcome, input_tokens, output_tokens, cost FROM calls WHERE tenant = '{LIVE_TENANT}'"
-    )
-    by_job = {call.pop("job"): call for call in calls}
-    assert len(by_job) == len(calls), "A live call was stored twice"
-    return by_job
-
-
-def _judge(site, generated, client, *, torn_count):
-    stored = site.rows(
-        "SELECT tenant, model, count(*), sum(input_tokens), sum(output_tokens), sum(cost) "
-        f"FROM calls WHERE tenant != '{LIVE_TENANT}' GROUP BY ALL"
-    )
-    totals = {(tenant, model): tuple(sums) for tenant, model, *sums in map(dict.values, stored)}
-    assert totals == generated.totals(), f"The ledger has {totals}, and the plain sum {generated.totals()}"
-
-    assert not client.refused, f"The proxy refused calls: {client.refused}"
-    live = _live_calls(site)
-    for job, tokens in client.answered.items():
-        assert tuple(live[job].values()) == ("ok", *tokens, token_cost(*tokens)), f"{job} got {tokens}: {live[job]}"
-
-    reasons = site.column("SELECT reason FROM rejects")
-    assert len(reasons) >= torn_count, f"{torn_count} lines were torn, but the rejects are {reasons}"
-    assert not [reason for reason in reasons if GAP_REASON in reason or "other contents" in reason], reasons
-    site.run("verify", timeout_s=300)
+def _correct_price(run, dice):
+    """Without Kafka, a change lasts only if it is in the backup."""
+    run.store(_by_second(PER_SECOND))
+    run.insist("backup", "backup")

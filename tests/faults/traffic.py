@@ -1,19 +1,13 @@
-"""What the fault run sends, and the plain sums that judge the ledger. Nothing here uses the product's arithmetic."""
+"""The calls that the fault run generates, and their plain sums. Nothing here uses the product's arithmetic."""
 
-import contextlib
-import itertools
 import random
-import threading
 from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
-import httpx
-
 PER_MILLION_INPUT = Decimal("0.15")
 PER_MILLION_OUTPUT = Decimal("0.6")
 PER_SECOND = Decimal("0.0004")
-LIVE_TENANT = "live"
 
 _CALLS_PER_RECORD = (1, 1, 1, 5, 100)
 _START = datetime(2026, 6, 1, 22, tzinfo=UTC)
@@ -29,7 +23,7 @@ class Generated:
     """Calls numbered from 0, in records of mixed sizes. They cross a midnight, and some come a day late."""
 
     def __init__(self, seed, call_count):
-        self.sent_count = 0
+        self.call_count, self.sent_count = call_count, 0
         self._random = random.Random(seed)
         self._spacing = timedelta(hours=4) / call_count
         self._sums = defaultdict(Counter)
@@ -80,32 +74,3 @@ class Generated:
             f'"input_tokens":{input_tokens},"output_tokens":{output_tokens}}}\n'
             f'{{"type":"timing","id":"{number}","queued_ms":{draw(50)},"decode_tps":{draw(10, 90)}}}\n'
         )
-
-
-class Client(threading.Thread):
-    """Makes one real call after another through the proxy, each under a job name of its own."""
-
-    def __init__(self, proxy_url):
-        super().__init__(daemon=True)
-        self.stopping = threading.Event()
-        # By job: the tokens in each whole reply, and the status of each refusal.
-        self.answered, self.refused = {}, {}
-        self._url = f"{proxy_url}/v1/chat/completions"
-
-    def run(self):
-        with httpx.Client(timeout=60, trust_env=False) as http:
-            for number in itertools.count():
-                if self.stopping.wait(0.01):
-                    return
-                # While the proxy is dead, or as it dies.
-                with contextlib.suppress(httpx.TransportError):
-                    self._call(http, f"job-{number}", words=1 + number % 9)
-
-    def _call(self, http, job, words):
-        body = {"model": "sim", "max_tokens": words, "messages": [{"role": "user", "content": "word " * words}]}
-        reply = http.post(self._url, json=body, headers={"X-Fleetmeter-Tenant": LIVE_TENANT, "X-Fleetmeter-Job": job})
-        if reply.is_success:
-            usage = reply.json()["usage"]
-            self.answered[job] = (usage["prompt_tokens"], usage["completion_tokens"])
-        else:
-            self.refused[job] = reply.status_code

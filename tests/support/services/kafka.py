@@ -1,6 +1,8 @@
-"""Apache Kafka, from its jars, as one process that is both broker and controller."""
+"""Apache Kafka, from its jars, where each process is both broker and controller."""
 
+import contextlib
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import trustme
@@ -21,8 +23,11 @@ _POM = f"""
   </dependencies>
 </project>
 """
-# A short-lived broker on a small machine starts sooner without the optimising compiler.
-_JAVA_OPTIONS = ("-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
+# A short-lived broker on a small machine starts sooner without the optimising compiler and the check of its jars.
+_JAVA_OPTIONS = (
+    *("-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"),
+    *("-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"),
+)
 
 
 def jars():
@@ -43,7 +48,7 @@ class Broker:
     username = "fleetmeter"
     password = "test-password"
 
-    def __init__(self, folder, *, secure=False, properties=None):
+    def __init__(self, folder, *, secure=False, properties=None, overrides=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.address = f"127.0.0.1:{free_port()}"
@@ -52,7 +57,7 @@ class Broker:
         self.daemon = None
         self._java = (tool("java"), *_JAVA_OPTIONS, "-cp", jars() / "*")
         self._config = self.folder / "server.properties"
-        properties = properties or self._properties()
+        properties = properties or self._properties() | (overrides or {})
         self._config.write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
         user = ("--add-scram", f"SCRAM-SHA-512=[name={self.username},password={self.password}]") if secure else ()
         run(*self._java, "kafka.tools.StorageTool", "format", "-t", "fleetmeter-test-broker", "-c", self._config, *user)
@@ -121,6 +126,38 @@ class Broker:
                 "org.apache.kafka.common.security.scram.ScramLoginModule required;"
             ),
         }
+
+
+class Cluster(contextlib.ExitStack):
+    """Three brokers, of which any one may be down. Entering it starts them."""
+
+    new_topic_name = staticmethod(Broker.new_topic_name)
+
+    def __init__(self, folder):
+        super().__init__()
+        ports = {node: (free_port(), free_port()) for node in (1, 2, 3)}
+        self.address = ",".join(f"127.0.0.1:{port}" for port, _ in ports.values())
+
+        def formatted(node):
+            overrides = {
+                "node.id": node,
+                "controller.quorum.voters": ",".join(f"{n}@127.0.0.1:{port}" for n, (_, port) in ports.items()),
+                "listeners": "PLAINTEXT://127.0.0.1:{},CONTROLLER://127.0.0.1:{}".format(*ports[node]),
+                "offsets.topic.replication.factor": 3,
+                "replica.lag.time.max.ms": 5000,
+            }
+            return Broker(Path(folder, str(node)), overrides=overrides)
+
+        jars()
+        with ThreadPoolExecutor() as threads:
+            self.brokers = list(threads.map(formatted, ports))
+
+    def __enter__(self):
+        # None is ready before a majority has started.
+        with contextlib.ExitStack() as started, ThreadPoolExecutor() as threads:
+            list(threads.map(started.enter_context, self.brokers))
+            self.push(started.pop_all())
+        return self
 
 
 def _write_keystore(certificate, path):

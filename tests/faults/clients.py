@@ -1,0 +1,142 @@
+"""Real calls through the proxies, and the provider that serves them. Each side keeps its own record, for the judge."""
+
+import contextlib
+import http.client
+import itertools
+import json
+import random
+import threading
+import time
+from collections import Counter
+from decimal import Decimal
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+from tests.faults.fleet import PROXIES
+
+PER_OUTPUT_TOKEN = Decimal("0.2")
+OUTPUT_TOKENS_MAX = 5
+COSTLIEST_CALL = PER_OUTPUT_TOKEN * OUTPUT_TOKENS_MAX
+LIMIT = Decimal(10)
+UNBUDGETED = "unbudgeted"
+
+_CLIENT_COUNT = 6
+_PAUSE_S = 0.25
+
+
+class Served(NamedTuple):
+    at_s: float
+    output_tokens: int
+
+
+class Provider(ThreadingHTTPServer):
+    """A cloud provider on loopback. A call's prompt is its name."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.served = {}
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """A killed proxy drops its connections."""
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self._reply(200 if self.path == "/v1/models" else 404, {"object": "list", "data": [{"id": "sim"}]})
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        tokens = random.randint(1, request["max_tokens"])
+        self.server.served.setdefault(request["messages"][0]["content"], []).append(Served(time.time(), tokens))
+        time.sleep(tokens * 0.04)
+        choice = {"index": 0, "message": {"role": "assistant", "content": "word " * tokens}, "finish_reason": "stop"}
+        usage = {"prompt_tokens": 7, "completion_tokens": tokens}
+        self._reply(200, {"object": "chat.completion", "model": "sim", "choices": [choice], "usage": usage})
+
+    def _reply(self, status, body):
+        content = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *details):
+        pass
+
+
+def chat(address, name, headers):
+    """The status and the body of the reply to a call with that name as its job and its prompt."""
+    body = {"model": "sim", "max_tokens": OUTPUT_TOKENS_MAX, "messages": [{"role": "user", "content": name}]}
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=120)) as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), {"X-Fleetmeter-Job": name, **headers})
+        reply = connection.getresponse()
+        return reply.status, json.loads(reply.read())
+
+
+class Clients:
+    """All but one spend a tenant's budget together, and then the next one's. They keep trying those that are spent."""
+
+    def __init__(self, fleet, tenants):
+        # By a call's name: its tenant, and the output tokens of a whole reply.
+        self.tenant_of, self.answered = {}, {}
+        # By status and code.
+        self.refusals, self.unexcused = Counter(), []
+        self.spent_count = 0
+        self._fleet, self._tenants = fleet, tenants
+        self._numbers, self._stopping = itertools.count(), threading.Event()
+        self._excused_until_s = dict.fromkeys(PROXIES, 0)
+        self._threads = [threading.Thread(target=self._run, args=(n,), daemon=True) for n in range(_CLIENT_COUNT)]
+
+    def start(self):
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self):
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join()
+
+    @contextlib.contextmanager
+    def excusing(self, proxy):
+        self._excused_until_s[proxy] = float("inf")
+        yield
+        self._excused_until_s[proxy] = time.monotonic()
+
+    def is_served_by(self, proxy):
+        return self._call(proxy, UNBUDGETED) == 200
+
+    def _run(self, seed):
+        dice = random.Random(seed)
+        while not self._stopping.wait(dice.uniform(0, 2 * _PAUSE_S)):
+            index = max(self.spent_count - dice.choice((0, 0, 0, 1, 2, 4)), 0)
+            tenant = self._tenants[index] if seed and index < len(self._tenants) else UNBUDGETED
+            if self._call(dice.choice(PROXIES), tenant) == 402:
+                self.spent_count = max(self.spent_count, index + 1)
+
+    def _call(self, proxy, tenant):
+        name, began_at_s = f"call-{next(self._numbers)}", time.monotonic()
+        self.tenant_of[name] = tenant
+        try:
+            status, body = chat(self._fleet[proxy].url.removeprefix("http://"), name, {"X-Fleetmeter-Tenant": tenant})
+        except ConnectionError, http.client.HTTPException:
+            # The proxy is dead, or died meanwhile.
+            return None
+        except TimeoutError:
+            self.unexcused.append(f"{proxy} never answered {name} of {tenant}")
+            return None
+        if status == 200:
+            self.answered[name] = body["usage"]["completion_tokens"]
+            return status
+        code = body["error"]["code"]
+        self.refusals[f"{status} {code}"] += 1
+        is_for_budget = tenant != UNBUDGETED and code in ("budget_exceeded", "edge_unavailable")
+        if not (is_for_budget or (status == 503 and began_at_s < self._excused_until_s[proxy])):
+            self.unexcused.append(f"{proxy} gave {tenant} {status} {body['error']}")
+        return status
