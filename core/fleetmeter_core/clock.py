@@ -36,6 +36,10 @@ class FleetClock:
         return datetime.fromtimestamp(self.seconds(), UTC)
 
     @property
+    def is_learned(self) -> bool:
+        return self._origin_s is not None
+
+    @property
     def offset_s(self) -> float:
         """How far this machine's clock is ahead of the fleet's."""
         return time.time() - self.seconds()

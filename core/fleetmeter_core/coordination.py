@@ -171,6 +171,8 @@ class Heartbeat(Message, kw_only=True):
     # The proxy's machine, and what its clock says, in seconds since 1970.
     machine: Name | None = None
     clock_s: Annotated[float, Meta(ge=-1e11, le=1e11)] | None = None
+    # How far that is ahead of the fleet's time, if a coordinator has ever told it.
+    clock_offset_s: Annotated[float, Meta(ge=-1e12, le=1e12)] | None = None
     # None for a proxy that has no shipper.
     shipper_stalled: bool | None = None
 

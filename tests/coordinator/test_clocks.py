@@ -61,3 +61,15 @@ async def test_calls_and_throttles_take_their_time_from_the_coordinator(tmp_path
 )
 def test_most_machines_outvote_the_coordinators_clock(others_s, agreed_s):
     assert agreed_time(0, others_s) == agreed_s
+
+
+@pytest.mark.parametrize(
+    ("others_s", "so_far_s", "agreed_s"),
+    [
+        pytest.param([DAY_S], DAY_S, DAY_S, id="the coordinator's has jumped"),
+        pytest.param([DAY_S], 0, 0, id="the node's has jumped"),
+        pytest.param([DAY_S, DAY_S], 0, DAY_S, id="no tie"),
+    ],
+)
+def test_the_time_so_far_breaks_a_tie(others_s, so_far_s, agreed_s):
+    assert agreed_time(0, others_s, so_far_s) == agreed_s

@@ -136,7 +136,7 @@ def fill_ledger_disk(run, dice):
 @fault(2, claims=("backup",))
 def restore(run, dice):
     """While all else runs. The backup is from the restore before, so the ledger goes back a long way."""
-    with run.reader.going_back():
+    with run.reader.going_back(lambda: int(run.fleet.newest_log_entry().stem)):
         run.insist("restore", "backup")
     run.insist("backup", "backup")
 
@@ -152,7 +152,7 @@ def tear_ledger_files(run, dice):
     with run.fleet.kept_down(*AT_THE_LEDGER):
         for name in AT_THE_LEDGER:
             run.fleet[name].process.kill()
-        newest = max(ledger.glob("_delta_log/*.json"))
+        newest = run.fleet.newest_log_entry()
         newest.with_stem(f"{int(newest.stem) + 1:020}").write_bytes(part_of(newest))
         for pattern in dice.sample(_TORN_FILES, 2):
             if path := max(ledger.glob(pattern), default=None):

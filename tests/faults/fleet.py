@@ -143,6 +143,9 @@ class Fleet(contextlib.ExitStack):
             lease = json.loads(max(self.site.data_dir.glob("ledger/_fleet/lease/*[0-9]")).read_bytes())
             return next((name for name in APIS if self[name].url == lease["url"]), None)
 
+    def newest_log_entry(self):
+        return max(self.site.data_dir.glob("ledger/_delta_log/*.json"))
+
     def close_spools(self):
         while self.spools:
             self.spools.popitem()[1].close()

@@ -2,12 +2,14 @@
 
 import gc
 import importlib
+import pkgutil
+
+import fleetmeter_api
 
 for module in (
     *(f"fleetmeter.cli.commands.{name}" for name in ("api", "backup", "proxy", "restore", "verify", "worker")),
     "fleetmeter.runtime.worker",
-    "fleetmeter_api.app",
-    "fleetmeter_api.server",
+    *(module.name for module in pkgutil.walk_packages(fleetmeter_api.__path__, "fleetmeter_api.")),
     "fleetmeter_control.backups",
     "fleetmeter_control.operations.store",
     "fleetmeter_producers.proxy.process",

@@ -239,9 +239,13 @@ class Fleet:
 
     def _set_time(self) -> None:
         own_s = time.time() - steady_s()
-        origins = {member.heartbeat.machine: member.clock_origin_s for member in self._members.values()}
-        others_s = [origin_s for machine, origin_s in origins.items() if origin_s and machine != self._machine]
-        fleet_clock.learn(agreed_time(own_s, others_s) + steady_s())
+        origins_s, so_far_s = {}, None
+        for member in self._members.values():
+            if member.clock_origin_s and member.heartbeat.machine != self._machine:
+                origins_s[member.heartbeat.machine] = member.clock_origin_s
+                if (offset_s := member.heartbeat.clock_offset_s) is not None:
+                    so_far_s = member.clock_origin_s - offset_s
+        fleet_clock.learn(agreed_time(own_s, origins_s.values(), so_far_s) + steady_s())
         if news := self._clock_news.of(fleet_clock.offset_s):
             log.warning("The clock of this machine %s", news)
 
@@ -338,9 +342,13 @@ def peer_url(url: str, own: Addresses, asker: Addresses) -> str | None:
     return url if same_machine or not is_loopback(parts.hostname or "") else None
 
 
-def agreed_time(own_s: float, others_s: Iterable[float]) -> float:
-    """The coordinator's own, unless more than half of all the clocks are far ahead of it, or far behind."""
-    clocks = sorted([own_s, *others_s])
+def agreed_time(own_s: float, others_s: Iterable[float], so_far_s: float | None = None) -> float:
+    """The coordinator's own, unless more than half of all the clocks are far ahead of it, or far behind.
+
+    The time that the fleet has gone by so far breaks a tie, as between the coordinator and the first proxy to report.
+    """
+    clocks = [own_s, *others_s]
+    clocks = sorted(clocks if so_far_s is None or len(clocks) % 2 else [*clocks, so_far_s])
     low, high = clocks[(len(clocks) - 1) // 2], clocks[len(clocks) // 2]
     return low if low - own_s > OUTVOTED_S else high if own_s - high > OUTVOTED_S else own_s
 

@@ -7,7 +7,7 @@ import time
 from itertools import islice
 from time import monotonic
 
-from fleetmeter_core.clock import steady_s
+from fleetmeter_core.clock import fleet_clock, steady_s
 from fleetmeter_core.coordination import (
     HEARTBEAT_INTERVAL_S,
     HEARTBEAT_PATH,
@@ -137,6 +137,7 @@ class Heartbeats:
             leaving=leaving,
             machine=self._link.machine,
             clock_s=time.time(),
+            clock_offset_s=fleet_clock.offset_s if fleet_clock.is_learned else None,
             shipper_stalled=shipper.has_stalled if shipper else None,
         )
 
