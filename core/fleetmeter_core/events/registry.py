@@ -17,6 +17,7 @@ from fleetmeter_core.events import (
     observations,
     prices,
     reassignments,
+    receivers,
     samples,
     traffic,
 )
@@ -45,6 +46,7 @@ CONTROL_TYPES: dict[str, type[ControlEvent]] = {
         *(prices.Price, prices.ExchangeRate),
         *(reassignments.Reassignment, reassignments.ReassignmentUndone),
         capacity.Profile,
+        receivers.Receiver,
         erasure.Erasure,
     )
 }

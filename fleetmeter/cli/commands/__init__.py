@@ -39,6 +39,7 @@ SUMMARIES = {
         "budget": "Limit what a tenant, a job, a user or a key may spend.",
         "tenant": "Set a tenant's providers, models, rate limits, markup and cost centre.",
         "key": "Create, list, rotate and revoke keys.",
+        "alert": "Send alerts to a webhook or to Slack.",
     },
     "Capacity": {
         "diagnose": "Say why a node is slow, and what to do.",
