@@ -66,7 +66,8 @@ def list_tenants(reader: Reader) -> TenantList:
     rules, limits = _all_standing(snapshot)
     centers, markups = timelines(snapshot.controls(CostCenter)), timelines(snapshot.controls(Markup))
     names = {tenant for (tenant,) in (*rules, *limits, *centers, *markups)}
-    names.update(event.tenant for event in (*snapshot.controls(Key), *snapshot.controls(Budget)) if event.tenant)
+    names.update(key.tenant for key in snapshot.controls(Key) if key.tenant)
+    names.update(budget.tenant for budget in snapshot.controls(Budget))
     names.update(totals(reader, Selection(), ["tenant"], None, ["calls"])["tenant"].to_pylist())
     reader.check_size(len(names))
 
@@ -126,7 +127,7 @@ def _standing(
     )
 
 
-def _changed(standing: ControlEvent, asked: dict[str, object]) -> list[ControlEvent]:
+def _changed(standing: ControlEvent, asked: Mapping[str, object]) -> list[ControlEvent]:
     decision = standing.decision | {name: value for name, value in asked.items() if value is not UNSET}
     return [] if decision == standing.decision else [checked(type(standing), **decision)]
 
