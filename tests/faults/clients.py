@@ -19,6 +19,7 @@ OUTPUT_TOKENS_MAX = 5
 COSTLIEST_CALL = PER_OUTPUT_TOKEN * OUTPUT_TOKENS_MAX
 LIMIT = Decimal(10)
 UNBUDGETED = "unbudgeted"
+SPENT = "402 budget_exceeded"
 
 _CLIENT_COUNT = 6
 _PAUSE_S = 0.25
@@ -115,9 +116,8 @@ class Clients:
     def _run(self, seed):
         dice = random.Random(seed)
         while not self._stopping.wait(dice.uniform(0, 2 * _PAUSE_S)):
-            index = max(self.spent_count - dice.choice((0, 0, 0, 1, 2, 4)), 0)
-            tenant = self._tenants[index] if seed and index < len(self._tenants) else UNBUDGETED
-            if self._call(dice.choice(PROXIES), tenant) == 402:
+            index = max(min(self.spent_count, len(self._tenants) - 1) - dice.choice((0, 0, 0, 1, 2, 4)), 0)
+            if self._call(dice.choice(PROXIES), self._tenants[index] if seed else UNBUDGETED) == 402:
                 self.spent_count = max(self.spent_count, index + 1)
 
     def _call(self, proxy, tenant):

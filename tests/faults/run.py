@@ -16,7 +16,7 @@ from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.events.prices import Price
 from tests.faults import judge
-from tests.faults.clients import LIMIT, PER_OUTPUT_TOKEN, Clients, Provider
+from tests.faults.clients import LIMIT, PER_OUTPUT_TOKEN, SPENT, Clients, Provider
 from tests.faults.faults import KINDS, Kind
 from tests.faults.fleet import PROXIES, Fleet
 from tests.faults.reader import Reader
@@ -48,7 +48,7 @@ def fault_run(folder, *, kafka, call_count, fault_count, seed, log, only=()):
     counts = Counter(fault.kind.strike.__name__ for fault in faults)
     with Provider() as provider, ThreadPoolExecutor(32) as threads, Fleet(folder, kafka=kafka) as fleet:
         fleet.prepare(provider.url)
-        run = Run(fleet, Generated(seed, call_count), dice, tenant_count=20 + len(faults) // 2)
+        run = Run(fleet, Generated(seed, call_count), dice, tenant_count=150 + len(faults) // 2)
         run.strike(faults, threads, lambda line: log(f"{time.monotonic() - started_at_s:6.1f} s  {line}"))
         wrongs = run.finish(provider, torn_count=counts["tear_spool_line"])
     wrongs += fleet.complaints
@@ -147,8 +147,8 @@ class Run:
     def finish(self, provider, *, torn_count):
         """Stop the traffic, let the rest be stored, and return all that is wrong."""
         fleet, site = self.fleet, self.fleet.site
-        spent_count = self.clients.spent_count
-        fleet.wait_until(lambda: self.clients.spent_count > spent_count, "a budget to be spent after the last fault")
+        refusal_count = self.clients.refusals[SPENT]
+        fleet.wait_until(lambda: self.clients.refusals[SPENT] > refusal_count, "budgets to be kept after the faults")
         self.clients.stop()
         fleet.close_spools()
         nodes = (*PROXIES, "shipper") if fleet.kafka else PROXIES
