@@ -1,6 +1,7 @@
 """Calls are dated by the fleet's time, whatever a node's clock says."""
 
 import asyncio
+from datetime import UTC, datetime
 
 import pytest
 
@@ -8,6 +9,7 @@ from fleetmeter_control.coordinator.fleet import agreed_time
 from tests.coordinator.roles import PRICE, Role, becomes, in_front_of, metrics, seconds_from_now
 from tests.support.fleets import Fleet, budget, statuses
 from tests.support.proxies import json_reply, spooled
+from tests.support.spools import serve
 
 DAY_S = 86_400
 
@@ -46,6 +48,17 @@ async def test_calls_and_throttles_take_their_time_from_the_coordinator(tmp_path
         await fleet.chat(proxy)
         events = [event for kind in ("call", "throttle") for event in spooled(proxy.home, kind)]
         assert [round(seconds_from_now(event["ended_at"]) / DAY_S, 2) for event in events] == [1, 1]
+
+
+@pytest.mark.parametrize("offset_s", [-50 * 365 * DAY_S, 3 * DAY_S], ids=["reset", "fast"])
+async def test_a_worker_with_a_wrong_clock_rejects_no_call_and_keeps_the_spool_for_a_restore(fleet, offset_s):
+    books = fleet.books
+    serve(books, 20, restarts=2, ended_at=datetime.now(UTC).isoformat())
+    worker = fleet.enter_context(Role("worker", books.settings.data_dir, clock_offset_s=offset_s))
+    await asyncio.to_thread(worker.wait_for_output, "Worker reading")
+    assert await asyncio.to_thread(worker.stop) == 0
+    assert (books.value("SELECT count(*) FROM calls"), books.rejects()) == (20, [])
+    assert list(books.settings.spool_dir.glob("*/stored/*"))
 
 
 @pytest.mark.parametrize(

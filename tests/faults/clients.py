@@ -19,10 +19,12 @@ OUTPUT_TOKENS_MAX = 5
 COSTLIEST_CALL = PER_OUTPUT_TOKEN * OUTPUT_TOKENS_MAX
 LIMIT = Decimal(10)
 UNBUDGETED = "unbudgeted"
-SPENT = "402 budget_exceeded"
+SPENT, NO_COORDINATOR, DROPPED = "402 budget_exceeded", "503 edge_unavailable", "dropped"
 
 _CLIENT_COUNT = 6
 _PAUSE_S = 0.25
+# Longer than a proxy lets a call wait.
+_ANSWER_TIMEOUT_S = 330
 
 
 class Served(NamedTuple):
@@ -72,27 +74,25 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def chat(address, name, headers):
-    """The status and the body of the reply to a call with that name as its job and its prompt."""
-    body = {"model": "sim", "max_tokens": OUTPUT_TOKENS_MAX, "messages": [{"role": "user", "content": name}]}
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=120)) as connection:
-        connection.request("POST", "/v1/chat/completions", json.dumps(body), {"X-Fleetmeter-Job": name, **headers})
-        reply = connection.getresponse()
-        return reply.status, json.loads(reply.read())
+class Unserved(NamedTuple):
+    proxy: str
+    tenant: str
+    # A status and a code, or DROPPED, or "no answer".
+    why: str
+    began_at_s: float
+    ended_at_s: float
 
 
 class Clients:
     """All but one spend a tenant's budget together, and then the next one's. They keep trying those that are spent."""
 
-    def __init__(self, fleet, tenants):
+    def __init__(self, url_of, tenants, keys=None):
         # By a call's name: its tenant, and the output tokens of a whole reply.
         self.tenant_of, self.answered = {}, {}
-        # By status and code.
-        self.refusals, self.unexcused = Counter(), []
+        self.unserved = []
         self.spent_count = 0
-        self._fleet, self._tenants = fleet, tenants
+        self._url_of, self._tenants, self._keys = url_of, tenants, keys
         self._numbers, self._stopping = itertools.count(), threading.Event()
-        self._excused_until_s = dict.fromkeys(PROXIES, 0)
         self._threads = [threading.Thread(target=self._run, args=(n,), daemon=True) for n in range(_CLIENT_COUNT)]
 
     def start(self):
@@ -104,39 +104,39 @@ class Clients:
         for thread in self._threads:
             thread.join()
 
-    @contextlib.contextmanager
-    def excusing(self, proxy):
-        self._excused_until_s[proxy] = float("inf")
-        yield
-        self._excused_until_s[proxy] = time.monotonic()
+    def refusals(self):
+        return Counter(call.why for call in list(self.unserved))
 
-    def is_served_by(self, proxy):
-        return self._call(proxy, UNBUDGETED) == 200
+    def call(self, proxy, tenant=UNBUDGETED):
+        """Return why it was not served, or None."""
+        name, began_at_s = f"call-{next(self._numbers)}", time.monotonic()
+        self.tenant_of[name] = tenant
+        try:
+            status, body = self._chat(proxy, tenant, name)
+        except ConnectionError, http.client.HTTPException:
+            why = DROPPED
+        except TimeoutError:
+            why = "no answer"
+        else:
+            if status == 200:
+                self.answered[name] = body["usage"]["completion_tokens"]
+                return None
+            why = f"{status} {body['error']['code']}"
+        self.unserved.append(Unserved(proxy, tenant, why, began_at_s, time.monotonic()))
+        return why
 
     def _run(self, seed):
         dice = random.Random(seed)
         while not self._stopping.wait(dice.uniform(0, 2 * _PAUSE_S)):
             index = max(min(self.spent_count, len(self._tenants) - 1) - dice.choice((0, 0, 0, 1, 2, 4)), 0)
-            if self._call(dice.choice(PROXIES), self._tenants[index] if seed else UNBUDGETED) == 402:
+            if self.call(dice.choice(PROXIES), self._tenants[index] if seed else UNBUDGETED) == SPENT:
                 self.spent_count = max(self.spent_count, index + 1)
 
-    def _call(self, proxy, tenant):
-        name, began_at_s = f"call-{next(self._numbers)}", time.monotonic()
-        self.tenant_of[name] = tenant
-        try:
-            status, body = chat(self._fleet[proxy].url.removeprefix("http://"), name, {"X-Fleetmeter-Tenant": tenant})
-        except ConnectionError, http.client.HTTPException:
-            # The proxy is dead, or died meanwhile.
-            return None
-        except TimeoutError:
-            self.unexcused.append(f"{proxy} never answered {name} of {tenant}")
-            return None
-        if status == 200:
-            self.answered[name] = body["usage"]["completion_tokens"]
-            return status
-        code = body["error"]["code"]
-        self.refusals[f"{status} {code}"] += 1
-        is_for_budget = tenant != UNBUDGETED and code in ("budget_exceeded", "edge_unavailable")
-        if not (is_for_budget or (status == 503 and began_at_s < self._excused_until_s[proxy])):
-            self.unexcused.append(f"{proxy} gave {tenant} {status} {body['error']}")
-        return status
+    def _chat(self, proxy, tenant, name):
+        body = {"model": "sim", "max_tokens": OUTPUT_TOKENS_MAX, "messages": [{"role": "user", "content": name}]}
+        headers = {"Authorization": f"Bearer {self._keys[tenant]}"} if self._keys else {"X-Fleetmeter-Tenant": tenant}
+        address = self._url_of(proxy).removeprefix("http://")
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=_ANSWER_TIMEOUT_S)) as connection:
+            connection.request("POST", "/v1/chat/completions", json.dumps(body), headers | {"X-Fleetmeter-Job": name})
+            reply = connection.getresponse()
+            return reply.status, json.loads(reply.read())

@@ -23,6 +23,10 @@ class Kind(NamedTuple):
     claims: tuple[str, ...]
     needs_kafka: bool
 
+    @property
+    def name(self):
+        return self.strike.__name__
+
 
 KINDS = []
 
@@ -31,7 +35,7 @@ def fault(share, *, on=(), claims=(), needs_kafka=False):
     return lambda strike: KINDS.append(Kind(strike, share, on, claims, needs_kafka))
 
 
-@fault(7, on=PROXIES)
+@fault(12, on=PROXIES)
 def kill_proxy(run, dice, name):
     _kill(run, name)
 
@@ -41,12 +45,12 @@ def kill_worker(run, dice, name):
     _kill(run, name)
 
 
-@fault(4, on=("shipper",), needs_kafka=True)
+@fault(8, on=("shipper",), needs_kafka=True)
 def kill_shipper(run, dice, name):
     _kill(run, name)
 
 
-@fault(3, claims=APIS)
+@fault(4, claims=APIS)
 def kill_coordinator(run, dice):
     _kill(run, _coordinator(run))
 
@@ -74,13 +78,13 @@ def fail_commit(run, dice):
     _order(run, dice, "worker", "fail")
 
 
-@fault(4, on=WORKERS)
+@fault(8, on=WORKERS)
 def freeze_worker(run, dice, name):
     with _frozen(run.fleet.ready(name)):
         time.sleep(SESSION_TIMEOUT_S * dice.uniform(1, 2))
 
 
-@fault(2, claims=APIS)
+@fault(3, claims=APIS)
 def freeze_coordinator(run, dice):
     """Until the other has taken over, and granted money."""
     name = _coordinator(run)
@@ -89,7 +93,7 @@ def freeze_coordinator(run, dice):
         time.sleep(dice.uniform(0, 2))
 
 
-@fault(1, claims=("brokers",), needs_kafka=True)
+@fault(2, claims=("brokers",), needs_kafka=True)
 def freeze_broker(run, dice):
     with _frozen(dice.choice(run.fleet.cluster.brokers).daemon):
         time.sleep(dice.uniform(1, 8))
@@ -111,7 +115,7 @@ def overlap_restart(run, dice, name):
     run.fleet.stop(forerunner)
 
 
-@fault(16, claims=("clocks",))
+@fault(36, claims=("clocks",))
 def jump_clock(run, dice):
     """And back. One machine's at a time, since the fleet goes by what most of them say."""
     name = dice.choice((*PROXIES, *APIS, *WORKERS))
@@ -120,15 +124,16 @@ def jump_clock(run, dice):
     run.fleet.change_machine(name, clock_offset_s=0)
 
 
-@fault(8, on=PROXIES)
+@fault(20, on=PROXIES)
 def fill_node_disk(run, dice, name):
     run.fleet.ready(name)
-    with run.clients.excusing(name):
-        _fill_disks(run, [name], dice.uniform(0.5, 1.5))
-        run.fleet.wait_until(lambda: run.clients.is_served_by(name), f"{name} to serve again")
+    began_at_s = time.monotonic()
+    _fill_disks(run, [name], dice.uniform(0.5, 1.5))
+    run.fleet.wait_until(lambda: not run.clients.call(name), f"{name} to serve again")
+    run.full_disks.append((name, began_at_s, time.monotonic()))
 
 
-@fault(1, claims=(*AT_THE_LEDGER, "backup"))
+@fault(2, claims=(*AT_THE_LEDGER, "backup"))
 def fill_ledger_disk(run, dice):
     _fill_disks(run, AT_THE_LEDGER, dice.uniform(2, 6))
 
@@ -161,7 +166,7 @@ def tear_ledger_files(run, dice):
         run.fleet.ready(name)
 
 
-@fault(13)
+@fault(36)
 def tear_spool_line(run, dice):
     """A writer dies part of the way through a record, and its successor sends the record again."""
     spools = run.fleet.spools
@@ -176,7 +181,7 @@ def tear_spool_line(run, dice):
         spools[site].append(key, lines)
 
 
-@fault(12)
+@fault(36)
 def resend(run, dice):
     run.spool(lambda: run.generated.earlier_records(20))
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from tests.faults.clients import COSTLIEST_CALL, LIMIT, PER_OUTPUT_TOKEN, UNBUDGETED
+from tests.faults.clients import COSTLIEST_CALL, DROPPED, LIMIT, NO_COORDINATOR, PER_OUTPUT_TOKEN, SPENT, UNBUDGETED
 
 # Far less than any jump of a clock, and more than a slow machine takes to end a call.
 _DATE_TOLERANCE_S = 60
@@ -52,6 +52,18 @@ def passed_budgets(rows, clients):
             yield f"{tenant} passed its budget of {LIMIT} by more than a call: {spend:.2f}"
     if not any(spend >= LIMIT for tenant, spend in booked.items() if tenant != UNBUDGETED):
         yield "No budget was spent, so none was tried"
+
+
+def wrong_refusals(unserved, full_disks):
+    """Proxies get killed. Beyond that, only a budget or a proxy's own full disk may keep a call from being served."""
+    for call in unserved:
+        is_for_budget = call.tenant != UNBUDGETED and call.why in (SPENT, NO_COORDINATOR)
+        is_for_disk = call.why == "503 spool_full" and any(
+            proxy == call.proxy and call.began_at_s < until_s and since_s < call.ended_at_s
+            for proxy, since_s, until_s in full_disks
+        )
+        if not (call.why == DROPPED or is_for_budget or is_for_disk):
+            yield f"{call.proxy} gave {call.tenant} {call.why}"
 
 
 def wrong_rejects(site, torn_count):

@@ -25,6 +25,7 @@ machine = Machine()
 
 def run(arguments, folder, first_machine, news, output):
     """`news` brings each later state of the machine, and closes if the run itself dies."""
+    os.setsid()
     os.chdir(folder)
     for name in [name for name in os.environ if name.startswith("FLEETMETER_")]:
         del os.environ[name]

@@ -22,11 +22,11 @@ from tests.faults.fleet import PROXIES, Fleet
 from tests.faults.reader import Reader
 from tests.faults.traffic import PER_MILLION_INPUT, PER_MILLION_OUTPUT, PER_SECOND, Generated
 
-_PAUSE_MAX_S = 0.6
+_PAUSE_MAX_S = 0.3
 # A fault may pass this many earlier ones that wait for their part of the fleet.
-_OVERTAKEN_MAX = 25
+_OVERTAKEN_MAX = 60
 # Faults strike during the recovery from earlier ones, but must not pile up on a pipeline that has stopped.
-_UNRECOVERED_MAX = 60
+_UNRECOVERED_MAX = 100
 _VALID_FROM = datetime(2026, 1, 1, tzinfo=UTC)
 
 
@@ -43,9 +43,9 @@ class Fault(NamedTuple):
 def fault_run(folder, *, kafka, call_count, fault_count, seed, log, only=()):
     """Raise AssertionError if the books are wrong, and otherwise say what was done."""
     started_at_s, dice = time.monotonic(), random.Random(seed)
-    kinds = [kind for kind in KINDS if (kafka or not kind.needs_kafka) and kind.strike.__name__ in (only or _NAMES)]
+    kinds = [kind for kind in KINDS if (kafka or not kind.needs_kafka) and (not only or kind.name in only)]
     faults = _deal(kinds, fault_count or len(kinds), dice)
-    counts = Counter(fault.kind.strike.__name__ for fault in faults)
+    counts = Counter(fault.kind.name for fault in faults)
     with Provider() as provider, ThreadPoolExecutor(32) as threads, Fleet(folder, kafka=kafka) as fleet:
         fleet.prepare(provider.url)
         run = Run(fleet, Generated(seed, call_count), dice, tenant_count=150 + len(faults) // 2)
@@ -57,14 +57,11 @@ def fault_run(folder, *, kafka, call_count, fault_count, seed, log, only=()):
     report = (
         f"{call_count:,} generated calls and {len(clients.answered):,} real ones went through {len(faults):,} faults "
         f"of seed {seed} in {time.monotonic() - started_at_s:.0f} s, and spent {clients.spent_count} budgets. "
-        f"A reader looked {run.reader.look_count} times. Refusals: {_listed(clients.refusals)}. "
+        f"A reader looked {run.reader.look_count} times. Not served: {_listed(clients.refusals())}. "
         f"Faults: {_listed(counts)}."
     )
     assert not wrongs, "\n".join([f"Wrong: {report}", *wrongs])
     return f"Right: {report}"
-
-
-_NAMES = [kind.strike.__name__ for kind in KINDS]
 
 
 def _deal(kinds, count, dice):
@@ -83,6 +80,8 @@ def _listed(counts):
 class Run:
     def __init__(self, fleet, generated, dice, *, tenant_count):
         self.fleet, self.generated, self._dice = fleet, generated, dice
+        # Each with its proxy, and from when to when.
+        self.full_disks = []
         tenants = [f"team-{number}" for number in range(tenant_count)]
         by_token = {"per_million_input": PER_MILLION_INPUT, "per_million_output": PER_MILLION_OUTPUT}
         self.store(
@@ -93,7 +92,7 @@ class Run:
         )
         fleet.start()
         self.insist("backup", "backup")
-        self.clients = Clients(fleet, tenants)
+        self.clients = Clients(lambda proxy: fleet[proxy].url, tenants)
         self.reader = Reader(fleet.site.data_dir / "fleetmeter.duckdb", generated.call_count)
         for helper in (self.clients, self.reader):
             helper.start()
@@ -104,6 +103,11 @@ class Run:
         total, waiting, striking, sent_counts = len(faults), list(faults), {}, [0] * _UNRECOVERED_MAX
         # The right price comes late, so that calls are priced again amid the faults.
         waiting.insert(total // 2, Fault(Kind(_correct_price, 0, (), ("backup",), False), (), 0))
+
+        def strike_one(number, fault):
+            began_at_s = time.monotonic()
+            fault.kind.strike(self, random.Random(fault.seed), *fault.target)
+            log(f"{number} {' '.join([fault.kind.name, *fault.target])} took {time.monotonic() - began_at_s:.1f} s")
 
         def next_fault():
             for done in [future for future in striking if future.done()]:
@@ -122,8 +126,7 @@ class Run:
             self.spool(lambda: self.generated.records(sent_counts[-1] - self.generated.sent_count))
             time.sleep(self._dice.uniform(0, _PAUSE_MAX_S))
             waiting.remove(fault := self.fleet.wait_until(next_fault, "earlier faults to end"))
-            log(" ".join([str(number), fault.kind.strike.__name__, *fault.target]))
-            striking[threads.submit(fault.kind.strike, self, random.Random(fault.seed), *fault.target)] = fault
+            striking[threads.submit(strike_one, number, fault)] = fault
         self.fleet.wait_until(lambda: next_fault() or not striking, "the last faults to end")
 
     def spool(self, records):
@@ -147,8 +150,8 @@ class Run:
     def finish(self, provider, *, torn_count):
         """Stop the traffic, let the rest be stored, and return all that is wrong."""
         fleet, site = self.fleet, self.fleet.site
-        refusal_count = self.clients.refusals[SPENT]
-        fleet.wait_until(lambda: self.clients.refusals[SPENT] > refusal_count, "budgets to be kept after the faults")
+        refusal_count = self.clients.refusals()[SPENT]
+        fleet.wait_until(lambda: self.clients.refusals()[SPENT] > refusal_count, "budgets to be kept after the faults")
         self.clients.stop()
         fleet.close_spools()
         nodes = (*PROXIES, "shipper") if fleet.kafka else PROXIES
@@ -166,7 +169,7 @@ class Run:
             *judge.wrong_calls(rows, provider.served, self.clients.answered),
             *judge.passed_budgets(rows, self.clients),
             *judge.wrong_rejects(site, torn_count),
-            *self.clients.unexcused,
+            *judge.wrong_refusals(self.clients.unserved, self.full_disks),
             *([f"verify says: {verified.output}"] if verified.exit_code else []),
         ]
 
