@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core.events.admission import Budget
-from fleetmeter_core.events.finance import Closing
+from fleetmeter_core.events.finance import ClosedMonth
 from fleetmeter_core.history import latest
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_streams.deduplicate import DROPPED_DETAIL
@@ -70,7 +70,7 @@ class _Rule:
     def of(cls, snapshot: Snapshot, months: int) -> _Rule:
         today = datetime.now(UTC).astimezone(snapshot.billing.zone)
         year, month = divmod(today.year * 12 + today.month - 1 - months, 12)
-        old = (closing for closing in snapshot.controls(Closing) if closing.month < f"{year:04}-{month + 1:02}")
+        old = (closing for closing in snapshot.controls(ClosedMonth) if closing.month < f"{year:04}-{month + 1:02}")
         budgets = [b for b in latest(snapshot.controls(Budget)).values() if b.per == "total" and b.limit is not None]
         return cls(
             frozenset((to_microseconds(closing.since), to_microseconds(closing.until)) for closing in old),

@@ -10,7 +10,7 @@ from fleetmeter_control.operation import FINANCE, operation
 from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.errors import Conflict, FleetmeterError
 from fleetmeter_core.events.fields import doc
-from fleetmeter_core.events.finance import Closing
+from fleetmeter_core.events.finance import ClosedMonth, Closing
 from fleetmeter_warehouse.reports.reader import Database, Reader
 from fleetmeter_warehouse.reports.statements.breakdown import whole_lines
 from fleetmeter_warehouse.reports.statements.doubts import Doubt, doubts
@@ -76,7 +76,7 @@ def _store(writer: LedgerWriter, closing: Closing) -> None:
     try:
         result = writer.store_changes([closing])
     except FleetmeterError:
-        if all(stored.id != closing.id for stored in writer.snapshot.controls(Closing)):
+        if all(stored.id != closing.id for stored in writer.snapshot.controls(ClosedMonth)):
             raise
         result = None
     if not (result and result.stored):

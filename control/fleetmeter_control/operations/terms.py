@@ -10,7 +10,7 @@ from fleetmeter_control.operation import FINANCE, When, operation, time_of
 from fleetmeter_control.operations.store import LedgerWriter, checked
 from fleetmeter_core.events.chargeback import CostCenter, Markup
 from fleetmeter_core.events.fields import Name, doc
-from fleetmeter_core.events.finance import Closing
+from fleetmeter_core.events.finance import ClosedMonth
 from fleetmeter_core.history import timelines
 from fleetmeter_core.times import EPOCH
 from fleetmeter_warehouse.ledger import Snapshot
@@ -67,7 +67,7 @@ def set_cost_center(
     """
     snapshot = writer.snapshot
     since = time_of("from", from_, snapshot.billing)
-    open_since = max((closing.until for closing in snapshot.controls(Closing)), default=EPOCH)
+    open_since = max((closing.until for closing in snapshot.controls(ClosedMonth)), default=EPOCH)
     usual = _now() if _terms(snapshot, tenant).cost_centers else open_since
     record = checked(CostCenter, tenant=tenant, cost_center=cost_center, valid_from=since or usual)
     return _store(writer, record, dated=bool(since))
@@ -80,7 +80,7 @@ def _store(writer: LedgerWriter, record: Markup | CostCenter, *, dated: bool) ->
     is_repeat = standing and not dated and standing.decision | {"valid_from": record.valid_from} == record.decision
     changed = not is_repeat and writer.store_if_different(record)
     until = next((it.valid_from for it in history if it.valid_from > record.valid_from), None)
-    closings = (it for it in writer.snapshot.controls(Closing) if changed and record.valid_from < it.until)
+    closings = (it for it in writer.snapshot.controls(ClosedMonth) if changed and record.valid_from < it.until)
     corrects = sorted(closing.month for closing in closings if not until or closing.since < until)
     return TermsSet(_terms(writer.snapshot, record.tenant), changed, corrects)
 

@@ -224,11 +224,10 @@ class Workings(NamedTuple):
     budgets: tuple[BudgetUse, ...]
 
 
-class Closing(ControlEvent, tag="closing", kw_only=True):
-    """A month's statement, with all that its exports show."""
+class ClosedMonth(ControlEvent, tag="closing", kw_only=True, forbid_unknown_fields=False):
+    """A stored `Closing`, read without its lines and workings, which are megabytes with thousands of tenants."""
 
     subject_fields = ("month",)
-    unaudited_fields = ("lines", "digests", "workings")
 
     month: Month
     since: Time
@@ -236,7 +235,6 @@ class Closing(ControlEvent, tag="closing", kw_only=True):
     currency: Name
     timezone: Name
     issuer: Name
-    lines: tuple[Line, ...]
     # For each month that this brought up to date, a digest of what its figures were made from.
     digests: dict[Month, str]
     # How busy GPU time is split in this month, also for its corrections. Format 1 knew only equal shares.
@@ -246,7 +244,15 @@ class Closing(ControlEvent, tag="closing", kw_only=True):
     idle: Idle = "line"
     # The decimal places of the cents in `lines`.
     places: Annotated[int, Meta(ge=0, le=MONEY_PLACES)] = 2
-    workings: Workings | None = None
 
     def __post_init__(self) -> None:
         time_zone(self.timezone)
+
+
+class Closing(ClosedMonth, tag="closing", kw_only=True, forbid_unknown_fields=True):
+    """A month's statement, with all that its exports show."""
+
+    unaudited_fields = ("lines", "digests", "workings")
+
+    lines: tuple[Line, ...]
+    workings: Workings | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, Self
 
-from fleetmeter_core.events.finance import Closing, NodeCost, ServerGpus
+from fleetmeter_core.events.finance import ClosedMonth, NodeCost, ServerGpus
 from fleetmeter_core.history import periods, timelines
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_warehouse.gpu.split import QUARTER_US
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
     def of(cls, snapshot: Snapshot) -> Self:
         costs, servers = _held(snapshot.controls(NodeCost)), _held(snapshot.controls(ServerGpus))
         ends = {(at_us, record.node) for record, *times in (*costs, *servers) for at_us in times}
-        closings = snapshot.controls(Closing)
+        closings = snapshot.controls(ClosedMonth)
         return cls(
             tuple(Claim(it.node, it.model, it.upstream, it.head, it.gpus, *times) for it, *times in servers),
             tuple(Cut(*end) for end in sorted(ends) if end[0] % QUARTER_US and end[0] != _NEVER_US),

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.control import UNORDERED, ControlEvent
 from fleetmeter_core.events.fields import type_name
-from fleetmeter_core.events.finance import Billing
+from fleetmeter_core.events.finance import Billing, ClosedMonth, Closing
 from fleetmeter_core.events.prices import ExchangeRate, Price
 from fleetmeter_core.history import Subject, replaced_by
 from fleetmeter_core.price_book import REPORTED_CURRENCY, PriceBook
@@ -30,18 +30,15 @@ class Controls:
         self._by_type: dict[type, list[Any]] = {}
 
     def of_type[Control: ControlEvent](self, control_type: type[Control]) -> list[Control]:
-        """In order. A type is decoded only when it is asked for, since closings are large and seldom needed."""
+        """In order. A type is decoded only when it is asked for."""
         if control_type not in self._by_type:
-            name, decode = type_name(control_type), msgspec.json.Decoder(control_type).decode
-            events: list[Control] = []
-            for file in (file for file, heads in self._heads.items() if name in heads["type"].unique().to_pylist()):
-                bodies = self._store.read(file, ["body"])[0].filter(pc.equal(self._heads[file]["type"], name))
-                try:
-                    events += map(decode, bodies.to_pylist())
-                except msgspec.ValidationError as error:
-                    raise FleetmeterError(f"A newer Fleetmeter wrote a {name}: {error}. Upgrade this one.") from None
+            events = self._decoded(control_type)
             self._by_type.setdefault(control_type, sorted(events, key=lambda event: event.order))
         return self._by_type[control_type]
+
+    def closing(self, closed: ClosedMonth) -> Closing:
+        """With its lines. It is not kept, since a year of them can take a gigabyte."""
+        return self._decoded(Closing, closed.id)[0]
 
     @cached_property
     def price_book(self) -> PriceBook:
@@ -50,11 +47,22 @@ class Controls:
 
     @cached_property
     def last_set_at(self) -> datetime:
-        return max((pc.max(heads["set_at"]).as_py() for heads in self._heads.values()), default=UNORDERED)
+        return pc.max(self._rows["set_at"]).as_py() or UNORDERED
+
+    def _decoded[Control: ControlEvent](self, control_type: type[Control], id_: str | None = None) -> list[Control]:
+        name, decode = type_name(control_type), msgspec.json.Decoder(control_type).decode
+        wanted = pc.equal(self._rows["type"], name)
+        wanted = wanted if id_ is None else pc.and_(wanted, pc.equal(self._rows["id"], id_))
+        try:
+            return list(map(decode, self._rows["body"].filter(wanted).cast(pa.binary()).to_pylist()))
+        except msgspec.ValidationError as error:
+            raise FleetmeterError(f"A newer Fleetmeter wrote a {name}: {error}. Upgrade this one.") from None
 
     @cached_property
-    def _heads(self) -> dict[DataFile, pa.Table]:
-        return {file: self._store.read(file, ["type", "set_at"]) for file in self.files}
+    def _rows(self) -> pa.Table:
+        names = ["type", "id", "set_at", "body"]
+        parts = [self._store.read(file, names) for file in self.files]
+        return pa.concat_tables(parts) if parts else control.KIND.schema.empty_table()
 
 
 def control_rows(events: Sequence[ControlEvent], stored: Iterable[ControlEvent]) -> pa.Table:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from fleetmeter_core.events.finance import Closing
+from fleetmeter_core.events.finance import ClosedMonth
 from fleetmeter_core.text import counted
 from fleetmeter_warehouse.catalog import view_sql
 from fleetmeter_warehouse.ledger import Snapshot
@@ -50,7 +50,7 @@ def silent_spools(snapshot: Snapshot, until: datetime) -> list[Gap]:
     """Closing the month in which a spool fell silent has given it up, or a node that died would be named for ever."""
     unclosed = render(_UNCLOSED, snapshot)
     silent = [row for row in _query(snapshot, f"{unclosed} ORDER BY since") if row["since"] < until]
-    closings = snapshot.controls(Closing) if silent else []
+    closings = snapshot.controls(ClosedMonth) if silent else []
     by_node: dict[str, Gap] = {}
     for row in silent:
         if not any(closing.since <= row["since"] < closing.until for closing in closings):

@@ -8,7 +8,7 @@ from itertools import groupby
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.events.finance import Closing, NodeCost, ServerGpus
+from fleetmeter_core.events.finance import ClosedMonth, NodeCost, ServerGpus
 from fleetmeter_core.times import EPOCH, from_microseconds, to_microseconds
 from fleetmeter_warehouse.gpu.stored import Split, running_in
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
@@ -33,7 +33,7 @@ class _Day:
 def node_costs(reader: Reader, period: TimeRange, labels: tuple[str, ...]) -> Iterator[pa.Table]:
     """The rows of `node_costs.sql`, in parts. Days that follow each other and are not kept take one query."""
     snapshot, cache = reader.snapshot, reader.database.sums
-    records = tuple(event.id for kind in (NodeCost, ServerGpus, Closing) for event in snapshot.controls(kind))
+    records = tuple(event.id for kind in (NodeCost, ServerGpus, ClosedMonth) for event in snapshot.controls(kind))
 
     def key(day: _Day) -> Hashable:
         return "node_costs", day, records, labels

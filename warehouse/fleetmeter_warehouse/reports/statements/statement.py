@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 
 from fleetmeter_core.currencies import minor_places
-from fleetmeter_core.events.finance import Closing, Idle, Line
+from fleetmeter_core.events.finance import ClosedMonth, Closing, Idle, Line
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange, quoted
 from fleetmeter_warehouse.reports.reader import Reader
@@ -32,7 +32,8 @@ class Statement:
 def statement(reader: Reader, month: str) -> Statement:
     snapshot = reader.snapshot
     closings = closed_months(snapshot)
-    closing = closings.get(parse_month(month)) or _draft(reader, month)
+    closed = closings.get(parse_month(month))
+    closing = snapshot.all_controls.closing(closed) if closed else _draft(reader, month)
     periods = {of: period_of(snapshot, of) for of in {line.month for line in closing.lines}}
     return Statement(closing, month in closings, periods, {of: closings.get(of, closing).idle for of in periods})
 
@@ -49,8 +50,8 @@ def parse_month(text: str) -> str:
     return text
 
 
-def closed_months(snapshot: Snapshot) -> dict[str, Closing]:
-    return {closing.month: closing for closing in reversed(snapshot.controls(Closing))}
+def closed_months(snapshot: Snapshot) -> dict[str, ClosedMonth]:
+    return {closing.month: closing for closing in reversed(snapshot.controls(ClosedMonth))}
 
 
 def period_of(snapshot: Snapshot, month: str) -> TimeRange:
@@ -73,7 +74,7 @@ def month_after(month: str, step: int) -> str:
 
 def _draft(reader: Reader, month: str) -> Closing:
     snapshot = reader.snapshot
-    closings = snapshot.controls(Closing)
+    closings = snapshot.controls(ClosedMonth)
     lines: list[Line] = []
     digests, places = {}, minor_places(snapshot.billing.currency)
     for of in _months_to_state(snapshot, month):
