@@ -32,7 +32,8 @@ def refresh_split(ledger: Ledger, *, at_once: bool = False) -> bool:
     for refresh in _due(snapshot, at_once):
         due.append(refresh)
         rows += sum(file.rows for file in {file for stretch in refresh.missing for file in stretch.files})
-        if rows >= 2 * DAY_ROWS_MAX:
+        # With an odd stretch at the end, a thread would stand idle.
+        if rows >= 2 * DAY_ROWS_MAX and (len(due) % _STRETCHES_AT_ONCE == 0 or len(refresh.missing) > 1):
             break
     if not due:
         return False

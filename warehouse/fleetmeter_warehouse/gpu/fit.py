@@ -120,33 +120,33 @@ def _replies_began(runs: Runs, first: Floats, finished: Floats) -> Floats:
 def _equations(
     runs: Runs, sent: Floats, began: Floats, first: Floats, finished: Floats, together: Floats
 ) -> tuple[Floats, Floats, Floats]:
-    """For each call's reply and then for each one's prompt: the work done in it, its seconds, and its weight."""
+    """For each call's reply and then for each one's prompt: each kind of work in it, its seconds and its weight."""
     work = runs.work
     start = np.where(runs.has_first, first, sent)
     times = np.stack([sent, start, finished])
     steps, context = _running_totals(first, finished, [work.steps / together, work.context], times)
     prompt, attention = _running_totals(began, first, [work.prompt, work.attention], times)
-    in_prompt, in_reply = np.diff(np.stack([steps, prompt, attention, context], axis=-1), axis=0).clip(0)
+    in_prompt, in_reply = np.diff(np.stack([steps, prompt, attention, context], axis=1), axis=0).clip(0)
     # A call without a first token may also have waited through other calls' steps.
-    in_reply[:, 0] = np.where(runs.has_first, work.steps, np.maximum(work.steps, in_reply[:, 0]))
+    in_reply[0] = np.where(runs.has_first, work.steps, np.maximum(work.steps, in_reply[0]))
     # Those steps are only estimated, so its equation counts for little unless nearly all are its own.
-    sure = ((work.steps + 0.5) / (in_reply[:, 0] + 0.5)) ** 8
+    sure = ((work.steps + 0.5) / (in_reply[0] + 0.5)) ** 8
     seconds = np.concatenate([finished - start, start - sent])
     counted = runs.weighable & ~runs.open_ended
-    weights = np.concatenate([counted * sure, counted * np.where(in_prompt[:, 0] < 0.5, 1, _SHARED_PROMPT_WEIGHT)])
+    weights = np.concatenate([counted * sure, counted * np.where(in_prompt[0] < 0.5, 1, _SHARED_PROMPT_WEIGHT)])
     # A longer time has a larger error, about as its square root.
-    return np.concatenate([in_reply, in_prompt]), seconds, weights * (seconds > 0) / np.maximum(seconds, 0.01)
+    return np.hstack([in_reply, in_prompt]), seconds, weights * (seconds > 0) / np.maximum(seconds, 0.01)
 
 
 def _solve(runs: Runs, amounts: Floats, seconds: Floats, weights: Floats) -> Floats:
     """Each server's rates. It tries each set of them that may be above zero, and keeps the best with none below."""
     server, kinds = np.tile(runs.server, 2), range(len(Work._fields))
-    weighted = amounts * weights[:, None]
+    weighted = amounts * weights
     normal = np.empty((int(server.max()) + 1, len(kinds), len(kinds)))
     for row in kinds:
         for column in kinds[row:]:
-            normal[:, row, column] = normal[:, column, row] = np.bincount(server, weighted[:, row] * amounts[:, column])
-    wanted = np.stack([np.bincount(server, weighted[:, kind] * seconds) for kind in kinds], axis=1)
+            normal[:, row, column] = normal[:, column, row] = np.bincount(server, weighted[row] * amounts[column])
+    wanted = np.stack([np.bincount(server, weighted[kind] * seconds) for kind in kinds], axis=1)
     prior = np.array([1, -_TOKENS_PER_STEP, 0, 0])
     strength = _PRIOR_WEIGHT * (normal[:, 0, 0] + normal[:, 1, 1] / _TOKENS_PER_STEP**2)
     normal += strength[:, None, None] * np.outer(prior, prior)

@@ -27,10 +27,10 @@ def split_hours(calls: pa.Table, hours_us: Sequence[int], layout: Layout) -> Ite
     """`calls` have CALL_COLUMNS, and include all that ran in the hours that start at these times."""
     ran = flags(pc.equal(calls["locality"], "local")) & (duration_microseconds(calls) > 0)
     ran &= ~flags(pc.is_in(calls["outcome"], pa.array(UNSERVED_OUTCOMES)))
+    calls = calls.combine_chunks()
     order = integers(pc.sort_indices(calls, [(name, "ascending") for name in ("sent_at", "ended_at", "node", "id")]))
     order = order[ran[order]]
     sent_us, ended_us = integers(calls["sent_at"])[order], integers(calls["ended_at"])[order]
-    calls = calls.combine_chunks()
     server = group_rows(*(calls[name] for name in _SERVER)).of_row
     for hour_us in hours_us:
         if len(running := order[(sent_us < hour_us + HOUR_US) & (ended_us > hour_us)]):

@@ -76,7 +76,7 @@ class Stretch:
                     if last_us > self.from_us and first_us - reach_us < self.to_us
                 ]
         if parts:
-            calls = pa.concat_tables(part.filter(self._may_have_run(part)) for part in parts)
+            calls = pa.concat_tables(self._around_runs(part) for part in parts)
             layout = self.layout._replace(cuts=(*self.layout.cuts, *cuts))
             yield from split_hours(calls, hours_us or range(self.from_us, self.to_us, HOUR_US), layout)
 
@@ -86,9 +86,11 @@ class Stretch:
     def write(self) -> DataFile:
         return self.store.write_file(gpu_split.KIND, self.day, new_name(compacted=True, note=self.digest), self.table())
 
-    def _may_have_run(self, calls: pa.Table) -> pa.Array:
+    def _around_runs(self, calls: pa.Table) -> pa.Table:
+        """From the first row that may have run in it to the last. Unlike a filter, this copies nothing."""
         sent_us = integers(calls["sent_at"], null=_END_OF_TIME_US)
-        return pa.array((sent_us < self.to_us) & (integers(calls["ended_at"]) > self.from_us))
+        [rows] = ((sent_us < self.to_us) & (integers(calls["ended_at"]) > self.from_us)).nonzero()
+        return calls[rows[0] : rows[-1] + 1] if len(rows) else calls[:0]
 
 
 def costed_days(snapshot: Snapshot, from_us: int = 0, to_us: int = _END_OF_TIME_US) -> Iterator[Stretch]:
