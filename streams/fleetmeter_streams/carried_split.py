@@ -27,12 +27,13 @@ class Carry:
     renames: tuple[tuple[str, str], ...]
 
     def write(self, snapshot: Snapshot) -> DataFile:
-        rows = snapshot.store.read(self.stored)
-        if self.renames:
-            old, new = map(pa.array, zip(*self.renames, strict=True))
-            tenants = pc.coalesce(new.take(pc.index_in(rows["tenant"], old)), rows["tenant"])
-            rows = rows.drop_columns("tenant").append_column("tenant", tenants)
         name = new_name(compacted=True, note=self.digest)
+        if not self.renames:
+            return snapshot.store.copy(self.stored, name)
+        rows = snapshot.store.read(self.stored)
+        old, new = map(pa.array, zip(*self.renames, strict=True))
+        tenants = pc.coalesce(new.take(pc.index_in(rows["tenant"], old)), rows["tenant"])
+        rows = rows.drop_columns("tenant").append_column("tenant", tenants)
         return snapshot.store.write_file(gpu_split.KIND, self.stored.day, name, rows)
 
 

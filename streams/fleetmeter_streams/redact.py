@@ -55,11 +55,9 @@ class Redaction:
         rows = self._redact(snapshot, file)
         if rows is None and note == file.note:
             return []
-        name, store, copies = new_name(compacted=file.compacted, note=note), snapshot.store, []
-        for old in _with_summaries(snapshot, file):
-            content = rows if old is file and rows is not None else store.read(old)
-            copies.append(store.write_file(all_kinds()[old.kind], old.day, name, content))
-        return copies
+        name, store = new_name(compacted=file.compacted, note=note), snapshot.store
+        own = store.copy(file, name) if rows is None else store.write_file(all_kinds()[file.kind], file.day, name, rows)
+        return [own, *(store.copy(summary, name) for summary in _with_summaries(snapshot, file)[1:])]
 
     def _split_digests(self, snapshot: Snapshot) -> Iterator[tuple[DataFile, str]]:
         """Each true file of the split, and the digest that keeps it so once its calls are in their new files."""

@@ -1,6 +1,6 @@
 """A file of calls is always written together with its summaries, which have its name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 
 import pyarrow as pa
@@ -27,10 +27,13 @@ def write_day(
     return [store.write_file(kind, day, name, rows) for kind, rows in {call.KIND: calls, **summaries}.items()]
 
 
-def rewrite_calls(store: FileStore, calls: pa.Table, *, compacted: bool = False) -> list[DataFile]:
-    """Write priced calls, and make their summaries anew."""
-    files = []
+def rewrite_calls(
+    store: FileStore, calls: pa.Table, *, compacted: bool = False, still_true: Sequence[DataFile] = ()
+) -> list[DataFile]:
+    """Write priced calls, and make their summaries anew. Those of one file may keep some that they had."""
+    files, copied = [], {summary.kind for summary in still_true}
+    made = {kind: summarize for kind, summarize in summarizers(compacted=compacted).items() if kind.name not in copied}
     for day, rows in split_by_day(call.KIND, calls):
-        summaries = {kind: summarize(rows) for kind, summarize in summarizers(compacted=compacted).items()}
+        summaries = {kind: summarize(rows) for kind, summarize in made.items()}
         files += write_day(store, day, rows, summaries, compacted=compacted)
-    return files
+    return files + [store.copy(summary, files[0].name) for summary in still_true]

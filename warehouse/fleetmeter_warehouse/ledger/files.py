@@ -4,7 +4,7 @@ import contextlib
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 
 import numpy as np
@@ -137,6 +137,14 @@ class FileStore:
             times = integers(rows["ended_at"])
             first_us, last_us = int(times.min()), int(times.max())
         return DataFile(kind.name, day, name, len(rows), size, time.time_ns() // 10**6, first_us, last_us)
+
+    def copy(self, file: DataFile, name: str) -> DataFile:
+        """The same rows under a new name. A name stands for its columns, so a file with others is written anew."""
+        copy = replace(file, name=name, written_at_ms=time.time_ns() // 10**6)
+        if copy.schema_id != file.schema_id:
+            return self.write_file(all_kinds()[file.kind], file.day, name, self.read(file))
+        self.storage.write(copy.path, self.storage.read(file.path))
+        return copy
 
     def discard(self, files: Iterable[DataFile]) -> None:
         """Delete files that were never committed."""
