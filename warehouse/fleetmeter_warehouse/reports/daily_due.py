@@ -19,16 +19,13 @@ def daily_due(reader: Reader, month: str) -> Iterator[tuple[date, Payer, Decimal
     """With markups and without adjustments. A payer may have several amounts in a day."""
     snapshot, book = reader.snapshot, terms_of(reader.snapshot, month)
     zone, idle = snapshot.billing.zone, (closed_months(snapshot).get(month) or snapshot.billing).idle
-    by_node = any(scope.node for scope in snapshot.price_book.histories)
 
     def terms_if_local(day: date, payer: Payer, node: str | None) -> Terms:
-        scope = Scope(payer.provider or "", payer.model or "", payer.tenant, node if by_node else None)
+        scope = Scope(payer.provider or "", payer.model or "", payer.tenant, node)
         return book.of_calls(scope, to_microseconds(datetime.combine(day, time.max, zone)), local=True)
 
-    charged = []
-    for row in totals(
-        reader, Selection(book.period), [*Payer._fields, *["node"] * by_node], "day", ["cost"]
-    ).to_pylist():
+    charged, keys = [], [*Payer._fields, *["node"] * book.prices_by_node]
+    for row in totals(reader, Selection(book.period), keys, "day", ["cost"]).to_pylist():
         day, payer = row["bucket"].astimezone(zone).date(), Payer(row["tenant"], row["provider"], row["model"])
         charged.append((day, payer, terms_if_local(day, payer, row.get("node")), row["cost"]))
 

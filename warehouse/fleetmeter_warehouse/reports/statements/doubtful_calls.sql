@@ -8,14 +8,14 @@ WITH calls AS NOT MATERIALIZED (
 doubtful AS (
     SELECT tenant, provider, model, node, locality, ended_at, weight, if(cost = 0, 'free', 'no_price') AS kind
     FROM calls
-    WHERE cost IS NULL OR ({all_by_price} AND locality = 'local' AND cost = 0)
+    WHERE ({any_unpriced} AND cost IS NULL) OR ({all_by_price} AND locality = 'local' AND cost = 0)
     UNION ALL
     SELECT tenant, provider, model, node, locality, ended_at, weight, 'no_times'
     FROM calls
     WHERE sent_at IS NULL
     UNION ALL
     SELECT tenant, provider, model, node, locality, ended_at, weight, 'no_node_cost'
-    FROM (FROM calls WHERE locality = 'local' AND node NOT IN (SELECT node FROM costed WHERE whole_month)) AS calls
+    FROM (FROM calls WHERE locality = 'local' AND {on_uncosted_node}) AS calls
     ANTI JOIN costed
         ON calls.node = costed.node AND epoch_us(ended_at) >= from_us AND epoch_us(coalesce(sent_at, ended_at)) < to_us
 )

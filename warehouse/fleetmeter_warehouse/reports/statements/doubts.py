@@ -1,29 +1,32 @@
 """What a month would have wrong if it were closed now."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import pyarrow as pa
 
 from fleetmeter_core.events.fields import doc
-from fleetmeter_core.events.finance import Closing, NodeCost, Payer
+from fleetmeter_core.events.finance import Closing, Line, NodeCost, Payer
 from fleetmeter_core.history import periods, timelines
 from fleetmeter_core.price_book import Scope
 from fleetmeter_core.text import counted
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.gaps import gaps_in
+from fleetmeter_warehouse.reports.planner import totals
+from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
+from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.statements.statement import terms_of
-from fleetmeter_warehouse.sql import render
+from fleetmeter_warehouse.sql import literal, render
 
 # Estimates count as large above this part of a tenant's tokens.
 ESTIMATED_PERCENT_MAX = 5
 
 _TENANTS_NAMED = 5
-_COSTED = pa.schema({"node": pa.string(), "from_us": pa.int64(), "to_us": pa.int64(), "whole_month": pa.bool_()})
+_COSTED = pa.schema({"node": pa.string(), "from_us": pa.int64(), "to_us": pa.int64()})
 
 Kind = Literal["no_price", "no_node_cost", "no_times", "no_gpu_time", "gap", "estimates", "unshared_overhead"]
 
@@ -72,9 +75,14 @@ def doubts(reader: Reader, closing: Closing) -> list[Doubt]:
 def _doubtful_calls(reader: Reader, closing: Closing) -> Iterator[_Finding]:
     snapshot, book = reader.snapshot, terms_of(reader.snapshot, closing.month)
     parts = {"in_range": book.period.sql(), "stretch": book.stretch_sql()}
+    lines, costed = [line for line in closing.lines if line.month == closing.month], list(_costed(snapshot))
+    # Each of these that is false spares a pass over the month's calls.
     parts["all_by_price"] = str(closing.local_calls == "price")
+    parts["any_unpriced"] = str(any(line.figures.unpriced_calls for line in lines))
+    nodes = _uncosted_nodes(reader, book.period, lines, costed)
+    parts["on_uncosted_node"] = f"node IN ({', '.join(map(literal, nodes))})" if nodes else "false"
     sql = render(template("statements/doubtful_calls"), snapshot, closing.since, closing.until, **parts)
-    for row in reader.fetch(sql, costed=pa.Table.from_pylist(list(_costed(snapshot, closing)), _COSTED)).to_pylist():
+    for row in reader.fetch(sql, costed=pa.Table.from_pylist(costed, _COSTED)).to_pylist():
         scope, kind = Scope(row["provider"], row["model"], row["tenant"], row["node"]), row["kind"]
         price = snapshot.price_book.price_at(scope, row["first_ended_at"])
         by_gpu_cost = book.of_calls(scope, row["stretch_us"], local=row["local"]).basis == "gpu_cost"
@@ -104,17 +112,27 @@ def _estimates(closing: Closing) -> Iterator[Doubt]:
             yield Doubt("estimates", f"{share} are estimates, as their server gave no count.")
 
 
-def _costed(snapshot: Snapshot, closing: Closing) -> Iterator[dict[str, object]]:
+def _uncosted_nodes(
+    reader: Reader, period: TimeRange, lines: Iterable[Line], costed: Iterable[Mapping[str, Any]]
+) -> set[str]:
+    """Those that ran a model which is due at its GPU cost, and lack a cost for some of the period."""
+    assert period.since and period.until
+    since_us, until_us = to_microseconds(period.since), to_microseconds(period.until)
+    models = {(line.payer.provider, line.payer.model) for line in lines if line.terms.basis == "gpu_cost"}
+    ran = totals(reader, Selection(period), ["node", "provider", "model"], None, ["calls"]).to_pylist()
+    nodes = {row["node"] for row in ran if (row["provider"], row["model"]) in models}
+    return nodes - {span["node"] for span in costed if span["from_us"] <= since_us and until_us <= span["to_us"]}
+
+
+def _costed(snapshot: Snapshot) -> Iterator[dict[str, object]]:
     """Each unbroken time in which a node had a cost."""
-    since_us, until_us = to_microseconds(closing.since), to_microseconds(closing.until)
     for (node,), timeline in timelines(snapshot.controls(NodeCost)).items():
         spans: list[tuple[int, int]] = []
         for cost, until in periods(timeline):
             from_us, to_us = to_microseconds(cost.valid_from), to_microseconds(until) if until else 2**62
             spans.append((spans.pop()[0] if spans and spans[-1][1] == from_us else from_us, to_us))
         for from_us, to_us in spans:
-            whole_month = from_us <= since_us and until_us <= to_us
-            yield {"node": node, "from_us": from_us, "to_us": to_us, "whole_month": whole_month}
+            yield {"node": node, "from_us": from_us, "to_us": to_us}
 
 
 def _calls(by_tenant: Mapping[str, int]) -> str:

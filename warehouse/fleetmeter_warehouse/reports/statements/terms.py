@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from decimal import Decimal
+from functools import cache
 from itertools import pairwise
 
 from fleetmeter_core.events.chargeback import CostCenter, Markup
@@ -25,6 +26,8 @@ class TermsBook:
         # A call that runs past the month's end has GPU cost in it, and the terms of the moment at which it ends.
         self.last_end = max([period.until, *(from_microseconds(file.last_us + 1) for file in self.files)])
         self._prices = snapshot.price_book
+        self.prices_by_node = any(scope.node for scope in self._prices.histories)
+        self._price_at = cache(self._prices.price_at)
         self._markups = timelines(snapshot.controls(Markup))
         self._cost_centers = timelines(snapshot.controls(CostCenter))
 
@@ -54,7 +57,8 @@ class TermsBook:
         """`stretch_us` is the calls' value of `stretch_sql`."""
         at = self._since if stretch_us is None else from_microseconds(stretch_us)
         markup = record_at(self._markups.get((scope.tenant,), []), at)
-        unpriced = local and self.local_calls == "auto" and self._prices.price_at(scope, at) is None
+        scope = scope if self.prices_by_node else scope._replace(node=None)
+        unpriced = local and self.local_calls == "auto" and self._price_at(scope, at) is None
         return Terms(
             "gpu_cost" if unpriced or (local and self.local_calls == "gpu-cost") else "price",
             self.cost_center(scope.tenant, at),
