@@ -72,7 +72,7 @@ class AlertMonitor:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._failing: set[str] = set()
         self._checks = [
-            _Check(("node_down", "server_down"), self._nodes),
+            _Check(("node_down", "server_down", "out_of_money"), self._fleet),
             _Check(("pipeline_stuck",), self._stalls),
             _Check(("budget_low", "budget_spent"), self._budgets),
             _Check(("budget_forecast",), self._forecasts, reads_ledger=True),
@@ -158,9 +158,13 @@ class AlertMonitor:
                 log.error("This API cannot %s: %s", task, error, exc_info=not is_foreseen)
             self._failing.add(task)
 
-    async def _nodes(self, now: datetime) -> Iterable[Symptom]:
+    async def _fleet(self, now: datetime) -> Iterable[Symptom]:
         fleet = await self._coordinator.fleet_state()
-        return *fleet_rules.node_symptoms(fleet.nodes, self._open()), *fleet_rules.process_symptoms(fleet.roles)
+        return (
+            *fleet_rules.node_symptoms(fleet.nodes, self._open()),
+            *fleet_rules.process_symptoms(fleet.roles),
+            *(fleet_rules.empty_account_symptom(it.credential) for it in fleet.credentials if it.out_of_money),
+        )
 
     async def _stalls(self, now: datetime) -> Iterable[Symptom]:
         pipeline, fleet = await self._pipeline.look(), await self._coordinator.fleet_state()

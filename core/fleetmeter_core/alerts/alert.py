@@ -15,6 +15,7 @@ AlertKind = Literal[
     "spend_spike",
     "node_down",
     "server_down",
+    "out_of_money",
     "bad_verdict",
     "pipeline_stuck",
     "unpriced_calls",

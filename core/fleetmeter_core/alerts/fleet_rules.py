@@ -66,6 +66,11 @@ def process_symptoms(roles: Iterable[RoleFacts]) -> Iterator[Symptom]:
             yield Symptom(topic, "raised", "warning", f"The {role.role.replace('api', 'API')} {role.name} has died.")
 
 
+def empty_account_symptom(credential: str) -> Symptom:
+    text = f"The provider of credential {credential} refuses its calls, since the account is out of money."
+    return Symptom(AlertTopic(kind="out_of_money", detail=credential), "raised", "critical", text)
+
+
 def pipeline_symptoms(stalled_s: float, *, kafka_is_down: bool, roles: Iterable[RoleFacts]) -> Iterator[Symptom]:
     """One alert, whatever the cause. An idle pipeline is not stuck."""
     shippers = [role.name for role in roles if (role.role, role.state) == ("shipper", "stalled")]

@@ -25,6 +25,7 @@ DELAYS: dict[AlertKind, Delays] = {
     "spend_spike": Delays(0, 900),
     "node_down": Delays(10, 20),
     "server_down": Delays(6, 20),
+    "out_of_money": Delays(0, 20),
     "bad_verdict": Delays(0, 900),
     "pipeline_stuck": Delays(8, 20),
 }
