@@ -13,6 +13,7 @@ from tests.docs.test_examples import leaves, seed
 from tests.imports import exports
 from tests.support.books import Books, mint_key
 from tests.support.processes import fleetmeter_daemon, free_port
+from tests.support.receivers import LoopbackReceiver
 
 SERVICES = {"agent", "api", "proxy", "up", "worker"}
 NEED_THE_FILES = {"backup", "rebuild", "reload", "restore", "sql", "verify"}
@@ -84,6 +85,11 @@ close 2026-12 --dry-run
 close 2026-12
 export --month 2026-12 --by user
 export --month 2026-12 --format json --tenant acme
+alert add --url HOOK --name on-call
+alert list
+alert test
+alert remove ID
+!alert add --url nowhere
 forget --user kim --dry-run
 forget --user kim
 import 'usage (1).csv' --undo
@@ -92,7 +98,7 @@ audit --type tenant_limits --format csv
 LINES = SESSION.strip().splitlines()
 # Ids, secrets, actors and today's times differ between two runs.
 _CHANCE = re.compile(
-    r"--+(?= |$)|fm_\w+|\b[0-9a-f]{8,32}\b|\b(?!2026)20\d\d-\d\d-\d\d[ T][\d:.]+|[\w.-]+@[\w.-]+", re.M
+    r"--+(?= |$)|(fm|rc|whsec)_[\w+/=]+|\b[0-9a-f]{8,32}\b|\b(?!2026)20\d\d-\d\d-\d\d[ T][\d:.]+|[\w.-]+@[\w.-]+", re.M
 )
 
 
@@ -100,13 +106,13 @@ def run(line, *options, **env):
     return CliRunner().invoke(main, [*options, *shlex.split(line)], env=env, catch_exceptions=False)
 
 
-def transcript(*options, **env):
+def transcript(hook, *options, **env):
     said, key_id, other_id = [], "", ""
-    for line in LINES:
+    for line in (line.replace("HOOK", hook.url) for line in LINES):
         result = run(line.removeprefix("!").replace("KEY", key_id).replace("ID", other_id), *options, **env)
         assert bool(result.exit_code) == line.startswith("!"), (line, result.output)
         key_id = result.stdout[:13] if line.startswith(("key create", "key rotate")) else key_id
-        other_id = [other_id, *re.findall(r"\b[0-9a-f]{32}\b", result.stdout)][-1]
+        other_id = [other_id, *re.findall(r"\b(?:[0-9a-f]{32}|rc_\w+)\b", result.stdout)][-1]
         said.append((line, *(" ".join(_CHANCE.sub("?", text).split()) for text in (result.stdout, result.stderr))))
     return said
 
@@ -139,9 +145,10 @@ def test_every_command_is_run_here_or_cannot_be():
 
 
 def test_commands_say_the_same_through_the_api_and_need_no_data_folder(site, laptop):
-    remote = transcript("--api", site.url, FLEETMETER_API_KEY=site.secret)
-    assert {path.name for path in laptop.iterdir()} == FILES.keys()
-    local = transcript("--data", str(site.folder / "twin/fleetmeter-data"))
+    with LoopbackReceiver() as hook:
+        remote = transcript(hook, "--api", site.url, FLEETMETER_API_KEY=site.secret)
+        assert {path.name for path in laptop.iterdir()} == FILES.keys()
+        local = transcript(hook, "--data", str(site.folder / "twin/fleetmeter-data"))
     assert not (differences := [pair for pair in zip(remote, local, strict=True) if pair[0] != pair[1]]), str(
         differences
     )
