@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
-from time import monotonic
+from typing import Literal
 
 import duckdb
 from fastapi import FastAPI, HTTPException
@@ -33,7 +33,7 @@ from fleetmeter_warehouse.reports import alert_evidence
 TICK_S = 2
 # After a check, rest this many times as long as it took, but not so long that an alert comes late.
 REST_FACTOR = 50
-REST_MAX_S = 15
+REST_MAX = timedelta(seconds=15)
 # While no call and no change is stored, only the passing of time can alter what the ledger says.
 UNCHANGED_REST = timedelta(minutes=1)
 
@@ -44,16 +44,19 @@ log = logging.getLogger(__name__)
 class _Check:
     kinds: tuple[AlertKind, ...]
     find: Callable[[datetime], Awaitable[Iterable[Symptom]]]
-    reads_ledger: bool = False
+    # The fleet's state is cheap to look at, and its alerts' delays count on a look at every tick. Balances also have
+    # the calls that the ledger still lacks.
+    source: Literal["fleet", "balances", "ledger"]
     # When it last began, what the ledger held then, and how long it rests from then on.
     began_at: datetime | None = None
     books: object = None
     rest: timedelta = timedelta()
 
     def is_due(self, now: datetime, books: object) -> bool:
-        if self.began_at is None or not self.reads_ledger:
+        if self.began_at is None or self.source == "fleet":
             return True
-        return abs(now - self.began_at) >= (UNCHANGED_REST if books == self.books else self.rest)
+        is_unchanged = self.source == "ledger" and books == self.books
+        return abs(now - self.began_at) >= (UNCHANGED_REST if is_unchanged else self.rest)
 
 
 class AlertMonitor:
@@ -72,13 +75,13 @@ class AlertMonitor:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._failing: set[str] = set()
         self._checks = [
-            _Check(("node_down", "server_down", "out_of_money"), self._fleet),
-            _Check(("pipeline_stuck",), self._stalls),
-            _Check(("budget_low", "budget_spent"), self._budgets),
-            _Check(("budget_forecast",), self._forecasts, reads_ledger=True),
-            _Check(("spend_spike",), self._spikes, reads_ledger=True),
-            _Check(("unpriced_calls",), self._unpriced, reads_ledger=True),
-            _Check(("bad_verdict",), self._verdicts, reads_ledger=True),
+            _Check(("node_down", "server_down", "out_of_money"), self._fleet, "fleet"),
+            _Check(("pipeline_stuck",), self._stalls, "fleet"),
+            _Check(("budget_low", "budget_spent"), self._budgets, "balances"),
+            _Check(("budget_forecast",), self._forecasts, "ledger"),
+            _Check(("spend_spike",), self._spikes, "ledger"),
+            _Check(("unpriced_calls",), self._unpriced, "ledger"),
+            _Check(("bad_verdict",), self._verdicts, "ledger"),
         ]
 
     async def open_alerts(self) -> list[Alert]:
@@ -136,13 +139,13 @@ class AlertMonitor:
 
     async def _run_check(self, dispatcher: Dispatcher, check: _Check, books: object) -> None:
         """One that fails leaves its alerts as they are."""
-        now, began = self._clock(), monotonic()
+        now = self._clock()
         try:
             symptoms = list(await check.find(now))
         finally:
             check.began_at, check.books = now, books
-            took_s = monotonic() - began
-            check.rest = timedelta(seconds=took_s + min(REST_FACTOR * took_s, REST_MAX_S))
+            took = self._clock() - now
+            check.rest = took + min(REST_FACTOR * took, REST_MAX)
         dispatcher.observe(check.kinds, symptoms, now)
         await dispatcher.save()
         self._send(dispatcher)

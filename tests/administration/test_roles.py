@@ -15,7 +15,8 @@ RULES = [
     (
         {*READERS, "tenant", "tenant-admin"},
         """GET /v1/billing, GET /v1/budgets, GET /v1/calls, GET /v1/export, GET /v1/retries, GET /v1/speed,
-        GET /v1/statement, GET /v1/forecast, GET /v1/explain, GET /v1/usage, GET /v1/viewer, GET /v1/occupancy""",
+        GET /v1/statement, GET /v1/forecast, GET /v1/explain, GET /v1/usage, GET /v1/viewer, GET /v1/occupancy,
+        GET /v1/alerts""",
     ),
     ({*READERS, "tenant-admin"}, "GET /v1/keys"),
     (
@@ -23,7 +24,7 @@ RULES = [
         """GET /metrics, GET /v1/adjustments, GET /v1/audit, GET /v1/caps, GET /v1/diagnosis, GET /v1/gpu-cost,
         GET /v1/gpu-work, GET /v1/node-costs, GET /v1/node-costs/{node}, GET /v1/nodes, GET /v1/pipeline, GET /v1/roles,
         GET /v1/size, GET /v1/tenants, GET /v1/tenants/{tenant}, GET /v1/terms/{tenant}, GET /v1/throttles,
-        GET /v1/fx, GET /v1/prices, GET /v1/reassignments, POST /v1/reconcile, GET /v1/gpus""",
+        GET /v1/fx, GET /v1/prices, GET /v1/reassignments, POST /v1/reconcile, GET /v1/gpus, GET /v1/receivers""",
     ),
     (
         {"admin", "finance"},
@@ -39,7 +40,8 @@ RULES = [
     (
         {"admin"},
         """POST /v1/imports, DELETE /v1/imports/{id}, POST /v1/imports/undo, POST /v1/profiles,
-        PATCH /v1/tenants/{tenant}, POST /v1/erasures""",
+        PATCH /v1/tenants/{tenant}, POST /v1/erasures, POST /v1/receivers, DELETE /v1/receivers/{id},
+        POST /v1/alerts/test""",
     ),
 ]
 ROLES_BY_ROUTE = {route.strip(): roles for roles, routes in RULES for route in routes.split(",")}
