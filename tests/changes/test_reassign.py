@@ -59,6 +59,25 @@ def test_a_renamed_tenant_keeps_its_prices_and_its_budget_with_what_was_spent(cl
     assert {row["tenant"]: float(row["spent"]) for row in cli.rows("budget list")}["apex"] == 2
 
 
+def test_adjustments_follow_a_rename_and_its_undoing_but_not_a_move_of_some_calls(cli):
+    def due(month):
+        rows = cli.rows(f"statement --month {month}")
+        return {row["tenant"]: float(row["amount_due"]) for row in rows if row["tenant"] and float(row["amount_due"])}
+
+    cli.books.store(call())
+    cli("adjust --month 2026-11 --tenant acme --amount 100 --reason Fee")
+    cli("adjust --month 2026-12 --tenant acme --amount -7 --reason Outage")
+    cli("close 2026-11")
+    cli("reassign --tenant acme --job crawl --to ads --reason Mistake")
+    cli("reassign --tenant acme --since 2026-12-30 --until 2027-01-02 --to ads --reason Mistake")
+    assert due("2026-12") == {"acme": -7}
+    rename = id_in(cli("reassign --tenant acme --to apex --reason Renamed"))
+    assert (due("2026-11"), due("2026-12")) == ({"acme": 100}, {"acme": -100, "apex": 93})
+    assert [row["tenant"] for row in cli.rows("adjust")] == ["apex", "apex"]
+    cli(f"reassign --undo {rename}")
+    assert due("2026-12") == {"acme": -7}
+
+
 def test_gpu_time_follows_a_move_and_a_closed_month_shows_it_as_a_correction(cli):
     hour = {"sent_at": "2026-11-10T09:00:00Z", "ended_at": "2026-11-10T10:00:00Z"}
     cli.books.store(call(**hour, user="ann"), call(tenant="ads"))

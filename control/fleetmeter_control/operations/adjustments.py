@@ -16,7 +16,8 @@ from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.near_misses import near_misses
 from fleetmeter_warehouse.reports.ranges import BadParameter, quoted
 from fleetmeter_warehouse.reports.reader import Reader
-from fleetmeter_warehouse.reports.statements.statement import closed_months, month_after, parse_month
+from fleetmeter_warehouse.reports.statements.adjustments import adjustments_of
+from fleetmeter_warehouse.reports.statements.statement import closed_months, month_after, parse_month, period_of
 
 
 class AdjustmentBooked(msgspec.Struct):
@@ -58,10 +59,11 @@ def undo_adjustment(writer: LedgerWriter, *, entry: Name) -> AdjustmentBooked:
 
 @operation("GET /v1/adjustments", roles=(*FINANCE, "read-only"))
 def list_adjustments(reader: Reader, *, month: str | None = None, tenant: Name | None = None) -> list[Adjustment]:
-    """The adjustments that stand, by month."""
-    month = month and parse_month(month)
-    standing = (it for it in latest(reader.snapshot.controls(Adjustment)).values() if it.amount)
-    chosen = (it for it in standing if month in (None, it.month) and tenant in (None, it.tenant))
+    """The adjustments that stand, by month. A renamed tenant's have its new name."""
+    snapshot = reader.snapshot
+    months = {parse_month(month)} if month else {it.month for it in snapshot.controls(Adjustment)}
+    standing = (it for each in months for it in adjustments_of(snapshot, each, period_of(snapshot, each)))
+    chosen = (it for it in standing if it.amount and tenant in (None, it.tenant))
     return sorted(chosen, key=lambda adjustment: (adjustment.month, adjustment.order))
 
 

@@ -13,6 +13,7 @@ from fleetmeter_core.events.prices import ExchangeRate, Price
 from fleetmeter_core.price_book import Scope, to_picos
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.reports.statements.adjustments import adjustments_of
 from fleetmeter_warehouse.reports.statements.cents import Item
 from fleetmeter_warehouse.reports.statements.charges import SUMMED, charge_rows
 from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE, Labels, NodeShare, node_shares
@@ -80,4 +81,5 @@ def digest(snapshot: Snapshot, month: str, book: TermsBook) -> str:
     sources += [event.id for kind in _DATED for event in snapshot.controls(kind) if event.valid_from < book.last_end]
     entries = {adjustment.entry for adjustment in snapshot.controls(Adjustment) if adjustment.month == month}
     sources += [adjustment.id for adjustment in snapshot.controls(Adjustment) if adjustment.entry in entries]
+    sources += [it.tenant for it in adjustments_of(snapshot, month, book.period) if it.tenant]
     return hashlib.sha256(repr(sources).encode()).hexdigest()[:32]

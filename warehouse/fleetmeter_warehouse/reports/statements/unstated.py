@@ -10,10 +10,10 @@ from functools import partial
 
 from fleetmeter_core.events.chargeback import Adjustment
 from fleetmeter_core.events.finance import Closing, Figures, Idle, Line, Payer, Rate, Terms
-from fleetmeter_core.history import latest
 from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.times import EPOCH, MICROSECOND
 from fleetmeter_warehouse.reports.reader import Reader
+from fleetmeter_warehouse.reports.statements.adjustments import adjustments_of
 from fleetmeter_warehouse.reports.statements.cents import (
     Item,
     apportion,
@@ -45,7 +45,7 @@ def unstated_lines(reader: Reader, month: str, book: TermsBook, places: int) -> 
     for amount in ("charges", "gpu"):
         _round(amount, sum(figures[f"{amount}_picos"] for figures in now.values()), now, then, cent)
     _round("idle", now[IDLE_ITEM]["gpu_cents"], now, then, cent)
-    adjustments = [it for it in latest(reader.snapshot.controls(Adjustment)).values() if it.month == month]
+    adjustments = adjustments_of(reader.snapshot, month, book.period)
     for idle, added in ADDED.items():
         for item, cents in _added(now, adjustments, book, idle, cent):
             ledger[item].figures[added] = cents * cent
