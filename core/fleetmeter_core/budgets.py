@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 from fleetmeter_core.events.admission import Budget, Period
 from fleetmeter_core.events.reassignments import Reassignment
+from fleetmeter_core.key_lines import KeyLines, lines_of
 from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.reassignments import tenant_after
 
@@ -44,10 +45,17 @@ class BudgetPeriod(NamedTuple):
     first_day: date | None
 
 
-def accounts_of(spender: Spender) -> list[Account]:
+def accounts_of(spender: Spender, key_lines: KeyLines) -> list[Account]:
     """The tenant's account, and then those of the job, the user and the key."""
-    parts = (Account(spender.tenant, part, value) for part in PARTS if (value := getattr(spender, part)))
-    return [Account(spender.tenant), *parts]
+    tenant = spender.tenant
+    parts = (each for part in PARTS for each in accounts_for(tenant, part, getattr(spender, part), key_lines))
+    return [Account(tenant), *parts]
+
+
+def accounts_for(tenant: str, part: str, value: str | None, key_lines: KeyLines) -> list[Account]:
+    """Those that a call counts in for having this value of one of the PARTS."""
+    values = lines_of(key_lines, value) if part == "key_id" else (value,)
+    return [Account(tenant, part, each) for each in values if each]
 
 
 def payer_of(spender: Spender, reassignments: Sequence[Reassignment], at: datetime) -> str:
@@ -56,7 +64,7 @@ def payer_of(spender: Spender, reassignments: Sequence[Reassignment], at: dateti
 
 
 def account_of(budget: Budget | SpendLimit) -> Account:
-    return accounts_of(budget)[-1]
+    return accounts_of(budget, {})[-1]
 
 
 def periods_of(account: Account, day: date) -> Iterator[BudgetPeriod]:

@@ -54,6 +54,8 @@ class TokenBound(Message, kw_only=True):
     service_tier: Name | None = None
     region: Name | None = None
     advisor_model: Name | None = None
+    # Any further models that may advise or take over.
+    other_advisors: list[Name] = []
     # The further quantities that the request can cause, each with the most that it allows, or None for no limit.
     quantities: dict[Name, Tokens | None] = {}
 

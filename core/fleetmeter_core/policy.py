@@ -18,6 +18,7 @@ from fleetmeter_core.events.limits import TenantLimits
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.reassignments import Reassignment, ReassignmentUndone
 from fleetmeter_core.history import latest
+from fleetmeter_core.key_lines import key_lines, lines_of
 from fleetmeter_core.keys import Headers, digest_of, presented_secrets
 from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.reassignments import sources_of, standing
@@ -97,6 +98,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     limited_holders_by_digest: dict[str, LimitedHolder] = {}
     limits_by_tenant: dict[str, Limits] = {}
     limits_by_key: dict[str, Limits] = {}
+    key_lines: dict[str, tuple[str, ...]] = {}
     weights_by_tenant: dict[str, float] = {}
     budgets_by_tenant: dict[str, list[SpendLimit]] = {}
     reassignments: list[Reassignment] = []
@@ -156,18 +158,21 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def budgets_for(
         self, tenant: str, job: str | None, user: str | None = None, key_id: str | None = None
     ) -> list[SpendLimit]:
+        keys = (None, *lines_of(self.key_lines, key_id))
         return [
             budget
             for budget in self.budgets_by_tenant.get(tenant, ())
-            if budget.job in (None, job) and budget.user in (None, user) and budget.key_id in (None, key_id)
+            if budget.job in (None, job) and budget.user in (None, user) and budget.key_id in keys
         ]
 
     def limits_for(self, tenant: str, key_id: str | None) -> list[tuple[str, Limits]]:
-        """The tenant's limits and then the key's, each with the name that messages give it."""
-        of_tenant, of_key = self.limits_by_tenant.get(tenant), self.limits_by_key.get(key_id or "")
-        return [
-            (name, limits) for name, limits in ((f"Tenant {tenant}", of_tenant), (f"Key {key_id}", of_key)) if limits
-        ]
+        """The tenant's limits, the key's makers' and the key's own, each with the name that it is counted under."""
+        found = [(f"Tenant {tenant}", self.limits_by_tenant.get(tenant))]
+        if key_id:
+            *makers, own = lines_of(self.key_lines, key_id)
+            found += [(f"Key {maker}", self.limits_by_key.get(maker)) for maker in makers]
+            found.append((f"Key {own}", self.limits_by_key.get(key_id)))
+        return [(name, limits) for name, limits in found if limits]
 
     def allows(self, tenant: str, deployment: Deployment) -> bool:
         providers = self.providers_by_tenant.get(tenant)
@@ -193,6 +198,10 @@ def policy_of(source: ControlSource) -> Policy:
     keys = source.controls(Key)
     holders, limited_holders = _holders(keys, source.controls(KeyRevocation))
     tenants = latest(source.controls(TenantLimits)).values()
+    lines = key_lines(keys)
+    # A maker's limits go on holding for its keys once it is revoked.
+    makers = {maker for each in lines.values() for maker in each[:-1]}
+    limited = (key for key in keys if key.digest in limited_holders or key.id in makers)
     budgets: dict[str, list[SpendLimit]] = {}
     for budget in latest(source.controls(Budget)).values():
         if budget.limit is not None:
@@ -205,7 +214,8 @@ def policy_of(source: ControlSource) -> Policy:
         holders_by_digest=holders,
         limited_holders_by_digest=limited_holders,
         limits_by_tenant={event.tenant: limits for event in tenants if (limits := _limits_of(event))},
-        limits_by_key={key.id: limits for key in keys if key.digest in limited_holders and (limits := _limits_of(key))},
+        limits_by_key={key.id: limits for key in limited if (limits := _limits_of(key))},
+        key_lines=lines,
         weights_by_tenant={event.tenant: event.weight for event in tenants if event.weight},
         budgets_by_tenant=budgets,
         reassignments=standing(source.controls(Reassignment), source.controls(ReassignmentUndone)),

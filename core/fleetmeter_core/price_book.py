@@ -8,8 +8,10 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fleetmeter_core.events.control import MONEY_PLACES
-from fleetmeter_core.events.prices import ExchangeRate, Price, minutes_of, rates_in
+from fleetmeter_core.events.prices import ExchangeRate, Price, rates_in, turns_of
 from fleetmeter_core.events.traffic import LOCAL_PROVIDER, UNSERVED_OUTCOMES, Call
 from fleetmeter_core.history import record_at, timelines
 from fleetmeter_core.quantities import (
@@ -24,7 +26,7 @@ from fleetmeter_core.quantities import (
     undated,
 )
 from fleetmeter_core.tariff import MILLION as MILLION
-from fleetmeter_core.tariff import NO_RATE, PICOS_PER_UNIT, Circumstances, Layer, Tariff, charge, times
+from fleetmeter_core.tariff import NO_RATE, PICOS_PER_UNIT, Circumstances, Layer, PartialTariff, Tariff, charge, times
 from fleetmeter_core.tariff import from_picos as from_picos
 from fleetmeter_core.tariff import to_picos as to_picos
 
@@ -49,7 +51,7 @@ class Breaks(NamedTuple):
     """Where any price's rates may change, in order. Between two of these, calls that are otherwise alike pay alike."""
 
     times: list[datetime]
-    minutes_of_day: list[int]
+    minutes_of_week: list[int]
     prompt_lengths: list[int]
 
 
@@ -107,9 +109,11 @@ class PriceBook:
             return tariff
 
     def _new_tariff(self, scope: Scope, call: Circumstances) -> Tariff | None:
+        return Tariff(layers, call) if (layers := self._layers(scope, call)) else None
+
+    def _layers(self, scope: Scope, call: Circumstances) -> list[Layer]:
         prices = self.prices_at(scope, call.at, call.served_model)
-        layers = [Layer(price, self.exchange_picos(price.currency or self.currency, call.at)) for price in prices]
-        return Tariff(layers, call) if layers else None
+        return [Layer(price, self.exchange_picos(price.currency or self.currency, call.at)) for price in prices]
 
     def exchange_picos(self, currency: str, at: datetime) -> int | None:
         """What one unit of it is worth in the books, if a rate holds."""
@@ -141,6 +145,17 @@ class PriceBook:
         charges = [charge(used, rates_of(found, used, is_local=circumstances.is_local)) for found, used in parts]
         return None if any(unrated for _, unrated in charges) else from_picos(sum(picos for picos, _ in charges))
 
+    def spend_of(self, call: Call) -> Decimal:
+        """What a budget counts: the call's cost or, if it has none, what can be priced of it."""
+        if (cost := self.cost_of(call)) is None:
+            served_model = call.requested_model or call.served_model
+            cost = self.partial.cost_of(replace(call, reported_cost=None, served_model=served_model))
+        return cost or Decimal(0)
+
+    @cached_property
+    def partial(self) -> PartialPriceBook:
+        return PartialPriceBook(self._prices(), chain.from_iterable(self.exchange_rates.values()), self.currency)
+
     @cached_property
     def breaks(self) -> Breaks:
         starts = {record.valid_from for history in self.exchange_rates.values() for record in history}
@@ -148,7 +163,7 @@ class PriceBook:
         tiers = [tier for price in self._prices() for tier in price.tiers]
         return Breaks(
             sorted(starts),
-            sorted({0, *(minute for tier in tiers if tier.hours for minute in minutes_of(tier.hours))}),
+            sorted({0, *turns_of(tiers)}),
             sorted({0, *(tier.above_input_tokens + 1 for tier in tiers if tier.above_input_tokens is not None)}),
         )
 
@@ -161,6 +176,13 @@ class PriceBook:
 
     def _prices(self) -> Iterator[Price]:
         return chain.from_iterable(self.histories.values())
+
+
+class PartialPriceBook(PriceBook):
+    """For calls that have no cost. It charges whatever part of them has a rate."""
+
+    def _new_tariff(self, scope: Scope, call: Circumstances) -> Tariff:
+        return PartialTariff(self._layers(scope, call), call)
 
 
 def goes_by_report(tariff: Tariff | None) -> bool:

@@ -24,6 +24,8 @@ ADVISOR = "advisor_"
 # Each further count of tokens that is included in one of the call's own.
 WHOLE_OF = {
     "cache_write_1h_tokens": "cache_write_tokens",
+    # Only where the provider bills reasoning apart.
+    "output_reasoning_tokens": "output_tokens",
     **{f"cached_{medium}_tokens": "cached_tokens" for medium in ("audio", "image")},
     **{
         f"{side}_{medium}_tokens": f"{side}_tokens"

@@ -4,17 +4,17 @@ Costs are whole picos, the 10^-12 part of the currency's unit, so that no float 
 """
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
 from fleetmeter_core.events.control import MONEY_PLACES
-from fleetmeter_core.events.prices import ALWAYS, Conditions, Price, minutes_of, rates_in
+from fleetmeter_core.events.prices import ALWAYS, WEEK_MINUTES, Conditions, Price, rates_in, spans_of
 from fleetmeter_core.quantities import CALLS, SECONDS, TOKEN_COUNTS, WHOLE_OF, Whole, meter_of
 from fleetmeter_core.times import EPOCH
 
 MILLION = 1_000_000
-PICOS_PER_UNIT = 10**MONEY_PLACES
+PICOS_PER_UNIT: int = 10**MONEY_PLACES
 # In place of a rate. A call that has any of that meter has no cost.
 NO_RATE = -1
 
@@ -22,6 +22,7 @@ NO_RATE = -1
 STANDARD_TIERS = (None, "default", "standard", "standard_only", "auto", "on_demand")
 STANDARD_REGIONS = (None, "global", "not_available")
 
+_MINUTE = timedelta(minutes=1)
 _WIDER = WHOLE_OF | {"cached_tokens": "input_tokens", "cache_write_tokens": "input_tokens"}
 # Without a rate of their own, these cost what the count that includes them does.
 AT_WIDER_RATE = frozenset(
@@ -42,12 +43,14 @@ class Circumstances(NamedTuple):
     is_local: bool = False
     # It succeeded, and has none of the further quantities.
     lacks_quantities: bool = False
-    # In UTC, if not that of `at`: calls of many days are added up by their time of day.
-    minute_of_day: int | None = None
+    # If not that of `at`: calls of many weeks are added up by their time of the week.
+    minute_of_week: int | None = None
 
     @property
     def minute(self) -> int:
-        return (self.at - EPOCH).seconds // 60 if self.minute_of_day is None else self.minute_of_day
+        if self.minute_of_week is None:
+            return (self.at - EPOCH) // _MINUTE % WEEK_MINUTES
+        return self.minute_of_week
 
 
 class Layer(NamedTuple):
@@ -60,7 +63,7 @@ class Tariff:
     """Of layers that set the same rate under the same conditions, the first wins."""
 
     def __init__(self, layers: Sequence[Layer], call: Circumstances) -> None:
-        self.valid_from = max(layer.price.valid_from for layer in layers)
+        self.valid_from = max((layer.price.valid_from for layer in layers), default=EPOCH)
         self.by_hand = any(not layer.price.listed_in for layer in layers)
         self._listed = any(layer.price.listed_in for layer in layers)
         rates: dict[Conditions, dict[str, int]] = {}
@@ -84,7 +87,7 @@ class Tariff:
             and self._rates.keys().isdisjoint((SECONDS, CALLS, *TOKEN_COUNTS))
         ):
             self._rates[CALLS] = NO_RATE
-        self._stands_alone = not layers[-1].price.layered
+        self._stands_alone = any(not layer.price.layered for layer in layers[-1:])
         # What the call chose, and no price has rates for.
         self.unknown_options: list[str] = []
         if not (self._lacks_nothing or call.service_tier in STANDARD_TIERS or any(c.service_tier for c in met)):
@@ -111,6 +114,17 @@ class Tariff:
         # A fee for each call may be all that a model costs.
         is_free = meter in TOKEN_COUNTS and (self._stands_alone or self._rates.keys() <= {SECONDS, CALLS})
         return 0 if is_free or self._lacks_nothing or meter in (SECONDS, CALLS) else NO_RATE
+
+
+class PartialTariff(Tariff):
+    """Charges what has a rate. An unknown option is served as standard, and tokens cost what their whole does."""
+
+    def __init__(self, layers: Sequence[Layer], call: Circumstances) -> None:
+        super().__init__(layers, call)
+        self.unknown_options, self._lacks_nothing = [], True
+
+    def rate(self, meter: str) -> int:
+        return max(super().rate(meter), 0)
 
 
 def charge(quantities: Mapping[str, Whole], rates: Mapping[str, Whole]) -> tuple[Whole, Whole]:
@@ -154,7 +168,4 @@ def _meets(call: Circumstances, conditions: Conditions) -> bool:
         return False
     if length is not None and call.prompt_tokens <= length:
         return False
-    if hours is None:
-        return True
-    start, end = minutes_of(hours)
-    return start <= call.minute < end if start < end else not end <= call.minute < start
+    return hours is None or any((call.minute - start) % WEEK_MINUTES < minutes for start, minutes in spans_of(hours))

@@ -2,12 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from itertools import product
 
 from fleetmeter_core.coordination import TokenBound
 from fleetmeter_core.deployments import Deployment
-from fleetmeter_core.events.prices import minutes_of
+from fleetmeter_core.events.prices import WEEK_MINUTES, turns_of
 from fleetmeter_core.price_book import PriceBook, Scope, rates_of
 from fleetmeter_core.quantities import CALLS, SECONDS, WHOLE_OF
 from fleetmeter_core.tariff import NO_RATE, STANDARD_REGIONS, STANDARD_TIERS, Circumstances, charge
@@ -17,6 +17,8 @@ ASSUMED_INPUT_TOKENS_MAX = 2**20
 ASSUMED_OUTPUT_TOKENS_MAX = 2**18
 # For a tool whose uses the request does not limit.
 ASSUMED_TOOL_CALLS_MAX = 100
+# Anthropic ends a turn after so many rounds of its own tools.
+ASSUMED_ROUNDS_MAX = 10
 # For a model that is billed by the length of a recording, which the request does not tell.
 ASSUMED_AUDIO_SECONDS_MAX = 3 * 3600
 
@@ -24,7 +26,7 @@ _ADVISOR_CALLS = "advisor_calls"
 # Any prompt or reply may turn out to be of these, whatever the request says.
 _UNASKED = {
     "input_tokens": ("cached_tokens", "cache_write_tokens", "input_image_tokens", "input_video_tokens"),
-    "output_tokens": ("output_image_tokens", "output_video_tokens"),
+    "output_tokens": ("output_image_tokens", "output_video_tokens", "output_reasoning_tokens"),
 }
 
 
@@ -49,7 +51,10 @@ def worst_case_picos(
     reply_tokens = token_bound.output_tokens
     reply_tokens = (context_window or ASSUMED_OUTPUT_TOKENS_MAX) if reply_tokens is None else reply_tokens
     tokens = {"input_tokens": input_tokens, "output_tokens": reply_tokens * token_bound.replies}
-    most |= tokens | {SECONDS: round(deployment.call_timeout_s * 1e6), CALLS: 1}
+    # After each use of one of the provider's tools the model reads the prompt again, and that is billed.
+    tool_uses = sum(count for name, count in most.items() if name not in WHOLE_OF)
+    rounds = min(1 + tool_uses + (advisor_calls if token_bound.advisor_model else 0), ASSUMED_ROUNDS_MAX)
+    most |= tokens | {"input_tokens": input_tokens * rounds, SECONDS: round(deployment.call_timeout_s * 1e6), CALLS: 1}
     asked = Circumstances(now, input_tokens, token_bound.service_tier, token_bound.region, None, deployment.is_local)
     own = _dearest(book, scope, asked, latest_end, most)
     if own is None or token_bound.advisor_model is None:
@@ -57,8 +62,9 @@ def worst_case_picos(
     # An advisor reads the whole exchange each time, and the request's limit does not hold for its answer.
     advice = {"input_tokens": sum(tokens.values()), "output_tokens": ASSUMED_OUTPUT_TOKENS_MAX}
     asked = asked._replace(prompt_tokens=advice["input_tokens"], service_tier=None)
-    each = _dearest(book, scope._replace(model=token_bound.advisor_model), asked, latest_end, advice)
-    return None if each is None else own + advisor_calls * each
+    advisors = (token_bound.advisor_model, *token_bound.other_advisors)
+    costs = [_dearest(book, scope._replace(model=model), asked, latest_end, advice) for model in advisors]
+    return None if None in costs else own + advisor_calls * max(filter(None, costs), default=0)
 
 
 def _dearest(
@@ -86,9 +92,8 @@ def _possible(book: PriceBook, scope: Scope, asked: Circumstances, latest_end: d
     times = book.breaks.times
     for start in (asked.at, *times[bisect_right(times, asked.at) : bisect_right(times, latest_end)]):
         tiers = [tier for price in book.prices_at(scope, start) for tier in price.tiers]
-        midnight = start.astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
-        minutes = {minute for tier in tiers if tier.hours for minute in minutes_of(tier.hours)}
-        turns = (midnight + timedelta(days=day, minutes=minute) for day, minute in product((0, 1), minutes))
+        waits = ((minute - Circumstances(start).minute) % WEEK_MINUTES for minute in turns_of(tiers))
+        turns = (start.replace(second=0, microsecond=0) + timedelta(minutes=wait) for wait in waits)
         thresholds = {tier.above_input_tokens for tier in tiers if tier.above_input_tokens is not None}
         # A provider may serve the standard tier in place of the one asked for, and `auto` leaves it the choice.
         service_tiers = {None, None if asked.service_tier in STANDARD_TIERS else asked.service_tier}

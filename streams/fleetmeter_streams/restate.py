@@ -19,10 +19,10 @@ from fleetmeter_core.reassignments import standing
 from fleetmeter_core.times import EPOCH
 from fleetmeter_streams.carried_split import Carry, TenantPairs, carries
 from fleetmeter_streams.deduplicate import is_voided
-from fleetmeter_streams.price import PRICING_COLUMNS, costs
 from fleetmeter_streams.reassign import REASSIGNING_COLUMNS, tenants_restated, with_tenants
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.columns import differ
+from fleetmeter_warehouse.costs import PRICING_COLUMNS, costs
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 
 # A thread for each, with the file in memory.

@@ -15,11 +15,11 @@ from fleetmeter_core.records import Log
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_streams.deduplicate import is_voided
 from fleetmeter_streams.observed import amendment_due, hours_observed
-from fleetmeter_streams.price import costs
 from fleetmeter_streams.restate import FILES_AT_ONCE, Rules
 from fleetmeter_streams.step import GAP_REASON
 from fleetmeter_streams.summaries import summarizers
 from fleetmeter_warehouse.columns import differ, integers
+from fleetmeter_warehouse.costs import costs
 from fleetmeter_warehouse.gpu.stored import costed_days
 from fleetmeter_warehouse.kinds import gpu_split, summary_kinds
 from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day

@@ -83,6 +83,16 @@ def test_in_a_rotations_overlap_both_keys_work_and_the_new_one_keeps_the_limits_
     assert works(newest) and not works(new)
 
 
+def test_a_budget_is_one_and_the_same_by_any_id_of_a_rotated_key(admin, books):
+    first = admin("POST /v1/keys", tenant="line")["id"]
+    second = admin(f"POST /v1/keys/{first}/rotate")["id"]
+    admin("PUT /v1/budgets", key_id=first, limit="1")
+    admin("PUT /v1/budgets", key_id=second, limit="2")
+    assert [budget.limit for budget in policy_of(books.snapshot()).budgets_for("line", None, key_id=second)] == [2]
+    assert admin("DELETE /v1/budgets", key_id=second)["changed"]
+    assert not policy_of(books.snapshot()).budgets_for("line", None, key_id=first)
+
+
 def test_another_admin_cannot_get_the_secret_of_a_rotation_by_asking_again(admin):
     old, other = admin.new(tenant="asked twice"), admin.new(role="admin", name="other")
     new = admin(f"POST /v1/keys/{old.id}/rotate")

@@ -19,7 +19,7 @@ from fleetmeter_producers.wire.meter import Meter
 from fleetmeter_producers.wire.request import BadRequest, parse_request
 from fleetmeter_streams.check import check
 from fleetmeter_streams.decode import decode
-from fleetmeter_streams.price import costs
+from fleetmeter_warehouse.costs import costs
 from tests.fuzz.gateways import gateways
 from tests.support.books import call, ndjson, timing
 

@@ -224,6 +224,11 @@ BILLS = {
     ),
     "peak": (DEEPSEEK | {"ended_at": "2026-12-01T09:59:59Z"}, "1.5"),
     "off-peak": (DEEPSEEK | {"ended_at": "2026-12-01T10:00:00Z"}, "0.75"),
+    "Friday's peak": (DEEPSEEK | {"ended_at": "2026-12-04T01:00:00Z"}, "1.5"),
+    "Saturday": (DEEPSEEK | {"ended_at": "2026-12-05T01:00:00Z"}, "0.75"),
+    "Sunday": (DEEPSEEK | {"ended_at": "2026-12-06T09:00:00Z"}, "0.75"),
+    "before any peak": (DEEPSEEK | {"model": "deepseek-v4-pro", "ended_at": "2026-08-14T02:00:00Z"}, "1.305"),
+    "the one dear Saturday": (DEEPSEEK | {"model": "deepseek-v4-pro", "ended_at": "2026-08-22T02:00:00Z"}, "5.28"),
     "deployment": (
         {"provider": "azure", "model": "eu-prod", "served_model": "gpt-5-2025-08-07", "input_tokens": 10**6},
         "1.25",
@@ -310,7 +315,9 @@ def test_adopted_prices_charge_what_the_package_itself_works_out(provider):
             names = {"id": "c", "node": "n", "tenant": "t", "provider": provider, "model": model.id}
             tier = next(iter(context.values()), None)
             ours = book.cost_of(Call(**names, ended_at=ended_at, cached_tokens=11_000, service_tier=tier, **tokens))
-            if ours is not None and not listed.left_out:
+            # The package has DeepSeek's peak hours at weekends too, and before there were any.
+            is_peakless = provider == "deepseek" and (ended_at.weekday() > 4 or ended_at < utc("2026-08-17"))
+            if ours is not None and not listed.left_out and not (is_peakless and 1 <= ended_at.hour < 10):
                 usage = Usage(cache_read_tokens=11_000, **tokens)
                 theirs = calc_price(
                     usage, model.id, provider_id=provider, genai_request_timestamp=ended_at, price_context=context

@@ -14,7 +14,7 @@ from fleetmeter_core.price_book import PriceBook
 from fleetmeter_core.quantities import rate_name
 from fleetmeter_streams.check import check
 from fleetmeter_streams.decode import decode
-from fleetmeter_streams.price import costs
+from fleetmeter_warehouse.costs import costs
 from tests.support.books import call, ndjson, price, utc
 
 

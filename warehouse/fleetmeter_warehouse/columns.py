@@ -12,6 +12,7 @@ Flags = NDArray[np.bool_]
 
 MINUTE_US = 60_000_000
 DAY_US = 24 * 60 * MINUTE_US
+WEEK_US = 7 * DAY_US
 
 
 def integers(values: pa.ChunkedArray | pa.Array, *, null: int = 0) -> Integers:

@@ -134,7 +134,9 @@ class Authorizer:
         if self.balances.covers(reservation):
             return granted
         budgets = self.policy.budgets_for(reservation.tenant, reservation.job, reservation.user, reservation.key_id)
-        blocked = False
+        # A new key waits until the balances know whose budgets it shares.
+        key_id = reservation.key_id or ""
+        blocked = self.policy.key_lines.get(key_id) != self.balances.key_lines.get(key_id)
         # A call that costs nothing can pass no limit.
         for budget in budgets if reservation.picos else ():
             balance, limit = self.balances.of(budget, today), budget.limit_picos

@@ -24,6 +24,7 @@ from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.coordination import Reservation
 from fleetmeter_core.events.reassignments import Reassignment
 from fleetmeter_core.events.traffic import Call
+from fleetmeter_core.key_lines import KeyLines
 from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.price_book import PriceBook, to_picos
 
@@ -51,6 +52,7 @@ class LedgerCheck(NamedTuple):
     found: Set[str]
     zone: ZoneInfo
     reassignments: Sequence[Reassignment] = ()
+    key_lines: KeyLines = {}  # noqa: RUF012
     # Set while a restore has yet to read the later calls again.
     catching_up_until: datetime | None = None
 
@@ -108,6 +110,10 @@ class Balances:
     @property
     def may_lack_spend(self) -> bool:
         return (until := self._check.catching_up_until) is not None and fleet_clock.now() < until
+
+    @property
+    def key_lines(self) -> KeyLines:
+        return self._check.key_lines
 
     def covers(self, reservation: Reservation) -> bool:
         held = self._open.get(reservation.id)
@@ -187,13 +193,14 @@ class Balances:
         gone = check.found | {id for id in check.sought if self._settled[id].call.ended_at < oldest}
         self.journal.write(dict.fromkeys(gone))
         repriced = check.price_book is not self._check.price_book or check.reassignments != self._check.reassignments
+        regrouped = check.zone != self.zone or check.key_lines != self.key_lines
         self._check = check
+        if regrouped:
+            self._count_again()
         for reservation_id in gone:
             self._close(reservation_id, None)
             if settled := self._settled.pop(reservation_id, None):
                 self._count_settled(settled, -1)
-        if check.zone != self.zone:
-            self._move_to_zone(check.zone)
         moved: Iterable[str] = self._settled if repriced else (check.sought & self._unsure_ids) - gone
         for reservation_id in moved:
             before, call = self._settled[reservation_id], self.journal.entries[reservation_id]
@@ -203,8 +210,8 @@ class Balances:
             self._count_settled(self._settled[reservation_id], +1)
         self._unsure_ids -= check.sought | gone
 
-    def _move_to_zone(self, zone: ZoneInfo) -> None:
-        self.zone = zone
+    def _count_again(self) -> None:
+        self.zone = self._check.zone
         for totals in (self._reserved, self._lost, self._unsure, self._pending):
             totals.clear()
         for held in self._open.values():
@@ -234,15 +241,14 @@ class Balances:
     def _priced(self, call: Call, *, sure: bool) -> _Settled:
         if self._check.reassignments:
             call = replace(call, tenant=payer_of(call, self._check.reassignments, call.ended_at))
-        cost = self._check.price_book.cost_of(call)
-        return _Settled(call, to_picos(cost) if cost else 0, sure)
+        return _Settled(call, to_picos(self._check.price_book.spend_of(call)), sure)
 
     def _count_open(self, held: _Open, sign: int) -> None:
         reservation = held.entry.reservation
         if held.lost:
             _add(self._lost, self._periods(reservation, held.entry.granted_at), sign * reservation.picos)
         else:
-            _add(self._reserved, accounts_of(reservation), sign * reservation.picos)
+            _add(self._reserved, accounts_of(reservation, self.key_lines), sign * reservation.picos)
 
     def _count_settled(self, settled: _Settled, sign: int) -> None:
         periods = self._periods(settled.call, settled.call.ended_at)
@@ -250,7 +256,7 @@ class Balances:
 
     def _periods(self, spender: Reservation | Call, at: datetime) -> list[BudgetPeriod]:
         day = at.astimezone(self.zone).date()
-        return [period for account in accounts_of(spender) for period in periods_of(account, day)]
+        return [period for account in accounts_of(spender, self.key_lines) for period in periods_of(account, day)]
 
 
 def _add[Key](totals: Counter[Key], keys: Iterable[Key], amount: int) -> None:

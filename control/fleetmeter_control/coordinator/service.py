@@ -328,7 +328,17 @@ class Coordinator:
             # These calls now leave the journal, so a power cut must not take their commit too.
             self._ledger.storage.make_durable(log_entry(snapshot.version))
         zone, price_book, until = snapshot.billing.zone, snapshot.price_book, catching_up_until(snapshot)
-        return LedgerCheck(accounts, booked, price_book, set(sought.settled), found, zone, policy.reassignments, until)
+        return LedgerCheck(
+            accounts,
+            booked,
+            price_book,
+            set(sought.settled),
+            found,
+            zone,
+            policy.reassignments,
+            policy.key_lines,
+            until,
+        )
 
     async def _in_thread[Result](self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)

@@ -7,12 +7,17 @@ import msgspec
 
 from fleetmeter_control.operation import FINANCE, Amount, operation
 from fleetmeter_control.operations.store import LedgerWriter, checked
+from fleetmeter_control.policy import policy_in
 from fleetmeter_core.budgets import account_of, name_of
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.errors import NotFound
 from fleetmeter_core.events.admission import Budget, Key, Period
 from fleetmeter_core.events.fields import Name, doc
 from fleetmeter_core.history import latest
+from fleetmeter_core.key_lines import lines_of
 from fleetmeter_core.policy import SpendLimit
+from fleetmeter_core.reassignments import tenant_after
+from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.budgets import booked_budget_rows
 from fleetmeter_warehouse.reports.near_misses import near_misses
 from fleetmeter_warehouse.reports.ranges import BadParameter
@@ -46,7 +51,7 @@ def set_budget(
 
     What was already spent in the period counts.
     """
-    tenant = _tenant(writer, tenant, key_id)
+    tenant, key_id = _owner(writer.snapshot, tenant, key_id)
     budget = checked(Budget, tenant=tenant, job=job, user=user, key_id=key_id, per=per, limit=limit)
     changed = writer.store_if_different(budget)
     rows = booked_budget_rows(writer.snapshot, [SpendLimit(tenant, job, per, limit, user, key_id)])
@@ -65,7 +70,8 @@ def remove_budget(
     per: Period = "total",
 ) -> BudgetChange:
     """Lift a budget."""
-    tenant = tenant or _tenant(writer, None, key_id)
+    tenant = tenant or _owner(writer.snapshot, None, key_id)[0]
+    key_id = key_id and lines_of(policy_in(writer.snapshot).key_lines, key_id)[-1]
     lifted = checked(Budget, tenant=tenant, job=job, user=user, key_id=key_id, per=per, limit=None)
     standing = latest(writer.snapshot.controls(Budget))
     if lifted.subject not in standing:
@@ -77,13 +83,19 @@ def remove_budget(
     return BudgetChange(latest(writer.snapshot.controls(Budget))[lifted.subject], changed)
 
 
-def _tenant(writer: LedgerWriter, tenant: str | None, key_id: str | None) -> str:
-    """A budget on a key that makes no calls for the tenant would hold nobody back, and nothing would say so."""
+def _owner(snapshot: Snapshot, tenant: str | None, key_id: str | None) -> tuple[str, str | None]:
+    """The tenant, and the id that the key's line goes by.
+
+    A budget on a key that makes no calls for the tenant would hold nobody back, and nothing would say so.
+    """
     if key_id is None:
         if tenant is None:
             raise BadParameter("tenant", "it is required, unless a key is named.")
-        return tenant
-    owner = next((key.tenant for key in writer.snapshot.controls(Key) if key.id == key_id), None)
-    if owner is None or tenant not in (None, owner):
-        raise BadParameter("key_id", f"it is not the id of a key of {tenant or 'a tenant'}.")
-    return owner
+        return tenant, None
+    policy = policy_in(snapshot)
+    if key := next((key for key in snapshot.controls(Key) if key.id == key_id and key.tenant), None):
+        now, labels = fleet_clock.now(), {"job": None, "user": key.user, "key_id": key_id}
+        payer = tenant_after(policy.reassignments, key.tenant or "", now, **labels)
+        if tenant in (None, key.tenant, payer):
+            return payer, lines_of(policy.key_lines, key_id)[-1]
+    raise BadParameter("key_id", f"it is not the id of a key of {tenant or 'a tenant'}.")

@@ -13,10 +13,9 @@ from fleetmeter_control.operation import operation
 from fleetmeter_control.operations.store import LedgerWriter, checked
 from fleetmeter_core.delegation import delegated, may_manage
 from fleetmeter_core.errors import Conflict, NotFound
-from fleetmeter_core.events.admission import Allowance, Budget, Key, KeyRevocation, Models, Role
+from fleetmeter_core.events.admission import Allowance, Key, KeyRevocation, Models, Role
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.fields import Name, doc
-from fleetmeter_core.history import latest
 from fleetmeter_core.keys import digest_of, key_id_from, secret_from
 from fleetmeter_core.tags import Tags
 from fleetmeter_warehouse.reports.keys import KeyState, key_states
@@ -77,8 +76,9 @@ def create_key(
 def rotate_key(writer: LedgerWriter, *, id: Name, overlap: Ahead = "24h", expires: Ahead | None = None) -> KeyRotated:
     """Replace a key with one that has a new secret.
 
-    The old one works until the overlap ends. The new one has its role, labels, limits and budgets, and its expiry
-    unless `expires` gives another. A key is rotated once: the same request again gives the same new key.
+    The old one works until the overlap ends. The new one has its role and labels, and its expiry unless `expires`
+    gives another. The two share their limits and budgets, with what has been used. A key is rotated once: the same
+    request again gives the same new key.
     """
     old = _named(writer, id)[0]
     # Every process comes to the same id, so the ledger takes one successor.
@@ -90,12 +90,7 @@ def rotate_key(writer: LedgerWriter, *, id: Name, overlap: Ahead = "24h", expire
         end = None
     fields = {name: value for name, value in old.decision.items() if name not in ("digest", "salt")}
     fields |= {"replaces": old.id, "expires_at": _expiry(writer, expires) or old.expires_at}
-    budgets = [
-        checked(Budget, **budget.decision | {"key_id": successor_id})
-        for budget in latest(writer.snapshot.controls(Budget)).values()
-        if budget.key_id == old.id and budget.limit is not None
-    ]
-    new = _store_key(writer, successor_id, fields, KeyRevocation(key_id=old.id, effective_at=end), *budgets)
+    new = _store_key(writer, successor_id, fields, KeyRevocation(key_id=old.id, effective_at=end))
     if new.secret is None:
         raise Conflict(f"Key {old.id} was already rotated, to {new.id}. If its secret is lost, rotate that one.")
     return KeyRotated(**msgspec.structs.asdict(new), replaced=key_states(writer.snapshot)[old.id])
@@ -149,7 +144,7 @@ def _store_key(writer: LedgerWriter, key_id: str, fields: dict[str, Any], *besid
         return secret_from(key_id, hmac.new(known or secrets.token_bytes(), f"{salt}".encode(), "sha256").hexdigest())
 
     if asker := _team_admin(writer):
-        fields = delegated(asker, fields)
+        fields = delegated(asker, fields) | {"made_by": asker.id}
     salt, is_first = secrets.token_hex(16), not writer.snapshot.controls(Key)
     secret = secret_for(salt)
     key = checked(Key, **fields, id=key_id, digest=digest_of(secret.encode()), salt=salt)

@@ -61,7 +61,7 @@ def set_price(
     currency: Annotated[Currency | None, doc("Of the rates, if not the books' own")] = None,
     service_tier: Name | None = None,
     region: Name | None = None,
-    hours: Annotated[str | None, doc("In UTC, such as 16:30-00:30")] = None,
+    hours: Annotated[str | None, doc("In UTC, such as 16:30-00:30 or Mon-Fri 01:00-04:00")] = None,
     above_input_tokens: Tokens | None = None,
     multiplier: Decimal | UnsetType | None = UNSET,
     same_as: Name | UnsetType | None = UNSET,

@@ -66,6 +66,8 @@ class Key(ControlEvent, tag="key", kw_only=True):
     salt: Name | None = None
     # The id of the key that this one was rotated from.
     replaces: Name | None = None
+    # The id of the tenant-admin key that made or rotated it, whose budgets and limits then hold for it too.
+    made_by: Name | None = None
 
     def __post_init__(self) -> None:
         if (self.role in TENANT_ROLES) != (self.tenant is not None):

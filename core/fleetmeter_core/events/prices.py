@@ -1,4 +1,5 @@
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -12,7 +13,12 @@ from fleetmeter_core.quantities import check_rate_name
 TOKEN_RATES = ("per_million_input", "per_million_cached", "per_million_cache_write", "per_million_output")
 RATES = ("per_second", *TOKEN_RATES)
 
-_HOURS = re.compile(r"([01]\d|2[0-3]):([0-5]\d)-([01]\d|2[0-3]):([0-5]\d)")
+DAY_MINUTES = 24 * 60
+WEEK_MINUTES = 7 * DAY_MINUTES
+# Weeks are counted from the Unix epoch, which was a Thursday.
+_DAYS = ("Thu", "Fri", "Sat", "Sun", "Mon", "Tue", "Wed")
+_DAY, _CLOCK = f"({'|'.join(_DAYS)})", r"([01]\d|2[0-3]):([0-5]\d)"
+_HOURS = re.compile(rf"(?:{_DAY}(?:-{_DAY})? )?{_CLOCK}-{_CLOCK}")
 
 
 class Conditions(NamedTuple):
@@ -48,7 +54,7 @@ class Tier(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True
 
     service_tier: Name | None = None
     region: Name | None = None
-    # Each day in UTC, such as 16:30-00:30.
+    # In UTC, such as 16:30-00:30 for each day, or Mon-Fri 01:00-04:00.
     hours: str | None = None
     above_input_tokens: Tokens | None = None
     per_million_input: Decimal | None = None
@@ -63,7 +69,7 @@ class Tier(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True
         if self.conditions == ALWAYS:
             raise ValueError(f"a tier needs one of {', '.join(Conditions._fields)}")
         if self.hours is not None:
-            minutes_of(self.hours)
+            spans_of(self.hours)
         check_amount("multiplier", self.multiplier)
         _check_rates(self)
 
@@ -135,11 +141,21 @@ def rates_in(holder: Price | Tier) -> dict[str, Decimal]:
     return own | holder.other_rates if holder.other_rates else own
 
 
-def minutes_of(hours: str) -> tuple[int, int]:
-    """The minutes of the day at which a range such as 16:30-00:30 starts and ends."""
-    if not (found := _HOURS.fullmatch(hours)) or hours[:5] == hours[6:]:
-        raise ValueError(f"hours must be a part of the day such as 16:30-00:30, not {hours[:40]!r}")
-    return int(found[1]) * 60 + int(found[2]), int(found[3]) * 60 + int(found[4])
+def spans_of(hours: str) -> list[tuple[int, int]]:
+    """For each day of a range such as Mon-Fri 16:30-00:30, the minute of the week when it starts, and its length."""
+    if found := _HOURS.fullmatch(hours):
+        start, end = int(found[3]) * 60 + int(found[4]), int(found[5]) * 60 + int(found[6])
+    if not found or (start == end and not found[1]):
+        raise ValueError(f"hours must be such as 16:30-00:30 or Mon-Fri 01:00-04:00, not {hours[:40]!r}")
+    first, last = _DAYS.index(found[1] or _DAYS[0]), _DAYS.index(found[2] or found[1] or _DAYS[-1])
+    days = ((first + later) % 7 for later in range((last - first) % 7 + 1))
+    return [(day * DAY_MINUTES + start, (end - start) % DAY_MINUTES or DAY_MINUTES) for day in days]
+
+
+def turns_of(tiers: Iterable[Tier]) -> set[int]:
+    """The minutes of the week at which any of the tiers starts or ends."""
+    spans = (span for hours in {tier.hours for tier in tiers} if hours for span in spans_of(hours))
+    return {minute % WEEK_MINUTES for start, length in spans for minute in (start, start + length)}
 
 
 def _check_rates(holder: Price | Tier) -> None:

@@ -49,7 +49,7 @@ def command() -> None:
 @click.option("--above-input-tokens", metavar="TOKENS", help="Make these rates those of longer prompts alone.")
 @click.option("--service-tier", metavar="NAME", help="Make them those of this tier, such as priority, batch or fast.")
 @click.option("--region", metavar="NAME", help="Make them those of calls that chose this region.")
-@click.option("--hours", metavar="HH:MM-HH:MM", help="Make them those of this part of each day, in UTC.")
+@click.option("--hours", metavar="HOURS", help="Make them those of these hours in UTC, such as 'Mon-Fri 09:00-17:00'.")
 @click.option("--multiplier", metavar="NUMBER", help="With any of those four: a factor for all rates for tokens.")
 @click.option("--same-as", metavar="MODEL", help="For a deployment: the model that it runs, and is priced as.")
 @click.option("--tenant", help="For this tenant only.")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from importlib.metadata import version
 from typing import Any
@@ -17,6 +17,7 @@ from fleetmeter_core.price_book import Scope
 from fleetmeter_core.price_changes import PriceChange
 from fleetmeter_core.quantities import CALLS, TOKEN_COUNTS, WHOLE_OF, rate_name, undated
 from fleetmeter_core.tariff import STANDARD_TIERS
+from fleetmeter_core.times import EPOCH
 
 LIST_CURRENCY = "USD"
 LIST_NAME = "genai-prices"
@@ -36,6 +37,10 @@ _UNITS = {unit.get("price_key", name): (_METERS.get(name, name), unit["per"]) fo
 _TOKEN_METERS = (*TOKEN_COUNTS, *WHOLE_OF, "output_citation_tokens")
 # The list tells these apart, where a call has one service tier.
 _SERVICE_OPTIONS = ("service_tier", "speed", "processing")
+# The list cannot give a window a first date or weekdays, and has these only in its comments. For the windows of
+# DeepSeek's peak hours: from each date on, the days on which they hold.
+_DEEPSEEK_PEAKS = ("01:00-04:00", "06:00-10:00")
+_DEEPSEEK_PEAK_DAYS = {date(2026, 8, 17): "", date(2026, 8, 23): "Mon-Fri "}
 
 
 class NotListed(Exception):
@@ -58,6 +63,8 @@ class ListedModel:
         self._variants = (found.price_variants or []) if any(found is own for own in provider.models) else []
         dated = found.prices if isinstance(found.prices, list) else []
         self._constraints = [price.constraint for price in dated] + [variant.constraint for variant in self._variants]
+        self._windows = [rule for rule in self._constraints if isinstance(rule, TimeOfDateConstraint)]
+        self._peaks = [each for each in self._windows if provider.id == "deepseek" and _hours(each) in _DEEPSEEK_PEAKS]
         # The model's dated snapshots that the list prices apart from it.
         sources = (provider, *(other for other in providers if other.id in (provider.fallback_model_providers or ())))
         names = (other.id for source in sources for other in source.models if other is not found)
@@ -67,6 +74,7 @@ class ListedModel:
 
     def changes(self, scope: Scope, start: datetime | None, now: datetime) -> list[PriceChange]:
         dates = {rule.start_date for rule in self._constraints if isinstance(rule, StartDateConstraint)}
+        dates.update(_DEEPSEEK_PEAK_DAYS if self._peaks else ())
         later = sorted(at for day in dates if (at := datetime.combine(day, time(), UTC)) > (start or now))
         described = {"context_window": self._model.context_window} if self._model.context_window else {}
         return [PriceChange(scope, at, self.rates_on(at or now) | described) for at in (start, *later)]
@@ -87,14 +95,14 @@ class ListedModel:
 
     def _prices_on(self, day: datetime) -> Iterator[tuple[Conditions, ModelPrice]]:
         midnight = datetime.combine(day.astimezone(UTC), time(), UTC)
-        windows = [rule for rule in self._constraints if isinstance(rule, TimeOfDateConstraint)]
         minutes = (midnight + timedelta(minutes=minute) for minute in range(24 * 60))
-        usual_time = next((at for at in minutes if not any(window.active(at) for window in windows)), midnight)
+        usual_time = next((at for at in minutes if not any(window.active(at) for window in self._windows)), midnight)
         yield ALWAYS, (usual := self._model.get_prices(usual_time))
-        for window in windows:
-            start, end = (_on(midnight, clock) for clock in (window.start_time, window.end_time))
-            if (prices := self._model.get_prices(start)) != usual:
-                yield Conditions(hours=f"{start:%H:%M}-{end:%H:%M}"), prices
+        peak_days = [days for since, days in _DEEPSEEK_PEAK_DAYS.items() if since <= midnight.date()][-1:]
+        for window in self._windows:
+            if (prices := self._model.get_prices(_on(midnight, window.start_time))) != usual:
+                for days in peak_days if window in self._peaks else [""]:
+                    yield Conditions(hours=days + _hours(window)), prices
         for variant in self._variants:
             if (variant.constraint is None or variant.constraint.active(usual_time)) and (tier := self._tier(variant)):
                 # Several variants may set a rate, and the list knows which of them holds.
@@ -123,6 +131,10 @@ class ListedModel:
                 steps = [(None, listed.base), *((tier.start, tier.price) for tier in listed.tiers)]
             units = 1_000_000 if meter.endswith("_tokens") else 1000
             yield from ((rate_name(meter), length, _held_exactly(rate * units / per)) for length, rate in steps)
+
+
+def _hours(window: TimeOfDateConstraint) -> str:
+    return f"{_on(EPOCH, window.start_time):%H:%M}-{_on(EPOCH, window.end_time):%H:%M}"
 
 
 def _on(midnight: datetime, clock: time) -> datetime:

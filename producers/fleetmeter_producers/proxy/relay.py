@@ -115,6 +115,8 @@ class Relay:
         self._inflater: zlib._Decompress | None = None
         self._passes_encoded = self._held = False
         self._read_until = inf
+        # How long the client has kept the proxy from reading, and how much is added to the call's time limit.
+        self._held_s = self._extra_s = 0.0
 
     async def run(self, target: bytes, body: bytes, *, streamed: bool = False) -> None:
         """Return once the client has been given the whole reply. Otherwise raise a Refusal, and tell it nothing."""
@@ -187,7 +189,8 @@ class Relay:
 
     def check_time(self, now: float) -> None:
         to = self._to
-        overlong, stalled = now - self._sent_at >= to.call_timeout_s, now - self.heard_at >= to.stall_timeout_s
+        overlong = now - self._sent_at >= to.call_timeout_s + self._extra_s
+        stalled = now - self.heard_at >= to.stall_timeout_s
         if now >= self._read_until:
             self._done.cancel()
         elif self._held and (overlong or stalled):
@@ -251,10 +254,15 @@ class Relay:
         self._read_until = monotonic() + wait_s
         if wait_s and self._held:
             self._hold(False)
+        # Or a client could read so slowly that the time ran out before the usage came.
+        self._extra_s = self._held_s
         return wait_s > 0
 
     def _hold(self, held: bool) -> None:
-        self._held, self.heard_at = held, monotonic()
+        now = monotonic()
+        if self._held:
+            self._held_s += now - self.heard_at
+        self._held, self.heard_at = held, now
         self._connection.hold(self, held)
         if self._tap:
             self._tap.on_held_up()

@@ -142,6 +142,8 @@ class Server:
         if deployment.model not in self.models and isinstance(model_in_reply, str):
             # A server may answer to a name that it does not list, which must not escape the listed model's price.
             call.model = self._listed_names.get(model_in_reply.lower(), deployment.model)
+            if call.model != deployment.model and not deployment.is_local:
+                call.requested_model = deployment.model
         setup = self._setups.get(call.model) or self._setup(deployment)
         call.locality, call.slots, call.hardware, call.quantization, call.server_gpus, call.assigned_gpus = setup
 

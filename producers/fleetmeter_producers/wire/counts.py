@@ -146,8 +146,10 @@ def fill_counts(counts: TokenCounts, named: NamedCounts) -> None:
     if total and total != (input_tokens or 0) + (output_tokens or 0) != total + apart:
         _reconcile(counts, total)
     if "output_citation_tokens" in named:
-        # Only Perplexity has citations. It leaves its reasoning out of the completion, and out of its total too.
-        counts.output_tokens = (output_tokens or 0) + get("reasoning", 0)
+        # Only Perplexity has citations. Its reasoning has a rate of its own, and is not in the completion or the total.
+        counts.output_tokens = (output_tokens or 0) + (reasoning := get("reasoning", 0))
+        if reasoning:
+            counts.quantities = (counts.quantities or {}) | {"output_reasoning_tokens": reasoning}
     if cached or written or counts.reasoning_tokens:
         _fit_parts(counts)
 

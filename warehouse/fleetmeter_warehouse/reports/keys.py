@@ -40,6 +40,7 @@ class KeyState:
     tpm: int | None
     concurrency: int | None
     replaces: str | None
+    made_by: str | None
 
 
 _COPIED = [field.name for field in fields(KeyState) if field.name in Key.__struct_fields__]

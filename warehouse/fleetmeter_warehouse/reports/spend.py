@@ -1,26 +1,31 @@
 """What budgeted accounts have spent, by the ledger."""
 
 from collections import Counter
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from datetime import datetime, timedelta
 from typing import Any
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.budgets import Account, BudgetPeriod, is_long_past, periods_of
+from fleetmeter_core.budgets import Account, BudgetPeriod, accounts_for, is_long_past, periods_of
 from fleetmeter_core.clock import fleet_clock
+from fleetmeter_core.events.admission import Key
 from fleetmeter_core.events.traffic import Call
-from fleetmeter_core.price_book import to_picos
+from fleetmeter_core.key_lines import key_lines
+from fleetmeter_core.price_book import PriceBook, to_picos
 from fleetmeter_core.times import MICROSECOND, from_microseconds
+from fleetmeter_warehouse.columns import integers
+from fleetmeter_warehouse.costs import PRICING_COLUMNS, partial_costs
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.buckets import bucket_starts
 from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape
 from fleetmeter_warehouse.reports.reader import template
 from fleetmeter_warehouse.reports.selection import Filters
-from fleetmeter_warehouse.rollups import START
+from fleetmeter_warehouse.rollups import START, roll_up
 from fleetmeter_warehouse.schema import TIME
 from fleetmeter_warehouse.sql import open_duckdb, render, scan
 
@@ -39,15 +44,21 @@ class Spend:
         self._accounts: Set[Account] = frozenset()
         self._files: set[DataFile] = set()
         self._timezone = ""
+        self._price_book = PriceBook(())
         self._connection: duckdb.DuckDBPyConnection | None = None
         self._searched: tuple[Set[str], Set[DataFile]] = frozenset(), frozenset()
 
     def totals(self, snapshot: Snapshot, accounts: Set[Account]) -> Mapping[BudgetPeriod, int]:
         """The result is never changed afterwards, so another thread may go on reading it."""
         files = set(snapshot.files("call"))
-        if snapshot.billing.timezone != self._timezone:
-            # Days and months now begin at other times, so no total that was kept still holds.
+        book, known_book = snapshot.price_book, self._price_book
+        # A price may change what can be priced of an unpriced call, though its file stays as it is.
+        is_repriced = book is not known_book and (
+            book.histories != known_book.histories or book.exchange_rates != known_book.exchange_rates
+        )
+        if is_repriced or snapshot.billing.timezone != self._timezone:
             self._timezone, self._accounts, self._picos = snapshot.billing.timezone, frozenset(), {}
+        self._price_book = book
         if files == self._files and accounts == self._accounts:
             return self._picos
         # Should a read fail, perhaps of a replaced file that is gone by now, the next call starts from nothing.
@@ -96,11 +107,14 @@ class Spend:
 def _spent(snapshot: Snapshot, files: Set[DataFile], accounts: Set[Account]) -> Counter[BudgetPeriod]:
     picos: Counter[BudgetPeriod] = Counter()
     # Each kind of account is summed by itself, since a tenant's sums are far fewer than its jobs' or its users'.
-    for part in {account.part for account in accounts}:
+    for part in {account.part for account in accounts} if files else ():
         wanted = {account.value or account.tenant for account in accounts if account.part == part}
+        lines = key_lines(snapshot.controls(Key)) if part == "key_id" else {}
+        wanted |= {key_id for key_id, its_lines in lines.items() if not wanted.isdisjoint(its_lines)}
         for row in _daily_costs(snapshot, files, ("tenant", part) if part else ("tenant",), wanted):
-            if (account := Account(row["tenant"], part, part and row[part])) in accounts:
-                day = row[START].astimezone(snapshot.billing.zone).date()
+            day = row[START].astimezone(snapshot.billing.zone).date()
+            counted_in = accounts_for(row["tenant"], part, row[part], lines) if part else [Account(row["tenant"])]
+            for account in filter(accounts.__contains__, counted_in):
                 picos.update(dict.fromkeys(periods_of(account, day), to_picos(row["cost"])))
     return picos
 
@@ -108,11 +122,27 @@ def _spent(snapshot: Snapshot, files: Set[DataFile], accounts: Set[Account]) -> 
 def _daily_costs(
     snapshot: Snapshot, files: Set[DataFile], keys: tuple[str, ...], wanted: Set[str]
 ) -> list[dict[str, Any]]:
-    """The cost for each day of the billing zone and set of keys, where the last key is a wanted one."""
-    shape, values, parts = Shape(keys, ("cost",), Filters()), pa.array(wanted, pa.string()), []
+    """The spend for each day of the billing zone and set of keys, where the last key is a wanted one."""
+    shape, values, parts = Shape(keys, ("cost", "unpriced_calls"), Filters()), pa.array(wanted, pa.string()), []
     for file in files:
         span = file.first_us, file.last_us + 1
         days = bucket_starts("day", from_microseconds(span[0]), from_microseconds(span[1]), snapshot.billing.zone)
         rollup = FileRollup(snapshot, file, shape, span, tuple(days))
-        parts += [part.filter(pc.is_in(part[keys[-1]], values)) for part in rollup.parts()]
-    return added_up(parts, ["cost"]).to_pylist() if parts else []
+        found = [part.filter(pc.is_in(part[keys[-1]], values)) for part in rollup.parts()]
+        if any(integers(part["unpriced_calls"]).any() for part in found):
+            found += _unpriced_spend(rollup, values)
+        parts += found
+    return added_up(parts, shape.measures).to_pylist() if parts else []
+
+
+def _unpriced_spend(rollup: FileRollup, values: pa.Array) -> Iterator[pa.Table]:
+    """Rollups of what can be priced of the calls that have no cost."""
+    snapshot, keys, starts_us = rollup.snapshot, rollup.shape.keys, np.array(rollup.starts, np.int64)
+    columns = sorted({*PRICING_COLUMNS, *keys, "requested_model", "cost"})
+    with snapshot.store.open(rollup.file) as reader:
+        for group, _, _ in reader.time_spans():
+            calls = reader.read(columns, row_group=group)
+            if calls := calls.filter(pc.and_(calls["cost"].is_null(), pc.is_in(calls[keys[-1]], values))):
+                calls = calls.drop_columns("cost").append_column("cost", partial_costs(calls, snapshot.price_book))
+                days_us = starts_us[np.searchsorted(starts_us, integers(calls["ended_at"]), "right") - 1]
+                yield roll_up(calls, days_us, keys, rollup.shape.measures)

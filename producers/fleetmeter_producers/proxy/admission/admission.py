@@ -12,6 +12,7 @@ from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.keys import Headers, check_may_listen
 from fleetmeter_core.permits import Permit
+from fleetmeter_core.policy import Limits
 from fleetmeter_core.refusal import Refusal
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission.affinity import Affinity, cache_keys
@@ -25,8 +26,9 @@ from fleetmeter_producers.proxy.admission.rate_limits import RateLimits
 from fleetmeter_producers.proxy.admission.reservations import Reservations
 from fleetmeter_producers.proxy.admission.slot_leases import SlotLeases
 from fleetmeter_producers.proxy.admission.slot_search import Choices, NoServer, Search
-from fleetmeter_producers.proxy.admission.token_bound import token_bound_for
+from fleetmeter_producers.proxy.admission.token_bound import further_models, token_bound_for
 from fleetmeter_producers.proxy.admission.turns import Forward, Ticket
+from fleetmeter_producers.wire.request import ModelRequest
 
 # How long a proxy that cannot start without keys waits for the coordinator that has them.
 FIRST_CONTACT_S = 10
@@ -262,6 +264,8 @@ class Admission:
         if all(self._access_refusal(caller, model, deployment) for deployment in served):
             self.check_access(caller, model, served[0])
         if possible := self._permitted(caller, ask).all:
+            if caller.tenant in self.link.policy.restricted_tenants and not all(each.is_local for each in possible):
+                self._check_further_models(caller, ask.request)
             return possible
         raise NoServer(model)
 
@@ -305,10 +309,14 @@ class Admission:
         answering = (deployment, *self._stand_ins(deployment))
         for subject, limits in policy.limits_for(caller.tenant, caller.key_id):
             if not all(limits.lists(_names(each, model)) for each in answering):
-                allowed = ", ".join(limits.models or ("none",))
-                message = f"{subject} may not use the model {model or deployment.model!r}. Allowed: {allowed}."
-                return Refusal(403, "model_not_allowed", message)
+                return _not_listed(subject, limits, model or deployment.model)
         return None
+
+    def _check_further_models(self, caller: Caller, request: ModelRequest) -> None:
+        for model in further_models(request):
+            for subject, limits in self.link.policy.limits_for(caller.tenant, caller.key_id):
+                if not limits.lists([model]):
+                    raise _not_listed(subject, limits, model)
 
     def _stand_ins(self, deployment: Deployment) -> list[Deployment]:
         """A local server may answer a name that it does not list with any model that it does."""
@@ -335,6 +343,11 @@ class Admission:
         if not self.link.knows_policy:
             message = "This proxy cannot get the keys and budgets from the coordinator. Its log says why."
             raise Refusal(503, "edge_unavailable", message, retry_after_s=1)
+
+
+def _not_listed(subject: str, limits: Limits, model: str) -> Refusal:
+    allowed = ", ".join(limits.models or ("none",))
+    return Refusal(403, "model_not_allowed", f"{subject} may not use the model {model!r}. Allowed: {allowed}.")
 
 
 def _names(deployment: Deployment, asked: str) -> tuple[str, ...]:

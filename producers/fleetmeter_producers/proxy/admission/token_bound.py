@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from fleetmeter_core.coordination import TokenBound
 from fleetmeter_core.deployments import Deployment
 from fleetmeter_core.events.fields import TOKENS_MAX
+from fleetmeter_core.refusal import Refusal
 from fleetmeter_producers.wire.charges import name_in, region_of, tier_of
 from fleetmeter_producers.wire.reply import member
 from fleetmeter_producers.wire.request import CHOICES_MAX, ModelRequest, copies_of
@@ -16,6 +18,7 @@ from fleetmeter_producers.wire.request import CHOICES_MAX, ModelRequest, copies_
 # No token is shorter than a byte. This covers what a chat template and a provider's tool preamble add.
 TEMPLATE_TOKENS = 64
 TOOL_PREAMBLE_TOKENS = 1024
+FURTHER_MODELS_MAX = 32
 
 # The fields that end a reply in each format. A server passes over any other without a word.
 _USUAL_LIMITS = {
@@ -33,13 +36,16 @@ _OWN_LIMITS = {
     ("llama.cpp", "responses"): (*_LLAMA_CPP_LIMITS, "max_output_tokens"),
     ("ollama", "chat"): ("max_tokens",),
     ("deepseek", "chat"): ("max_tokens",),
+    # Their limits leave out reasoning.
+    **dict.fromkeys(product(("xai", "x-ai", "perplexity"), ("chat", "responses")), ()),
 }
 
 # The server fetches, recalls or unpacks something, so the prompt may be longer than the body.
 _BRINGS_MORE_INPUT = re.compile(
-    rb'"(?:previous_response_id|conversation|mcp_servers|web_search_options|file_id|images|image_url)"\s*:\s*["{\[]'
+    rb'"(?:previous_response_id|conversation|mcp_servers|web_search_options|file_id|images|image_url'
+    rb'|cached_content|search_parameters|plugins)"\s*:\s*["{\[]'
     rb'|"type"\s*:\s*"(?:image|document|file|input_file|item_reference|mcp|web_search|(?:web|code|file|advisor)_\w+'
-    rb'|(?:audio|video)_url)"'
+    rb'|(?:audio|video)_url|x_search|image_generation|shell|openrouter:\w+)"'
 )
 _DEARER_INPUT = {
     "cache_write_1h_tokens": re.compile(rb'"ttl"\s*:\s*"1h"'),
@@ -70,6 +76,8 @@ class _Asked(msgspec.Struct):
     max_tool_calls: Any = None
     modalities: Any = None
     fallbacks: Any = None
+    # OpenRouter's fallbacks.
+    models: Any = None
 
 
 _decode = msgspec.json.Decoder(_Asked).decode
@@ -106,6 +114,16 @@ def token_bound_for(request: ModelRequest, deployments: Sequence[Deployment]) ->
     return bound
 
 
+def further_models(request: ModelRequest) -> list[str]:
+    """Those that may advise the request's own model, or take over from it."""
+    if not request.format.bounded:
+        return []
+    try:
+        return _further_models(_decode(request.original))
+    except ValueError, RecursionError:
+        raise Refusal(400, "invalid_request", "The request's tools or limits cannot be read.") from None
+
+
 def _reply_limit(asked: _Asked, format: str, deployments: Sequence[Deployment]) -> int | None:
     """The largest limit that is given, if each server honours at least one of them."""
     limits = {name: getattr(asked, name) for name in (*_LLAMA_CPP_LIMITS, "max_output_tokens")}
@@ -125,10 +143,23 @@ def _add_tools(bound: TokenBound, asked: _Asked) -> None:
         if quantity := next((quantity for start, quantity in _TOOL_FEES.items() if kind.startswith(start)), None):
             uses, before = _plain(tool.get("max_uses") or asked.max_tool_calls), bound.quantities.get(quantity, 0)
             bound.quantities[quantity] = None if uses is None or before is None else min(uses + before, TOKENS_MAX)
-            bound.advisor_model = bound.advisor_model or (name_in(tool.get("model")) if "advisor" in kind else None)
+    if models := _further_models(asked):
+        bound.advisor_model, *bound.other_advisors = models
     # A model that takes over is billed as an advisor is.
-    if not bound.advisor_model and (fallbacks := _list(asked.fallbacks)):
-        bound.advisor_model, bound.quantities["advisor_calls"] = name_in(member(fallbacks[0], "model")), len(fallbacks)
+    takeovers = len(_list(asked.fallbacks)) + bool(_list(asked.models))
+    if takeovers and (uses := bound.quantities.get("advisor_calls", 0)) is not None:
+        bound.quantities["advisor_calls"] = min(uses + takeovers, TOKENS_MAX)
+
+
+def _further_models(asked: _Asked) -> list[str]:
+    advisors = (tool for tool in _list(asked.tools) if str(member(tool, "type")).startswith("advisor"))
+    names = (*(member(each, "model") for each in (*advisors, *_list(asked.fallbacks))), *_list(asked.models))
+    models = list(dict.fromkeys(filter(None, map(name_in, names))))
+    if len(models) > FURTHER_MODELS_MAX:
+        raise Refusal(
+            400, "invalid_request", f"A request may name {FURTHER_MODELS_MAX} advisors and fallbacks at most."
+        )
+    return models
 
 
 def _plain(limit: object) -> int | None:

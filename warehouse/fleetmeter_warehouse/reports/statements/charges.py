@@ -9,7 +9,7 @@ from fleetmeter_core.price_book import PriceBook, Scope, goes_by_report, of_advi
 from fleetmeter_core.quantities import ADVISOR, CALLS, SECONDS, TOKEN_COUNTS, advisors_counts, meters
 from fleetmeter_core.tariff import MILLION, NO_RATE, Circumstances, to_picos
 from fleetmeter_core.times import from_microseconds, to_microseconds
-from fleetmeter_warehouse.columns import DAY_US, MINUTE_US
+from fleetmeter_warehouse.columns import MINUTE_US, WEEK_US
 from fleetmeter_warehouse.reports.file_groups import added_up, file_groups
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
@@ -60,7 +60,7 @@ def charge_rows(reader: Reader, period: TimeRange, labels: Sequence[str]) -> lis
         "node": "node" if any(scope.node for scope in book.histories) else "NULL",
         "labels": label_parts(labels)["labels"],
         "epoch": floor_among("epoch_us(ended_at)", list(map(to_microseconds, starts))),
-        "minute": floor_among(f"epoch_us(ended_at) % {DAY_US} // {MINUTE_US}", minutes),
+        "minute": floor_among(f"epoch_us(ended_at) % {WEEK_US} // {MINUTE_US}", minutes),
         "tier": floor_among("if(summed_calls IS NULL, input_tokens, prompt_tokens_min)", lengths),
         "advisor_tier": floor_among(advisor_prompt, lengths),
     }
@@ -72,7 +72,7 @@ def _metered(book: PriceBook, row: Mapping[str, Any]) -> Iterator[tuple[Rate, in
         return
     scope = Scope(row["provider"], row["model"], row["tenant"], row["priced_node"])
     options = row["service_tier"], row["region"], row["served_model"], row["locality"] == "local"
-    call = Circumstances(from_microseconds(row["epoch"]), row["tier"], *options, minute_of_day=row["minute"])
+    call = Circumstances(from_microseconds(row["epoch"]), row["tier"], *options, minute_of_week=row["minute"])
     if row["reports_only_cost"] or (row["reports_cost"] and goes_by_report(book.tariff(scope, call))):
         yield Rate(REPORTED_COST, MILLION, None), to_picos(row["cost"])
         return
