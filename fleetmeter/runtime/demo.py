@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 
 import aiohttp
@@ -20,19 +21,25 @@ from fleetmeter.cli.usage_text import usage_text
 from fleetmeter.config import read_settings
 from fleetmeter.runtime.signals import stop_on_signals
 from fleetmeter.runtime.supervisor import Services, supervised
+from fleetmeter_control.operations.months import close_month
 from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.settings import Settings
 from fleetmeter_producers.simulated import SimulatedServer, agents
-from fleetmeter_producers.simulated.fleet import GATEWAY, SERVERS, DemoServer
-from fleetmeter_producers.simulated.history import history
+from fleetmeter_producers.simulated.fleet import GATEWAY, SERVERS, SHORT_OF_MONEY, DemoServer
+from fleetmeter_producers.simulated.history import history, late_call, start_of_history
 from fleetmeter_streams.step import Sender
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.reports.ranges import TimeRange
+from fleetmeter_warehouse.reports.reader import Database, Reader
+from fleetmeter_warehouse.reports.selection import Filters, Selection
+from fleetmeter_warehouse.reports.usage import usage
 
 BANNER = "Simulated data: this fleet and its prices are made up."
 
 _STORING_TIMEOUT_S = 60
+_NEARLY_SPENT = Decimal("0.86")
 
 
 def run_demo(*, then_exit: bool, proxy_port: int, api_port: int) -> None:
@@ -53,7 +60,7 @@ async def _run(folder: Path, ports: tuple[int, int], stop: threading.Event, *, t
         addresses = await stack.enter_async_context(_fleetmeter_running(settings, config))
         session = await stack.enter_async_context(aiohttp.ClientSession(addresses.proxy))
         await _make_live_calls(session, ledger)
-        click.echo(f"\nUsage over the week:\n\n{usage_text(LocalBooks(settings), TimeRange())}")
+        click.echo(f"\nUsage since the start of last month:\n\n{usage_text(LocalBooks(settings), TimeRange())}")
         if then_exit:
             return
         click.echo(
@@ -66,9 +73,15 @@ async def _run(folder: Path, ports: tuple[int, int], stop: threading.Event, *, t
 
 
 def _seed(settings: Settings) -> Ledger:
+    now, sender = datetime.now(UTC), Sender.named("demo")
     with LedgerWriter(settings, "demo") as writer:
-        writer.store_records(history(datetime.now(UTC)), Sender.named("demo"))
-    click.echo(f"Stored a week of history: {_count_calls(writer.ledger):,} calls.")
+        writer.store_records(history(now), sender)
+        close_month(writer, month=f"{start_of_history(now):%Y-%m}", force=True)
+        writer.store_records([late_call(now)], sender)
+        with Reader(Database(writer.ledger)) as reader:
+            _, total = usage(reader, Selection(filters=Filters.of({"tenant": [SHORT_OF_MONEY]})), ())
+        writer.store_changes([Budget(tenant=SHORT_OF_MONEY, limit=round(total["cost"][0].as_py() / _NEARLY_SPENT, 0))])
+    click.echo(f"Stored its history: {_count_calls(writer.ledger):,} calls.")
     return writer.ledger
 
 

@@ -1,11 +1,15 @@
 """A real browser, and the ways in which tests read the dashboard."""
 
 import shutil
-from urllib.parse import urlencode
+from types import SimpleNamespace
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
+from axe_playwright_python.base import AXE_SCRIPT
 from playwright.sync_api import expect, sync_playwright
 
+from tests.dashboard.ledgers import MARKUP, api_over, events
+from tests.support.books import Books, mint_key
 from tests.support.processes import DEADLINE_S
 from tests.support.services import MissingTool
 
@@ -31,7 +35,10 @@ class Dashboard:
         page.on("pageerror", lambda error: self.faults.append(error.stack))
         page.on("dialog", lambda dialog: (self.faults.append(f"a dialog: {dialog.message}"), dialog.dismiss()))
         page.on("console", self._note_console)
-        page.on("request", lambda request: request.url.startswith((url, "data:")) or self.faults.append(request.url))
+        page.on(
+            "request",
+            lambda request: request.url.startswith((url, "data:", "blob:")) or self.faults.append(request.url),
+        )
 
     def open(self, name, **settings):
         self.page.goto(f"{self.url}/?{urlencode({'page': name, **settings})}")
@@ -55,7 +62,26 @@ class Dashboard:
         """A panel's table, with each cell's lines joined by a bar."""
         script = """table => [...table.tBodies[0].rows].map(row => Object.fromEntries(
             [...row.cells].map(cell => [cell.dataset.head, cell.innerText.trim().replace(/\\n+/g, " | ")])))"""
-        return self.panel(title).locator("table").evaluate(script)
+        return self.panel(title).locator("table").first.evaluate(script)
+
+    def column(self, title, head):
+        return [row[head] for row in self.rows(title)]
+
+    def settings(self):
+        return {name: value for name, [value] in parse_qs(urlsplit(self.page.url).query).items()}
+
+    def refresh(self):
+        """What the timer does, without the wait for it."""
+        with self.page.expect_response("**/v1/viewer?*"):
+            self.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+    def serious_faults(self):
+        """What axe-core finds in the page as it stands."""
+        if not self.page.evaluate("'axe' in window"):
+            self.page.evaluate(AXE_SCRIPT)
+        found = self.page.evaluate("axe.run({resultTypes: ['violations'], preload: false})")["violations"]
+        serious = [fault for fault in found if fault["impact"] in ("serious", "critical")]
+        return [(fault["id"], fault["nodes"][0]["html"], fault["nodes"][0]["failureSummary"]) for fault in serious]
 
     def problems(self):
         return self.page.locator(".problem:visible").all_inner_texts()
@@ -77,6 +103,20 @@ def browser():
         raise MissingTool("needs Chromium on PATH: apt install chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    books = Books(tmp_path_factory.mktemp("data"), api={"banner": MARKUP})
+    keys = {"admin": mint_key("admin"), "acme": mint_key("tenant", tenant="acme"), "node": mint_key("node")}
+    assert len(books.store(*events(), *(key for key, _ in keys.values())).rejects) == 26
+    with api_over(books) as url:
+        yield SimpleNamespace(url=url, keys={name: secret for name, (_, secret) in keys.items()})
+
+
+@pytest.fixture
+def dashboard(fleet, new_tab):
+    return new_tab(fleet.url, key=fleet.keys["admin"])
 
 
 @pytest.fixture

@@ -31,14 +31,26 @@ def test_every_page_has_something_to_say(tmp_path, new_tab):
     arguments = ("demo", "--api-port", port, "--proxy-port", free_port())
     with fleetmeter_daemon(*arguments, cwd=tmp_path, env={"TMPDIR": tmp_path}) as demo:
         demo.wait_for_output("Ctrl-C")
-        dashboard = new_tab(f"http://127.0.0.1:{port}").open("fleet")
+        dashboard = new_tab(f"http://127.0.0.1:{port}").open("overview")
         page = dashboard.page
         expect(page.locator("#banner")).to_contain_text("Simulated data")
-        expect(dashboard.tile("Nodes alive")).to_have_text("5 of 5")
-        for tab, charts in {"Fleet": 5, "Cost": 2, "Limits": 2, "Calls": 0, "Pipeline": 0, "Capacity": 2}.items():
-            assert dashboard.go_to(tab).problems() == []
-            assert page.locator(".state").all_inner_texts() == []
+        expect(dashboard.tile("Nodes up")).to_have_text("5 of 5")
+        expect(dashboard.panel("Needs attention")).to_contain_text("northwind")
+        for name, settings, charts in (
+            ("overview", {}, 1),
+            ("fleet", {}, 5),
+            ("node", {"node": "l4-1"}, 5),
+            ("cost", {}, 2),
+            ("tenant", {"tenant": "acme"}, 1),
+            ("limits", {}, 2),
+            ("calls", {}, 0),
+            ("pipeline", {}, 0),
+            ("capacity", {}, 2),
+        ):
+            assert (name, dashboard.open(name, **settings).problems()) == (name, [])
+            assert (name, page.locator(".state").all_inner_texts()) == (name, [])
             expect(page.locator(".frame svg")).to_have_count(charts)
+            assert (name, dashboard.serious_faults()) == (name, [])
 
         verdicts = zip(
             *(page.locator(f".finding .spread {part}").all_inner_texts() for part in ("h3", ".badge")), strict=True

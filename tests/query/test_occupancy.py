@@ -24,5 +24,6 @@ def test_a_call_of_ten_minutes_takes_one_slot_for_ten_minutes(tmp_path, since, u
     times = {"sent_at": "2026-12-01T10:25:30Z", "ended_at": "2026-12-01T10:35:30Z"}
     books.store(call(**times), call(**times, tenant="other"), call())
     period = TimeRange(utc(f"2026-12-01T{since}"), utc(f"2026-12-01T{until}"), ZoneInfo(zone))
-    rows = occupancy(reader_of(books), Selection(period, Filters.of({"tenant": ["acme"]})), bucket).to_pylist()
+    with reader_of(books) as reader:
+        rows = occupancy(reader, Selection(period, Filters.of({"tenant": ["acme"]})), bucket).to_pylist()
     assert {f"{row['bucket']:%H:%M}": row["slots_in_use"] for row in rows} == pytest.approx(expected)

@@ -16,7 +16,7 @@ export function address(changes, kept) {
 
 /** Another page, with the range and the filters that pages share. */
 export const pageAddress = (page, changes) =>
-  address({ page, ...changes }, ["page", "since", "until", "tenant", "node", "model"]);
+  address({ page, ...changes }, ["page", "since", "until", "month", "tenant", "node", "model"]);
 
 export function go(target) {
   history.pushState(null, "", target);
@@ -24,6 +24,9 @@ export function go(target) {
 }
 
 export const change = (changes) => go(address(changes));
+
+/** Change the address without showing the page anew. */
+export const note = (changes) => history.replaceState(null, "", address(changes));
 
 /** Follow links within the dashboard without loading it again. */
 export function followLinks() {

@@ -19,13 +19,14 @@ export const key = {
 /** Relative, so that the dashboard also works under a reverse proxy's prefix. */
 export function url(route, parameters = {}) {
   const given = Object.entries(parameters).filter(([, value]) => value != null);
-  const query = new URLSearchParams(given.map(([name, value]) => [name, value.toISOString?.() ?? value]));
+  const each = ([name, values]) => [values].flat().map((value) => [name, value.toISOString?.() ?? value]);
+  const query = new URLSearchParams(given.flatMap(each));
   return `v1/${route}?${query}`;
 }
 
-export async function request(target) {
-  const headers = key.get() ? { Authorization: `Bearer ${key.get()}` } : {};
-  const response = await fetch(target, { headers, signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
+async function request(target, { headers: given, ...options } = {}) {
+  const headers = { ...given, ...(key.get() && { Authorization: `Bearer ${key.get()}` }) };
+  const response = await fetch(target, { ...options, headers, signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
     throw new ApiError(0, "Fleetmeter's API does not answer.");
   });
   if (response.ok) return response;
@@ -34,6 +35,15 @@ export async function request(target) {
 }
 
 export const ask = async (target) => (await request(target)).json();
+
+/** Make a change. The API takes a DELETE's fields in the query, and the others' as JSON. */
+export async function send(method, route, fields, headers) {
+  const answer =
+    method === "DELETE"
+      ? request(url(route, fields), { method, headers })
+      : request(url(route), { method, headers, body: JSON.stringify(fields) });
+  return (await answer).json();
+}
 
 /** A link cannot carry the key, so the file is fetched first. */
 export async function download(target, name) {

@@ -1,13 +1,18 @@
 // Figures as people read them. Null means not measured, and shows as a dash, never as zero.
 
+import { bucketStart, DAY_MS, fromClockText, monthOf } from "./calendar.js";
+
 export const NOT_MEASURED = "–";
 
 const LOCALE = "en-US";
 const measured = (format) => (value) => (value == null ? NOT_MEASURED : format(value));
 const numbers = (options) => new Intl.NumberFormat(LOCALE, options).format;
 const times = (options) => {
-  const { format } = new Intl.DateTimeFormat(LOCALE, { hourCycle: "h23", ...options });
-  return measured((time) => format(new Date(time)));
+  const byZone = {};
+  return measured((time) => {
+    byZone[timeZone] ??= new Intl.DateTimeFormat(LOCALE, { hourCycle: "h23", timeZone, ...options });
+    return byZone[timeZone].format(new Date(time));
+  });
 };
 
 const whole = numbers({ maximumFractionDigits: 0 });
@@ -36,9 +41,10 @@ export const bytes = measured((value) => {
   return `${figure(value / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 });
 
-let cents, fractions, ticks, fourPlaces;
+let timeZone, cents, fractions, ticks, fourPlaces;
 
-export function useCurrency(currency) {
+export function useUnits(currency, billingZone) {
+  timeZone = billingZone;
   const style = { style: "currency", currency };
   cents = numbers(style);
   fractions = numbers({ ...style, maximumSignificantDigits: 2 });
@@ -48,24 +54,31 @@ export function useCurrency(currency) {
 
 // The API's money is a decimal string, which Intl rounds without passing it through a float.
 export const money = measured((amount) => (+amount && Math.abs(amount) < 0.01 ? fractions(amount) : cents(amount)));
+export const moneyChange = (amount) => (amount > 0 ? `+${money(amount)}` : money(amount));
 export const smallMoney = measured((amount) => (+amount && amount < 0.0001 ? fractions(amount) : fourPlaces(amount)));
 export const moneyTick = (amount) => (amount && amount < 0.1 ? fractions(amount) : ticks(amount));
 
-export const clock = times({ hour: "2-digit", minute: "2-digit" });
-export const second = times({ hour: "2-digit", minute: "2-digit", second: "2-digit" });
+const CLOCK = { hour: "2-digit", minute: "2-digit" };
+const DAY_AND_CLOCK = { month: "short", day: "numeric", ...CLOCK };
+
+export const clock = times(CLOCK);
+export const second = times({ ...CLOCK, second: "2-digit", timeZoneName: "short" });
 export const day = times({ month: "short", day: "numeric" });
 export const date = times({ month: "short", day: "numeric", year: "numeric" });
 export const shortMonth = times({ month: "short", year: "numeric" });
 export const month = times({ month: "long", year: "numeric" });
-export const minute = times({ month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
-export const instant = times({ month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit" });
+export const billingMonth = (name) => month(fromClockText(`${name}-15`));
+export const dayAndClock = times(DAY_AND_CLOCK);
+export const minute = times({ ...DAY_AND_CLOCK, timeZoneName: "short" });
+export const instant = times({ ...DAY_AND_CLOCK, second: "2-digit", timeZoneName: "short" });
 export const weekday = times({ weekday: "short", month: "short", day: "numeric" });
 
 export function between({ since, until }) {
-  const wholeDays = [since, until].every((time) => +d3.time.day.floor(time) === +time);
-  const short = !wholeDays && until - since < 2 * 86_400_000;
-  const year = since.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
+  const wholeDays = [since, until].every((time) => bucketStart("day", time) === +time);
+  const short = !wholeDays && until - since < 2 * DAY_MS;
+  const year = monthOf(since).slice(0, 4) === monthOf(Date.now()).slice(0, 4) ? undefined : "numeric";
   const parts = {
+    timeZone,
     year,
     month: "short",
     day: "numeric",

@@ -1,38 +1,33 @@
 // The shell: which page is open, the key, and refreshing.
 
-import { followLinks, pageAddress, setting } from "./address.js";
+import { followLinks, note, pageAddress, setting } from "./address.js";
 import { ask, key, url } from "./api.js";
-import { byId, h } from "./dom.js";
+import { useZone } from "./calendar.js";
+import { byId, h, keepingFocus } from "./dom.js";
 import * as format from "./format.js";
-import calls from "./pages/calls.js";
-import capacity from "./pages/capacity.js";
-import cost from "./pages/cost.js";
-import fleet from "./pages/fleet.js";
-import limits from "./pages/limits.js";
-import pipeline from "./pages/pipeline.js";
+import { outages } from "./outages.js";
+import { PAGES } from "./pages/index.js";
 import { Panel } from "./panel.js";
 import { state } from "./parts.js";
-import { toolbar } from "./toolbar.js";
-import { View } from "./view.js";
+import { forgetArrangements } from "./table.js";
+import { offerNames, toolbar } from "./toolbar.js";
+import { may, View } from "./view.js";
 
-const PAGES = { fleet, cost, limits, calls, capacity, pipeline };
 const REFRESH_MS = 10_000;
+// A statement takes longer to work out, and money moves slowly.
+const MONEY_REFRESH_MS = 30_000;
+const OUTAGES_REFRESH_MS = 5_000;
 
 // The open page. Its panels are made once the API has said who is looking.
 let open;
 let timer;
 
 function openPage() {
-  const name = Object.hasOwn(PAGES, setting("page")) ? setting("page") : "fleet";
-  const page = PAGES[name];
-  const link = ([other, { tab, title }]) =>
-    h("a", { href: pageAddress(other), "aria-current": other === name && "page" }, tab ?? title);
-  document.querySelector("nav").replaceChildren(...Object.entries(PAGES).map(link));
-  document.title = `${page.title} · Fleetmeter`;
-  byId("title").textContent = page.title;
-  byId("question").textContent = page.question;
+  const name = Object.hasOwn(PAGES, setting("page")) ? setting("page") : "overview";
+  const isAnother = open && open.name !== name;
+  if (isAnother) forgetArrangements();
   byId("panels").ariaBusy = "true";
-  open = { page };
+  open = { name, page: PAGES[name], isAnother };
   refresh();
 }
 
@@ -52,49 +47,99 @@ async function refresh() {
   byId("panels").style.minHeight = "";
   // Counted from the end of this refresh, so that a slow API is not asked faster than it answers.
   clearTimeout(timer);
-  timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
+  timer = setTimeout(
+    () => document.hidden || refresh(),
+    opened.page.byMonth && !opened.page.byRange ? MONEY_REFRESH_MS : REFRESH_MS,
+  );
 }
 
 async function showPanels(opened, viewer) {
-  showViewer(viewer);
-  const view = new View(viewer, opened.page.filters);
+  showViewer((opened.viewer = viewer));
+  // A link from an admin may name any tenant, and a tenant's key sees only its own.
+  if (viewer.tenant && setting("tenant")) note({ tenant: null });
+  const view = new View(viewer, opened.page);
   if (!opened.panels) {
-    opened.panels = opened.page
-      .panels(view)
-      .filter(Boolean)
-      .map((spec) => new Panel(spec));
+    opened.panels = specsOf(opened.page, view).map((spec) => new Panel(spec));
     showPage(
+      opened,
       view,
       opened.panels.map((panel) => panel.element),
     );
   }
-  await Promise.all(opened.panels.map((panel) => panel.refresh(view)));
-  showFreshness(`Updated ${format.second(new Date())}`);
+  const refreshes = opened.panels.map((panel) => panel.refresh(view));
+  await Promise.all([...refreshes, offerNames(byId("toolbar"), view), showOutages()]);
+  if (opened === open) showOutcome(opened);
 }
 
-function showPage(view, panels) {
+function specsOf(page, view) {
+  const allowed = ({ needs }) => !needs || view.may(needs);
+  const saying = (...words) => [{ title: page.title, show: async () => state(...words) }];
+  if (!allowed(page)) return saying("Not for this key", `A ${view.viewer.role} key cannot see this page.`);
+  if (page.about && !subjectOf(page, view.viewer)) return saying(`Choose a ${page.about} above`);
+  return page.panels(view).filter((spec) => spec && allowed(spec));
+}
+
+const subjectOf = ({ about }, viewer) => about && (viewer?.[about] ?? setting(about));
+
+function showPage({ name, page, viewer, isAnother }, view, panels) {
+  const tabs = Object.entries(PAGES).filter(
+    ([, { under, needs }]) => !under && (!needs || (viewer && may(viewer, needs))),
+  );
+  const link = ([other, { tab, title }]) => {
+    // The node or tenant that a page is about is no filter for the next one.
+    const href = pageAddress(other, page.about && { [page.about]: null });
+    return h("a", { href, "aria-current": other === (page.under ?? name) && "page" }, tab ?? title);
+  };
+  const title = subjectOf(page, viewer) ?? page.title;
+  document.title = `${title} · Fleetmeter`;
+  byId("title").textContent = title;
+  byId("question").textContent = page.question;
   // Making the page anew must not cost the reader their place, while it loads or after.
-  const focused = byId("page").querySelector("[name]:focus")?.name;
   byId("panels").style.minHeight = scrollY ? `${byId("panels").offsetHeight}px` : "";
-  byId("toolbar").replaceChildren(...toolbar(view));
-  byId("panels").replaceChildren(...panels);
-  if (focused) byId("page").querySelector(`[name=${focused}]`)?.focus({ preventScroll: true });
+  keepingFocus(document.body, () => {
+    document.querySelector("nav").replaceChildren(...tabs.map(link));
+    byId("toolbar").replaceChildren(...(viewer ? toolbar(page, view) : []));
+    byId("panels").replaceChildren(...panels);
+  });
   [byId("key-form").hidden, byId("page").hidden] = [true, false];
+  if (isAnother) byId("title").focus({ preventScroll: true });
+  document
+    .querySelector("nav [aria-current]")
+    ?.scrollIntoView({ block: "nearest", inline: "center", container: "nearest" });
 }
 
-function showViewer({ role, tenant, currency, banner }) {
-  format.useCurrency(currency);
+function showViewer({ role, tenant, currency, billing_timezone, banner }) {
+  useZone(billing_timezone);
+  format.useUnits(currency, billing_timezone);
+  byId("zone").textContent = `Times and months are in ${billing_timezone}.`;
   Object.assign(byId("banner"), { textContent: banner, hidden: !banner });
   Object.assign(byId("forget-key"), { title: `Signed in as ${tenant ?? role}`, hidden: !key.get() });
 }
 
+/** If it cannot be learned, the line stays as it is, and the next refresh says what is wrong. */
+async function showOutages() {
+  const lines = open?.viewer && (await outages(open.viewer).catch(() => null));
+  const element = byId("outages");
+  // A screen reader would read it out again each time that it was replaced.
+  if (lines && lines.map((line) => line.textContent).join("") !== element.textContent)
+    element.replaceChildren(...lines);
+}
+
+/** The time moves on only when every panel has new figures. */
+function showOutcome(opened) {
+  const failed = opened.panels.filter((panel) => panel.hasFailed).length;
+  if (failed) showFreshness(`${format.plural(failed, "panel")} failed`, "lost");
+  else if (opened.panels.some((panel) => panel.isPaused)) showFreshness("Paused while you read", "held");
+  else showFreshness(`Updated ${format.second(Date.now())}`);
+}
+
 function showFailure(opened, error) {
-  const badRange = error instanceof RangeError;
-  if (!badRange && error.status === undefined) reportError(error);
-  showFreshness(badRange ? "" : "Offline, trying again", "lost");
+  const badTime = error instanceof RangeError;
+  if (!badTime && error.status === undefined) reportError(error);
+  showFreshness(badTime ? "" : "Offline, trying again", "lost");
   if (opened.panels) return;
-  const headline = badRange ? "This range cannot be shown" : "Cannot load the dashboard";
-  showPage(undefined, [h("section.panel.card", { role: "alert" }, state(headline, error.message))]);
+  const headline = badTime ? "This time cannot be shown" : "Cannot load the dashboard";
+  showPage(opened, undefined, [h("section.panel.card", { role: "alert" }, state(headline, error.message))]);
 }
 
 function showFreshness(textContent, className = "") {
@@ -106,7 +151,7 @@ function askForKey(error) {
   key.forget();
   open = undefined;
   showFreshness("");
-  byId("panels").replaceChildren();
+  for (const element of [byId("panels"), byId("outages"), document.querySelector("nav")]) element.replaceChildren();
   [byId("key-form").hidden, byId("page").hidden, byId("forget-key").hidden] = [false, true, true];
   byId("key-form").elements.key.focus();
 }
@@ -121,7 +166,10 @@ byId("forget-key").addEventListener("click", () => {
   key.forget();
   openPage();
 });
+byId("skip").addEventListener("click", () => byId("title").focus());
 document.addEventListener("visibilitychange", () => document.hidden || (open && refresh()));
+addEventListener("bookschange", () => open && refresh());
 addEventListener("popstate", openPage);
+setInterval(() => document.hidden || showOutages(), OUTAGES_REFRESH_MS);
 followLinks();
 openPage();

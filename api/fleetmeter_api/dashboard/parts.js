@@ -1,13 +1,13 @@
 // The small pieces that pages are made of.
 
 import { h } from "./dom.js";
-
-const LEGEND_NAMES_MAX = 9;
+import * as format from "./format.js";
+import { GREY } from "./series.js";
 
 export const swatch = (color) => h("i.swatch", { style: { background: color } });
 
-/** A name that a user chose, which may be of any length. */
-export const label = (text, href) => h(href ? "a.name" : "span.name", { title: text, href }, text);
+/** A name that a user chose, which may be of any length. It wraps, since two that were cut might look alike. */
+export const label = (text, href) => h(href ? "a.name" : "span.name", { href }, text);
 
 export const named = (color, ...content) => h("span.named", swatch(color), content);
 
@@ -17,10 +17,12 @@ export const pair = (main, detail) => [h("div", main), h("div.detail", detail)];
 /** The tone is good, warn, bad or quiet. */
 export const badge = (text, tone) => h(`span.badge.${tone}`, text);
 
+/** Several grey series get one entry, which bears none of their names. */
 export function legend(series) {
-  const more = series.length - LEGEND_NAMES_MAX;
-  const names = series.slice(0, LEGEND_NAMES_MAX).map(({ name, color }) => named(color, label(name)));
-  return h("figcaption.legend", names, more > 0 && h("span", `and ${more} more`));
+  const grey = series.filter(({ color }) => color === GREY).length;
+  const listed = series.filter(({ color }) => color !== GREY || grey === 1);
+  const entries = listed.map(({ name, color }) => named(color, label(name)));
+  return h("figcaption.legend", entries, grey > 1 && named(GREY, format.plural(grey, "other")));
 }
 
 /** A bar of parts, each { share, color }. */
@@ -50,55 +52,14 @@ export const facts = (entries) =>
       .map(([name, value]) => h("div", h("dt", name), h("dd", value))),
   );
 
-export const text = (head, cell) => ({ head, cell, selector: "" });
-export const number = (head, cell) => ({ head, cell, selector: ".number" });
+/** A meter with words beside it. */
+export const gauge = (share, color, text) => h("span.gauge", meter({ share, color }), text);
 
-/** There is no table without rows. On a phone each row becomes a card, and `data-head` names its cells. */
-export function table(rows, columns, rowAttributes = () => ({})) {
-  if (!rows.length) return null;
-  const shown = columns.filter(Boolean);
-  const line = (row) =>
-    h(
-      "tr",
-      rowAttributes(row),
-      shown.map(({ head, cell, selector }) =>
-        h(`td${selector}`, { "data-head": typeof head === "string" ? head : "" }, cell(row)),
-      ),
-    );
-  const heads = shown.map(({ head, selector }) => h(`th${selector}`, { scope: "col" }, head));
-  return h("div.scroller", h("table", h("thead", h("tr", heads)), h("tbody", rows.map(line))));
-}
+/** Backticks mark a command. */
+export const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 
-/** What a panel says in place of its content. Backticks mark a command. */
-export const state = (headline, advice = "") =>
-  h(
-    "div.state",
-    h("strong", headline),
-    h(
-      "p",
-      advice.split("`").map((part, index) => (index % 2 ? h("code", part) : part)),
-    ),
-  );
+/** Text that may take several lines in a table. */
+export const prose = (content) => h("span.prose", content);
 
-export const field = (name, control) => h("label.field", h("span", name), control);
-
-/** Choices are [value, text] pairs. */
-export const select = (attributes, choices, chosen) =>
-  h(
-    "select",
-    attributes,
-    choices.map(([value, text]) => h("option", { value, selected: value === chosen }, text)),
-  );
-
-/** A form that hands its fields to `submit` as an object. */
-export const form = (selector, submit, ...content) =>
-  h(
-    `form${selector}`,
-    {
-      onsubmit(event) {
-        event.preventDefault();
-        submit(Object.fromEntries(new FormData(event.target, event.submitter)));
-      },
-    },
-    content,
-  );
+/** What a panel says in place of its content. */
+export const state = (headline, advice = "") => h("div.state", h("strong", headline), h("p", withCode(advice)));

@@ -1,10 +1,10 @@
-import { setting } from "./address.js";
+// The time that the address asks for: a range for speeds and calls, and a billing month for money.
 
-export const HOUR_MS = 3_600_000;
-export const DAY_MS = 24 * HOUR_MS;
+import { setting } from "./address.js";
+import { bucketEdges, DAY_MS, fromClockText, HOUR_MS, MINUTE_MS, monthOf } from "./calendar.js";
+
 export const DEFAULT_SINCE = "168h";
 export const PRESETS = { "1h": "1 h", "24h": "24 h", "168h": "7 d", "720h": "30 d" };
-export const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 const POINTS_MAX = 6500;
 // The finest bucket that keeps a chart to about 200 bars.
@@ -15,29 +15,46 @@ const BUCKETS = [
   ["month", Infinity],
 ];
 
-/** The range in the address, fixed to one instant so that the panels of a page agree with each other. */
+/** The two ends in the address, in whatever order. One that cannot be read is NaN. */
+export function askedEnds() {
+  const now = Date.now();
+  const [since, until] = [setting("since") ?? DEFAULT_SINCE, setting("until") ?? "0m"];
+  return { since: instant(since, now), until: instant(until, now) };
+}
+
+/** Fixed to one instant, so that the panels of a page agree with each other. */
 export function currentRange() {
-  const now = new Date();
-  const since = instant("since", setting("since") ?? DEFAULT_SINCE, now);
-  const until = setting("until") ? instant("until", setting("until"), now) : now;
+  const { since, until } = askedEnds();
+  for (const [time, name, end] of [
+    [since, "since", "start"],
+    [until, "until", "end"],
+  ]) {
+    if (isNaN(time))
+      throw new RangeError(`The range's ${end}, “${setting(name)}”, is not a date, a time, or a span such as 24h.`);
+  }
   if (since >= until) throw new RangeError("The range must begin before it ends.");
   const [bucket] = BUCKETS.find(([, spanMaxMs]) => until - since <= spanMaxMs);
-  return { since, until, bucket };
+  return { since: new Date(since), until: new Date(until), bucket };
 }
 
-/** The range with the next bucket up, if so many series would otherwise have too many points between them. */
+/** The range with longer buckets, if so many series would otherwise have too many points between them. */
 export function coarsened(range, seriesCount) {
-  const points = seriesCount * d3.time[range.bucket].range(range.since, range.until).length;
   const next = BUCKETS[BUCKETS.findIndex(([bucket]) => bucket === range.bucket) + 1];
-  return points > POINTS_MAX && next ? { ...range, bucket: next[0] } : range;
+  const isTooFine = seriesCount * bucketEdges(range).length > POINTS_MAX;
+  return isTooFine && next ? { ...range, bucket: next[0] } : range;
 }
 
-function instant(name, text, now) {
+/** The month in the address, or else the one in which its fixed range begins, or else the present one. */
+export function currentMonth() {
+  const month = setting("month");
+  if (month && !/^2\d{3}-(0[1-9]|1[0-2])$/.test(month))
+    throw new RangeError(`“${month}” is not a month such as 2026-12.`);
+  return month ?? monthOf((setting("until") && askedEnds().since) || Date.now());
+}
+
+function instant(text, now) {
   const [, count, unit] = /^(\d+)([mhd])$/.exec(text) ?? [];
-  const ago = count * { m: 60_000, h: HOUR_MS, d: DAY_MS }[unit];
-  // Without a time of day, JavaScript would read a date as UTC.
-  const time = new Date(unit ? now - ago : /^\d{4}-\d\d-\d\d$/.test(text) ? `${text}T00:00` : text);
-  if (isNaN(time))
-    throw new RangeError(`The address says ${name}=${text}. Write a date, a time, or a span such as 24h.`);
-  return time;
+  if (unit) return +new Date(now - count * { m: MINUTE_MS, h: HOUR_MS, d: DAY_MS }[unit]);
+  if (!/^\d{4}-\d\d-\d\d/.test(text)) return NaN;
+  return /T.*(Z|[+-]\d\d:?\d\d)$/.test(text) ? Date.parse(text) : fromClockText(text);
 }

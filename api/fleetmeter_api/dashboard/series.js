@@ -1,69 +1,58 @@
-// Rows into a chart's series, each name with the same colour on every page.
+// Rows into a chart's series. A page chooses one palette for each kind of name, and all its panels use that.
 
-const COLORS = 8;
+import * as format from "./format.js";
+
+export const COLORS = 8;
 export const GREY = "var(--series-rest)";
 
+// For each kind of name, the colour that each name last had.
 const remembered = new Map();
 
-/** A colour for each name. A name keeps the one that it first got, unless another in the same chart has it. */
-export function colorsOf(dimension, names) {
-  if (!remembered.has(dimension)) remembered.set(dimension, new Map());
-  const known = remembered.get(dimension);
-  for (const name of names) if (!known.has(name)) known.set(name, known.size % COLORS);
-  const taken = new Map();
-  for (const name of names.slice(0, COLORS)) {
-    let index = known.get(name);
-    while (taken.has(index)) index = (index + 1) % COLORS;
-    taken.set(index, name);
-  }
-  const colors = new Map([...taken].map(([index, name]) => [name, `var(--series-${index + 1})`]));
-  return (name) => colors.get(name) ?? GREY;
+/** Gives the first eight names a colour each and the rest grey. A name keeps its colour from page to page if it can. */
+export function palette(kind, names) {
+  if (!remembered.has(kind)) remembered.set(kind, new Map());
+  const known = remembered.get(kind);
+  const chosen = [...new Set(names)].slice(0, COLORS).sort();
+  const holders = Array(COLORS).fill(null);
+  for (const name of chosen) if (known.has(name)) holders[known.get(name)] ??= name;
+  for (const name of chosen) if (!holders.includes(name)) holders[holders.indexOf(null)] = name;
+  for (const name of chosen) known.set(name, holders.indexOf(name));
+  return (name) => (chosen.includes(name) ? `var(--series-${holders.indexOf(name) + 1})` : GREY);
 }
 
 export const sum = (rows, value) => rows.reduce((total, row) => total + Number(value(row) ?? 0), 0);
+export const share = (part, whole) => (+whole ? part / whole : null);
 
-/** The groups of rows that share a name, the heaviest first. */
-const ranked = (rows, name, weight) =>
-  [...Map.groupBy(rows, name)]
-    .map(([name, rows]) => ({ name, rows, weight: sum(rows, weight) }))
-    .sort((a, b) => b.weight - a.weight);
+/** The largest first. */
+export const ranked = (rows, weight) => rows.toSorted((a, b) => weight(b) - weight(a));
 
-/** Colour the busiest names in the order of the alphabet, which stays the same when one overtakes another. */
-export function reserveColors(rows, { dimension, name }) {
-  const busiest = ranked(rows, name, (row) => row.calls).slice(0, COLORS);
-  colorsOf(dimension, busiest.map(({ name }) => name).sort());
-}
+const bucketOf = (row) => Date.parse(row.bucket);
 
-const bucketOf = (row) => +new Date(row.bucket);
-
-/** For figures that add up. What the palette cannot tell apart is summed into one grey series. */
-export function stackedSeries(rows, { dimension, name, value, x = bucketOf, weight = value }) {
-  const groups = ranked(rows, name, weight).filter((group) => sum(group.rows, value) > 0);
-  const shown = groups.slice(0, COLORS);
-  const color = colorsOf(
-    dimension,
-    shown.map((group) => group.name),
-  );
-  const rest = groups.slice(COLORS);
-  const points = (rows) => new Map([...Map.groupBy(rows, x)].map(([at, rows]) => [at, sum(rows, value)]));
-  const series = shown.map(({ name, rows }) => ({ name, color: color(name), points: points(rows) }));
-  if (rest.length)
-    series.push({ name: `${rest.length} more`, color: GREY, points: points(rest.flatMap((group) => group.rows)) });
+/** For figures that add up. The names without a colour are summed into one grey series. */
+export function stackedSeries(rows, { name, color, value }) {
+  const counted = rows.filter((row) => value(row) > 0);
+  const groups = Map.groupBy(counted, (row) => (color(name(row)) === GREY ? null : name(row)));
+  const points = (rows) => new Map([...Map.groupBy(rows, bucketOf)].map(([at, rows]) => [at, sum(rows, value)]));
+  const rest = groups.get(null);
+  groups.delete(null);
+  const series = ranked([...groups], ([, rows]) => sum(rows, value)).map(([name, rows]) => ({
+    name,
+    color: color(name),
+    points: points(rows),
+  }));
+  if (rest)
+    series.push({ name: format.plural(new Set(rest.map(name)).size, "other"), color: GREY, points: points(rest) });
   return series;
 }
 
-/** For figures that do not add up. The lightest series are drawn in grey. */
-export function lineSeries(rows, { dimension, name, value, x = bucketOf, weight = (row) => row.calls }) {
-  const groups = ranked(rows, name, weight);
-  const color = colorsOf(
-    dimension,
-    groups.map((group) => group.name),
-  );
-  return groups
-    .map(({ name, rows }) => ({
+/** For figures that do not add up. Each name has its own line, and the grey ones come last. */
+export function lineSeries(rows, { name, color, value, x = bucketOf }) {
+  const measured = rows.filter((row) => value(row) != null);
+  return [...Map.groupBy(measured, name)]
+    .map(([name, rows]) => ({
       name,
       color: color(name),
-      points: new Map(rows.filter((row) => value(row) != null).map((row) => [x(row), Number(value(row))])),
+      points: new Map(rows.map((row) => [x(row), Number(value(row))])),
     }))
-    .filter((series) => series.points.size);
+    .sort((a, b) => (a.color === GREY) - (b.color === GREY) || a.name.localeCompare(b.name));
 }

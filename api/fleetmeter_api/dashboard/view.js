@@ -1,47 +1,36 @@
 import { setting } from "./address.js";
 import { ApiError, ask, url } from "./api.js";
-import { BY_MODEL, BY_SERVER, BY_TENANT } from "./names.js";
-import { currentRange, ZONE } from "./range.js";
-import { reserveColors } from "./series.js";
+import { monthOf } from "./calendar.js";
+import { currentMonth, currentRange } from "./range.js";
 
-// Settles once the busiest names have their colours.
-let colored;
-
-/** One refresh of a page: its range and filters, and the answers that its panels share. */
+/** One refresh of a page: its range, month and filters, and the answers that its panels share. */
 export class View {
   #answers = new Map();
 
-  constructor(viewer, filterNames) {
+  constructor(viewer, { filters = [], byRange, byMonth }) {
     this.viewer = viewer;
-    this.range = currentRange();
-    this.period = { since: this.range.since, until: this.range.until, tz: ZONE };
-    this.filters = Object.fromEntries(filterNames.map((name) => [name, setting(name)]));
-    colored ??= this.#chooseColors();
+    this.filters = Object.fromEntries(filters.map((name) => [name, setting(name)]));
+    this.month = byMonth ? currentMonth() : monthOf(Date.now());
+    if (byRange) {
+      this.range = currentRange();
+      this.period = { since: this.range.since, until: this.range.until };
+    }
   }
 
-  async get(route, parameters) {
-    const [answer] = await Promise.all([this.#ask(route, parameters), colored]);
-    return answer;
+  /** `route` is a report's name, such as "nodes", or a method and a path, such as "PUT budgets". */
+  may(route) {
+    return may(this.viewer, route);
   }
 
-  /** Usage by a tenant's or a server's names, whatever the filters. Panels say what is wrong if there is none. */
-  async unfiltered(name) {
-    const by = name === "tenant" ? name : "node,provider,model";
-    return (await this.#ask("usage", { ...this.period, by }).catch(doWithout))?.data ?? [];
-  }
-
-  /** From the whole fleet, so that colours depend on neither the page that was opened first nor its filters. */
-  async #chooseColors() {
-    const [tenants, servers] = await Promise.all([this.unfiltered("tenant"), this.unfiltered("node")]);
-    reserveColors(tenants, BY_TENANT);
-    reserveColors(servers, BY_SERVER);
-    reserveColors(servers, BY_MODEL);
-  }
-
-  #ask(route, parameters) {
+  get(route, parameters) {
     const target = url(route, parameters);
     if (!this.#answers.has(target)) this.#answers.set(target, ask(target));
     return this.#answers.get(target);
+  }
+
+  /** The rows of a report that a panel can do without. There are none if it fails, or is not for this key. */
+  async optional(route, parameters) {
+    return (this.may(route) && (await this.get(route, parameters).catch(doWithout))?.data) || [];
   }
 
   /** A report over the page's range and filters. */
@@ -53,13 +42,23 @@ export class View {
     return (await this.report(route, parameters)).data;
   }
 
+  /** The month's statement, within the page's filters. */
+  statement(by, parameters) {
+    return this.get("statement", { month: this.month, by, ...this.filters, ...parameters });
+  }
+
   /** Whether a row from a route that takes no filters passes the page's. */
   admits(row) {
     return Object.entries(this.filters).every(([name, value]) => !value || !(name in row) || row[name] === value);
   }
 }
 
-/** For an answer that a panel can do without, as when the key may not see it. */
+export function may(viewer, route) {
+  const [path, method = "GET"] = route.split(" ").reverse();
+  return viewer.routes.includes(`${method} /v1/${path}`);
+}
+
+/** For an answer that a panel can do without. */
 export function doWithout(error) {
   if (!(error instanceof ApiError)) throw error;
 }

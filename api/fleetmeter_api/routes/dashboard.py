@@ -25,7 +25,7 @@ _HEADERS = {
 }
 _PUBLIC: dict[str, Any] = {"dependencies": [Depends(auth.public)], "include_in_schema": False}
 
-_files = StaticFiles(packages=[("fleetmeter_api", "dashboard"), ("xstatic.pkg.d3", "data")])
+_files = StaticFiles(packages=[("fleetmeter_api", "dashboard")])
 
 router = APIRouter()
 

@@ -10,7 +10,7 @@ lazy from fleetmeter.runtime.demo import run_demo
 @click.option("--api-port", type=PORT, default=8401, metavar="PORT", help="Any free one if taken.  [default: 8401]")
 @common_options
 def command(then_exit: bool, proxy_port: int, api_port: int) -> None:
-    """Try Fleetmeter on a simulated fleet, with a week of history.
+    """Try Fleetmeter on a simulated fleet, with history since the start of last month.
 
     It prints usage and serves the dashboard. It works in a temporary folder that it deletes at the end, and takes no
     notice of your settings, data folder or Kafka.

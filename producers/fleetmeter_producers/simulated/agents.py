@@ -47,7 +47,12 @@ async def _call(session: aiohttp.ClientSession, work: DemoWorkload, prompt_token
         "max_tokens": reply_tokens,
         "stream": True,
     }
-    headers = {"X-Fleetmeter-Tenant": work.tenant, "X-Fleetmeter-Job": work.job}
+    headers = {
+        "X-Fleetmeter-Tenant": work.tenant,
+        "X-Fleetmeter-Job": work.job,
+        "X-Fleetmeter-User": random.choice(work.users),
+        "X-Fleetmeter-Tags": f"project={work.project}",
+    }
     try:
         async with session.post("/v1/chat/completions", json=chat, headers=headers) as response:
             reply = await response.text()

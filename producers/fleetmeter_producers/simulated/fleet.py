@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 
 from fleetmeter_core.events.admission import Budget
+from fleetmeter_core.events.chargeback import Adjustment, CostCenter, Markup
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.events.prices import Price
@@ -25,6 +26,8 @@ class DemoServer:
     hardware: str | None = None
     quantization: str | None = None
     per_gpu_hour: Decimal | None = None
+    watts_max: int = 0
+    memory_gb: int = 0
     # Its turns at its model's runs, against the other servers'.
     share: int = 1
     # For so long its retries have been doing their whole prefill again.
@@ -71,6 +74,9 @@ class DemoWorkload:
     peak_hour: float
     spread_hours: float = 3.5
     weekend_share: float = 0.45
+    # Each run is one of these users'.
+    users: tuple[str, ...]
+    project: str
 
 
 SERVERS = (
@@ -80,6 +86,8 @@ SERVERS = (
         hardware="H200",
         quantization="Q8_0",
         per_gpu_hour=Decimal("4.40"),
+        watts_max=700,
+        memory_gb=141,
         share=11,
     ),
     DemoServer(
@@ -88,6 +96,8 @@ SERVERS = (
         hardware="H200",
         quantization="Q8_0",
         per_gpu_hour=Decimal("4.40"),
+        watts_max=700,
+        memory_gb=141,
         share=5,
     ),
     DemoServer(
@@ -96,6 +106,8 @@ SERVERS = (
         hardware="L4",
         quantization="Q8_0",
         per_gpu_hour=Decimal("0.80"),
+        watts_max=72,
+        memory_gb=24,
     ),
     DemoServer(
         name="a100-1",
@@ -103,6 +115,8 @@ SERVERS = (
         hardware="A100",
         quantization="MXFP4",
         per_gpu_hour=Decimal("1.90"),
+        watts_max=400,
+        memory_gb=80,
         retries_miss_cache_for=timedelta(days=2),
     ),
     DemoServer(
@@ -120,23 +134,32 @@ SERVERS = (
 # fmt: off
 WORKLOADS = (
     DemoWorkload(tenant="acme", job="code-review", model=CODER, runs_per_day=42, agents=4, steps=14,
-             prompt_tokens=6000, reply_tokens=1100, peak_hour=11),
+             prompt_tokens=6000, reply_tokens=1100, peak_hour=11, users=("ana", "ana", "bo", "chen"), project="atlas"),
     DemoWorkload(tenant="acme", job="nightly-refactor", model=CODER, runs_per_day=9, agents=4, steps=28,
-             prompt_tokens=9000, reply_tokens=1400, peak_hour=1, spread_hours=2.2, weekend_share=1),
+             prompt_tokens=9000, reply_tokens=1400, peak_hour=1, spread_hours=2.2, weekend_share=1,
+             users=("ci",), project="legacy"),
     DemoWorkload(tenant="initech", job="test-writer", model=CODER, runs_per_day=26, agents=4, steps=12,
-             prompt_tokens=4000, reply_tokens=1200, peak_hour=19),
+             prompt_tokens=4000, reply_tokens=1200, peak_hour=19, users=("dara", "eli"), project="billing"),
     DemoWorkload(tenant="globex", job="support-chat", model=CHAT, runs_per_day=520, agents=1, steps=6,
-             prompt_tokens=2600, reply_tokens=520, peak_hour=16, spread_hours=5, weekend_share=0.7),
+             prompt_tokens=2600, reply_tokens=520, peak_hour=16, spread_hours=5, weekend_share=0.7,
+             users=("web", "web", "mobile"), project="helpdesk"),
     DemoWorkload(tenant="northwind", job="research", model=CLOUD_LARGE, runs_per_day=30, agents=3, steps=9,
-             prompt_tokens=7000, reply_tokens=900, peak_hour=13),
+             prompt_tokens=7000, reply_tokens=900, peak_hour=13, users=("fay", "gus"), project="markets"),
     DemoWorkload(tenant="globex", job="ticket-digest", model=CLOUD_MINI, runs_per_day=4, agents=14, steps=22,
-             prompt_tokens=3000, reply_tokens=700, peak_hour=7, spread_hours=4, weekend_share=0.8),
+             prompt_tokens=3000, reply_tokens=700, peak_hour=7, spread_hours=4, weekend_share=0.8,
+             users=("scheduler",), project="reports"),
+    DemoWorkload(tenant="umbrella", job="contract-review", model=CHAT, runs_per_day=160, agents=1, steps=1,
+             prompt_tokens=30_000, reply_tokens=150, peak_hour=10, users=("hana", "ivo"), project="legal"),
 )
 # fmt: on
 
+# This tenant gets a budget that its history has nearly spent.
+SHORT_OF_MONEY = "northwind"
+_COST_CENTERS = {"acme": "engineering", "initech": "engineering", "globex": "support"}
+
 
 def decisions(since: datetime) -> list[ControlEvent]:
-    """The prices, node costs and budgets that an admin would have set."""
+    """What an admin would have set. The chat model has no price, so its calls are due at their GPU cost."""
 
     def cloud_price(model: str, per_million_input: Decimal) -> Price:
         return Price(
@@ -150,7 +173,6 @@ def decisions(since: datetime) -> list[ControlEvent]:
 
     return [
         Price(provider=LOCAL_PROVIDER, model=CODER, valid_from=since, per_second=Decimal("0.0008")),
-        Price(provider=LOCAL_PROVIDER, model=CHAT, valid_from=since, per_second=Decimal("0.0006")),
         cloud_price(CLOUD_LARGE, Decimal(3)),
         cloud_price(CLOUD_MINI, Decimal("0.8")),
         *(
@@ -158,8 +180,10 @@ def decisions(since: datetime) -> list[ControlEvent]:
             for server in SERVERS
             if server.per_gpu_hour is not None
         ),
+        *(CostCenter(tenant=tenant, cost_center=name, valid_from=since) for tenant, name in _COST_CENTERS.items()),
+        Markup(tenant="northwind", percent=Decimal(10), valid_from=since),
+        Adjustment(entry="outage", month=f"{since:%Y-%m}", tenant="acme", amount=Decimal(-50), reason="An outage"),
         Budget(tenant="acme", per="month", limit=Decimal(3500)),
-        Budget(tenant="acme", job="nightly-refactor", limit=Decimal(400)),
+        Budget(tenant="acme", user="ana", per="day", limit=Decimal(120)),
         Budget(tenant="globex", per="day", limit=Decimal(60)),
-        Budget(tenant="northwind", job="research", limit=Decimal(140)),
     ]

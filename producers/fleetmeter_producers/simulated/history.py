@@ -1,24 +1,37 @@
-"""A week of the demo's fleet, played on a simulated clock, as the events that its proxies would have sent."""
+"""The demo's fleet since the start of last month, played on a simulated clock, as the events that it would send."""
 
 import heapq
 import itertools
 import math
 import random
+from collections import defaultdict
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from statistics import NormalDist
 
 from fleetmeter_core import aimd
 from fleetmeter_core.events.fields import Event, encode_lines
+from fleetmeter_core.events.samples import GpuSample
 from fleetmeter_core.events.traffic import Call, Outcome, Throttle, Timing
 from fleetmeter_core.records import CONTROL_KEY, Record
 from fleetmeter_core.settings.admission import AimdSettings
-from fleetmeter_producers.simulated.fleet import SERVERS, WORKLOADS, DemoServer, DemoWorkload, decisions
+from fleetmeter_producers.simulated.fleet import (
+    CLOUD,
+    CLOUD_LARGE,
+    GATEWAY,
+    SERVERS,
+    WORKLOADS,
+    DemoServer,
+    DemoWorkload,
+    decisions,
+)
 
-HISTORY = timedelta(days=7)
-
-_DAY_S = 86_400
+_DAY_S, _HOUR_S = 86_400, 3600
+# Before the last week, a run stands for so many, with calls so many times as long. The demo then starts sooner.
+_DETAILED_S = 7 * _DAY_S
+_COARSENESS = 8
+_IDLE_POWER_SHARE = 0.15
 _THINKING_S = 4
 # So many calls are given up by their client late in the prefill, and tried again.
 _GIVEN_UP_SHARE = 0.04
@@ -32,6 +45,7 @@ Process = Generator[float]
 @dataclass
 class _Request:
     work: DemoWorkload
+    user: str
     fingerprint: str
     input_tokens: int
     cached_tokens: int
@@ -39,26 +53,49 @@ class _Request:
     retry_of: str | None = None
 
 
+def start_of_history(now: datetime) -> datetime:
+    last_month = now.replace(day=1) - timedelta(days=1)
+    return datetime(last_month.year, last_month.month, 1, tzinfo=UTC)
+
+
+def late_call(now: datetime) -> Record:
+    """A call of last month that reaches the books after its closing."""
+    call = Call(
+        id="sent-late",
+        node=GATEWAY,
+        provider=CLOUD,
+        model=CLOUD_LARGE,
+        tenant="initech",
+        job="batch-summaries",
+        ended_at=start_of_history(now) + timedelta(days=26),
+        input_tokens=2_400_000,
+        output_tokens=310_000,
+    )
+    return Record("late", encode_lines([call]))
+
+
 def history(now: datetime) -> list[Record]:
     """One record for each server, after the admin's decisions and before a few lines that no ledger could take."""
-    week = _Week(now)
-    week.play()
+    past = _Past(now)
+    past.play()
     return [
-        Record(CONTROL_KEY, encode_lines(decisions(now - HISTORY))),
-        *(Record(name, encode_lines(events)) for name, events in week.events.items()),
+        Record(CONTROL_KEY, encode_lines(decisions(start_of_history(now)))),
+        *(Record(name, encode_lines(events)) for name, events in past.events.items()),
         Record("mistakes", _mistakes(now)),
     ]
 
 
-class _Week:
+class _Past:
     def __init__(self, now: datetime) -> None:
         self.events: dict[str, list[Event]] = {server.name: [] for server in SERVERS}
         self._random = random.Random(7)
         self._end = now.timestamp()
-        self._start = self._now = (now - HISTORY).timestamp()
+        self._start = self._now = start_of_history(now).timestamp()
         # When each server's latest calls end, as a heap.
         self._ends: dict[str, list[float]] = {server.name: [] for server in SERVERS}
         self._caps = {server.name: aimd.Cap(_RULE.start) for server in SERVERS}
+        # By server and hour.
+        self._busy_s: defaultdict[tuple[str, int], float] = defaultdict(float)
 
     def play(self) -> None:
         order = itertools.count()
@@ -68,6 +105,27 @@ class _Week:
             self._now, _, agent = heapq.heappop(due)
             if (wakes_at := next(agent, None)) is not None:
                 heapq.heappush(due, (wakes_at, next(order), agent))
+        for server in SERVERS:
+            if server.is_local:
+                hours = range(int(self._start // _HOUR_S), int(self._end // _HOUR_S))
+                self.events[server.name] += [self._sample(server, hour) for hour in hours]
+
+    def _sample(self, server: DemoServer, hour: int) -> GpuSample:
+        utilization = min(self._busy_s[server.name, hour] / _HOUR_S, 1)
+        watts = server.watts_max * (_IDLE_POWER_SHARE + (0.9 - _IDLE_POWER_SHARE) * utilization)
+        return GpuSample(
+            node=server.node,
+            gpu=f"GPU-{server.name}-0",
+            started_at=_time(hour * _HOUR_S),
+            ended_at=_time((hour + 1) * _HOUR_S),
+            hardware=server.hardware,
+            utilization=utilization,
+            memory_used_bytes=server.memory_gb * 880_000_000,
+            memory_total_bytes=server.memory_gb * 10**9,
+            power_watts=watts,
+            energy_joules=watts * _HOUR_S,
+            temperature_celsius=34 + 38 * utilization,
+        )
 
     def _agents(self, work: DemoWorkload) -> Iterator[tuple[float, Process]]:
         turns = [server for server in SERVERS if server.model == work.model for _ in range(server.share)]
@@ -76,20 +134,22 @@ class _Week:
         first_midnight = int(self._start // _DAY_S - 1) * _DAY_S
         for midnight in range(first_midnight, int(self._end) + _DAY_S, _DAY_S):
             share = work.weekend_share if _time(midnight).weekday() >= 5 else 1
-            runs = round(work.runs_per_day * share * self._random.uniform(0.85, 1.15))
+            scale = _COARSENESS if midnight + 2 * _DAY_S < self._end - _DETAILED_S else 1
+            scaled = replace(work, prompt_tokens=work.prompt_tokens * scale, reply_tokens=work.reply_tokens * scale)
+            runs = int(work.runs_per_day / scale * share * self._random.uniform(0.85, 1.15) + self._random.random())
             for run in range(runs):
                 # One run in each equally likely stretch of the day, so that the rhythm shows through the noise.
                 start = midnight + hours.inv_cdf((run + self._random.uniform(0.01, 0.99)) / runs) * 3600
                 # A run keeps to one server, where its prompts are cached.
-                server = next(servers)
+                server, user = next(servers), self._random.choice(work.users)
                 if start >= self._start:
                     for _ in range(work.agents):
-                        yield start + self._random.uniform(0, 20), self._agent(work, server)
+                        yield start + self._random.uniform(0, 20), self._agent(scaled, server, user)
 
-    def _agent(self, work: DemoWorkload, server: DemoServer) -> Process:
+    def _agent(self, work: DemoWorkload, server: DemoServer, user: str) -> Process:
         known_tokens, prompt_tokens = 0, self._about(work.prompt_tokens)
         for _ in range(self._about(work.steps)):
-            request = _Request(work, self._new_id(), prompt_tokens, known_tokens)
+            request = _Request(work, user, self._new_id(), prompt_tokens, known_tokens)
             yield from (self._ask_local if server.is_local else self._ask_cloud)(server, request)
             yield self._now + self._random.expovariate(1 / _THINKING_S)
             known_tokens = prompt_tokens
@@ -137,6 +197,7 @@ class _Week:
         latency_s = 0.02 if server.is_local else 0.45
         ended = sent + latency_s + prompt_s + decode_s
         heapq.heappush(ends, ended)
+        self._busy_s[server.name, int(sent // _HOUR_S)] += (ended - sent) / concurrency
 
         call = self._call(server, request, sent, ended, outcome, status=200)
         call.input_tokens, call.cached_tokens = request.input_tokens, request.cached_tokens
@@ -179,6 +240,8 @@ class _Week:
             model=server.model,
             tenant=request.work.tenant,
             job=request.work.job,
+            user=request.user,
+            tags={"project": request.work.project},
             outcome=outcome,
             status=status,
             streamed=True,

@@ -1,10 +1,12 @@
 import { address, change, setting } from "../address.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
+import { field, form, select } from "../forms.js";
 import { modelName } from "../names.js";
-import { badge, facts, field, form, label, number, select, table, text } from "../parts.js";
-import { GREY } from "../series.js";
-import { CALLS_ELSEWHERE } from "./shared.js";
+import { CALLS_ELSEWHERE } from "../panels/calls.js";
+import { badge, facts } from "../parts.js";
+import { GREY, ranked, sum } from "../series.js";
+import { number, table, text } from "../table.js";
 
 const CALLS_PER_PAGE = 25;
 const TONES = {
@@ -15,15 +17,21 @@ const TONES = {
   interrupted: "bad",
   error: "bad",
 };
+const LABELS = { job: "Job", user: "User", key_id: "Key" };
 const SORTS = ["newest", "oldest", "slowest", "costliest"];
 
 const outcome = (call) =>
   badge(call.outcome.replace("_", " ") + (call.status >= 400 ? ` ${call.status}` : ""), TONES[call.outcome]);
-const cost = (call) => (call.cost === null ? "unpriced" : format.smallMoney(call.cost));
+// The ledger counts a local call with no price as free.
+const hasNoPrice = (call) => call.cost === null || (call.provider === "local" && call.outcome === "ok" && !+call.cost);
+const cost = (call) => (hasNoPrice(call) ? "no price" : format.smallMoney(call.cost));
 const callAddress = ({ id, node, ended_at }) => address({ call: id, call_node: node, call_ended: ended_at });
 
+const isOpen = ({ id, node }) => id === setting("call") && node === setting("call_node");
+
 // A search may read every call in the range, so it is not asked again and again.
-const isSearch = () => ["search", "job", "sort", "cursor"].some((name) => setting(name) && setting(name) !== "newest");
+const isSearch = () =>
+  ["search", ...Object.keys(LABELS), "sort", "cursor"].some((name) => setting(name) && setting(name) !== "newest");
 
 function searchForm() {
   const submit = ({ target }) => target.form.requestSubmit();
@@ -40,7 +48,9 @@ function searchForm() {
         value: setting("search"),
       }),
     ),
-    field("Job", h("input", { name: "job", placeholder: "Exact name", value: setting("job") })),
+    Object.entries(LABELS).map(([name, text]) =>
+      field(text, h("input", { name, placeholder: "Exact name", value: setting(name), size: 12 })),
+    ),
     field("Outcome", choice("outcome", [["", "Any"], ...Object.keys(TONES).map((name) => [name, format.words(name)])])),
     field(
       "Order",
@@ -54,20 +64,22 @@ function searchForm() {
 }
 
 async function list(view) {
-  const asked = Object.fromEntries(["search", "job", "outcome", "sort", "cursor"].map((name) => [name, setting(name)]));
+  const asked = Object.fromEntries(
+    ["search", ...Object.keys(LABELS), "outcome", "sort", "cursor"].map((name) => [name, setting(name)]),
+  );
   const { data, next_cursor } = await view.report("calls", { ...asked, limit: CALLS_PER_PAGE });
   const columns = [
-    text("Ended", (call) => h("a.link", { href: callAddress(call) }, format.instant(call.ended_at))),
-    text("Tenant", (call) => label(call.tenant)),
-    text("Job", (call) => label(call.job ?? format.NOT_MEASURED)),
-    text("Node", (call) => label(call.node)),
-    text("Model", (call) => label(modelName(call))),
-    text("Outcome", outcome),
-    number("Input", (call) => format.count(call.input_tokens)),
-    number("Output", (call) => format.count(call.output_tokens)),
-    number("Queued", (call) => format.duration(call.queued_ms)),
-    number("Ran", (call) => format.seconds(call.seconds)),
-    number("Cost", cost),
+    text("Ended", "ended_at", (time, call) => h("a.link", { href: callAddress(call) }, format.instant(time))),
+    text("Tenant", "tenant"),
+    text("Job", "job"),
+    text("Node", "node"),
+    text("Model", modelName),
+    text("Outcome", "outcome", (_, call) => outcome(call)),
+    number("Input", "input_tokens"),
+    number("Output", "output_tokens"),
+    number("Queued", "queued_ms", format.duration),
+    number("Ran", "seconds", format.seconds),
+    number("Cost", cost, String),
   ];
   const pager =
     (asked.cursor || next_cursor) &&
@@ -82,7 +94,10 @@ async function list(view) {
         ),
     );
   return data.length
-    ? [table(data, columns, (call) => ({ "aria-current": call.id === setting("call") && "true" })), pager]
+    ? [
+        table(data, columns, { fixed: true, rowAttributes: (call) => ({ "aria-current": isOpen(call) && "true" }) }),
+        pager,
+      ]
     : null;
 }
 
@@ -98,7 +113,19 @@ async function detail(view) {
   const [call] = data;
   if (!call) return null;
   const close = h("a.button", { href: address({ call: null, call_node: null, call_ended: null }) }, "Close");
-  return [h("div.spread", h("span", h("code", call.id), " ", outcome(call)), close), timeline(call), callFacts(call)];
+  return [
+    h("div.spread", h("span", h("code", call.id), " ", outcome(call)), close),
+    timeline(call),
+    callFacts(call, await earlierAttempt(view, call)),
+  ];
+}
+
+/** Among the tenant's earlier calls with that id, the one with the same prompt, or else the one on the same node. */
+async function earlierAttempt(view, { retry_of, tenant, node, fingerprint, ended_at }) {
+  if (retry_of === null) return undefined;
+  const { data } = await view.get("calls", { id: retry_of, tenant, until: new Date(Date.parse(ended_at) + 1) });
+  const likeness = (other) => 2 * (fingerprint !== null && other.fingerprint === fingerprint) + (other.node === node);
+  return ranked(data, likeness)[0];
 }
 
 function phases(call) {
@@ -120,10 +147,10 @@ function phases(call) {
 
 function timeline(call) {
   const parts = phases(call);
-  const totalMs = d3.sum(parts, ({ ms }) => ms);
+  const totalMs = sum(parts, ({ ms }) => ms);
   const width = (ms) => `${(100 * ms) / (totalMs || 1)}%`;
   const line = ({ name, ms, color, speed }, index) => {
-    const start = width(d3.sum(parts.slice(0, index), ({ ms }) => ms));
+    const start = width(sum(parts.slice(0, index), ({ ms }) => ms));
     return [
       h("span", name),
       h("span.track", ms !== null && h("i", { style: { marginLeft: start, width: width(ms), background: color } })),
@@ -137,7 +164,7 @@ function timeline(call) {
   return h("div.timeline", parts.map(line));
 }
 
-function callFacts(call) {
+function callFacts(call, earlier) {
   const tokens = (all, part, partName) =>
     all === null
       ? null
@@ -163,7 +190,7 @@ function callFacts(call) {
     "First token": ifKnown(call.first_token_ms, format.duration),
     "Calls at once": ifKnown(call.concurrency, format.figure),
     Cost: cost(call),
-    "Retry of": ifKnown(call.retry_of, (id) => h("a.link", { href: callAddress({ id }) }, id)),
+    "Retry of": earlier ? h("a.link", { href: callAddress(earlier) }, earlier.id) : call.retry_of,
   });
 }
 
@@ -171,6 +198,7 @@ export default {
   title: "Calls",
   question: "Find a call, and see where its time went.",
   filters: ["tenant", "node", "model"],
+  byRange: true,
   panels: () => [
     CALLS_ELSEWHERE,
     setting("call") && {

@@ -1,8 +1,9 @@
-import { stepChart } from "../chart.js";
+import { stepChart } from "../charts/kinds.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
-import { badge, label, meter, number, pair, table, text } from "../parts.js";
-import { stackedSeries, sum } from "../series.js";
+import { badge, gauge, label, pair } from "../parts.js";
+import { ranked, stackedSeries, sum } from "../series.js";
+import { number, table, text } from "../table.js";
 
 const CHARTS_MAX = 12;
 const REASONS = { 429: "cut by a 429", "5xx": "cut by a 5xx", recovery: "grew after clean calls" };
@@ -12,90 +13,101 @@ const NO_CREDENTIALS = [
 ];
 
 const is429 = (row) => row.status === 429;
+const counted = (rows) => sum(rows, (row) => row.count);
 // Throttles are counted by the day at the coarsest.
 const rangeOf = ({ range }) => ({ ...range, bucket: range.bucket === "month" ? "day" : range.bucket });
 
-/** Each credential with its cap now, its changes and its throttles, the most throttled first. */
+/** Each credential with its cap now, its changes and its throttles. Those without money come first, then the most throttled. */
 async function credentials(view) {
-  const [{ data: caps }, changes, throttles] = await Promise.all([
+  const [{ data: caps, start }, changes, throttles] = await Promise.all([
     view.get("caps"),
     view.rows("caps", { history: true }),
     view.rows("throttles", { bucket: rangeOf(view).bucket }),
   ]);
   const [changesOf, throttlesOf] = [changes, throttles].map((rows) => Map.groupBy(rows, (row) => row.credential));
-  return caps
-    .map((cap) => ({
-      ...cap,
-      changes: changesOf.get(cap.credential) ?? [],
-      throttles: throttlesOf.get(cap.credential) ?? [],
-    }))
-    .sort((a, b) => sum(b.throttles, (row) => row.count) - sum(a.throttles, (row) => row.count));
+  const rows = caps.map((cap) => ({
+    ...cap,
+    start,
+    changes: changesOf.get(cap.credential) ?? [],
+    throttles: throttlesOf.get(cap.credential) ?? [],
+  }));
+  return ranked(
+    ranked(rows, (row) => counted(row.throttles)),
+    (row) => row.out_of_money,
+  );
 }
 
-async function standing(view) {
-  const throttled = (wanted) => (row) => format.count(sum(row.throttles.filter(wanted), (row) => row.count));
-  const cap = ({ cap, ceiling }) =>
-    h(
-      "span.gauge",
-      meter({ share: cap / ceiling, color: cap < ceiling ? "var(--series-3)" : "var(--accent)" }),
-      `${cap} of ${ceiling}`,
-    );
-  return table(await credentials(view), [
-    text("Credential", (row) => h("strong", label(row.credential))),
-    text("State", (row) => (row.cap < row.ceiling ? badge("Held back", "warn") : badge("At its ceiling", "good"))),
-    text("Cap", cap),
-    text("Last change", (row) => (row.changed_at ? pair(format.ago(row.changed_at), REASONS[row.reason]) : "never")),
-    number("In flight", (row) => format.count(row.in_flight)),
-    number("Waiting", (row) => format.count(row.waiting)),
-    number("429s", throttled(is429)),
-    number(
-      "5xxs",
-      throttled((row) => !is429(row)),
+/** How many calls may run at once, and what sets that. */
+function standing({ cap, ceiling, slots, out_of_money }) {
+  if (out_of_money) return { calls: 0, words: "Out of money", tone: "bad" };
+  if (slots && slots <= cap && slots < ceiling)
+    return { calls: slots, words: `Set to ${format.plural(slots, "slot")}`, tone: "quiet" };
+  return cap < ceiling
+    ? { calls: cap, words: "Held back", tone: "warn" }
+    : { calls: cap, words: "At its ceiling", tone: "good" };
+}
+
+function allowance(calls, { ceiling, slots }) {
+  const most = Math.min(slots ?? ceiling, ceiling);
+  return gauge(calls / most, calls < most ? "var(--series-3)" : "var(--accent)", `${calls} of ${most}`);
+}
+
+const credentialTable = async (view) =>
+  table(await credentials(view), [
+    text("Credential", "credential", (name) => h("strong", label(name))),
+    text(
+      "State",
+      (row) => standing(row).words,
+      (words, row) => badge(words, standing(row).tone),
     ),
+    { ...number("Calls at once", (row) => standing(row).calls, allowance), selector: ".level" },
+    text("Last change", "changed_at", (time, row) => (time ? pair(format.ago(time), REASONS[row.reason]) : "never")),
+    number("In flight", "in_flight"),
+    number("Waiting", "waiting"),
+    number("429s", (row) => counted(row.throttles.filter(is429))),
+    number("5xxs", (row) => counted(row.throttles.filter((throttle) => !is429(throttle)))),
   ]);
-}
 
-function history({ credential, cap, changed_at, changes, throttles }, range) {
-  // Before its first change a cap stood where it started, which the API does not tell.
-  const levels =
-    changes.length || changed_at
-      ? changes.map((change) => [+new Date(change.changed_at), change.cap])
-      : [[+range.since, cap]];
-  const colors = { "429s": "var(--bad)", "5xxs": "var(--series-3)" };
+function history({ credential, start, slots, changes, throttles }, range) {
+  const steps = changes.map((change) => [Date.parse(change.changed_at), change.cap]);
+  // The history has the last change before the range. If there is none, the cap stood where it started.
+  if (!(steps[0]?.[0] <= range.since)) steps.unshift([+range.since, start]);
   const marks = stackedSeries(throttles, {
-    dimension: "status",
     name: (row) => (is429(row) ? "429s" : "5xxs"),
+    color: (name) => (name === "429s" ? "var(--bad)" : "var(--series-3)"),
     value: (row) => row.count,
-  }).map((series) => ({ ...series, color: colors[series.name] }));
-  const level = { name: "Cap", color: "var(--series-1)", points: new Map(levels) };
-  return (
-    levels.length > 0 &&
-    h("article", h("h3", label(credential)), stepChart(level, marks, { range, value: format.count, whole: true }))
+  });
+  const level = { name: "Cap", color: "var(--series-1)", points: new Map(steps) };
+  return h(
+    "article",
+    h("div.head", h("h3", label(credential)), slots && h("p", `Its own ${format.plural(slots, "slot")} hold as well`)),
+    stepChart(level, marks, { range, value: format.count, whole: true }),
   );
 }
 
 async function histories(view) {
-  const charts = (await credentials(view)).map((row) => history(row, rangeOf(view))).filter(Boolean);
-  const more = charts.length - CHARTS_MAX;
-  return charts.length
-    ? [...charts.slice(0, CHARTS_MAX), more > 0 && h("p.fine", `${more} more were throttled less.`)]
+  const rows = await credentials(view);
+  const charts = rows.slice(0, CHARTS_MAX).map((row) => history(row, rangeOf(view)));
+  return rows.length
+    ? [...charts, rows.length > CHARTS_MAX && h("p.fine", `${rows.length - CHARTS_MAX} more were throttled less.`)]
     : null;
 }
 
 export default {
   title: "Limits",
   question: "How many calls each cloud credential may run at once, as its provider pushes back.",
-  filters: [],
+  needs: "caps",
+  byRange: true,
   panels: () => [
     {
       title: "Credentials",
-      note: "Caps are those of now. 429s and 5xxs are counted over the range.",
-      show: standing,
+      note: "As they stand now. 429s and 5xxs are counted over the range",
+      show: credentialTable,
       empty: NO_CREDENTIALS,
     },
     {
       title: "Cap over time",
-      note: "A 429 cuts it, and clean calls win it back. Marks show when the provider pushed back.",
+      note: "A 429 cuts it, and clean calls win it back. Marks show when the provider pushed back",
       show: histories,
       empty: ["No cap in this range"],
     },

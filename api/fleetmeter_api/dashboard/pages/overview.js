@@ -1,0 +1,93 @@
+import { pageAddress } from "../address.js";
+import { DAY_MS } from "../calendar.js";
+import { barChart } from "../charts/kinds.js";
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { tenantLink } from "../names.js";
+import { FIRST_CALL } from "../panels/calls.js";
+import { amountDue, duesBy, dueTile, forecastTile } from "../panels/dues.js";
+import { liveNodes } from "../panels/servers.js";
+import { badge, prose, tiles, withCode } from "../parts.js";
+import { stackedSeries } from "../series.js";
+import { extra, number, table, text } from "../table.js";
+import { callsTile, hasFailed, nodesTile } from "./fleet.js";
+
+const TENANTS_SHOWN = 5;
+const FRESH = { since: null, until: null, month: null, tenant: null, node: null, model: null };
+
+/** Where to look into an alert, as [text, page, settings]. */
+function leads({ kind, tenant, job, user, key_id, node, model }) {
+  const calls = (settings) => ["Calls", "calls", { tenant, job, user, key_id, node, model, ...settings }];
+  if (kind === "pipeline_stuck") return [["Pipeline", "pipeline"]];
+  if (kind === "out_of_money") return [["Limits", "limits"]];
+  if (kind === "unpriced_calls") return [["Cost", "cost", { tenant, model }], calls()];
+  if (kind.startsWith("budget")) return [["Budget", "tenant", { tenant }], calls({ since: "720h", sort: "costliest" })];
+  if (node) return [["Node", "node", { node }], calls()];
+  return tenant ? [["Tenant", "tenant", { tenant }], calls({ since: "24h", sort: "costliest" })] : [["Fleet", "fleet"]];
+}
+
+async function attention(view) {
+  const link = ([name, page, settings]) => h("a.link", { href: pageAddress(page, { ...FRESH, ...settings }) }, name);
+  return table((await view.get("alerts")).alerts, [
+    text("Severity", "severity", (name) => badge(format.words(name), name === "critical" ? "bad" : "warn")),
+    text("What", "text", (words) => prose(withCode(words))),
+    text("Since", "since", format.ago),
+    extra("Look at", (alert) => h("span.actions", leads(alert).map(link))),
+  ]);
+}
+
+const lastDay = (view) => view.get("usage", { since: "24h", by: "outcome", bucket: "hour" });
+
+async function headline(view) {
+  const [nodes, usage, due, forecast] = await Promise.all([
+    liveNodes(view),
+    lastDay(view),
+    dueTile(view),
+    forecastTile(view, view.month),
+  ]);
+  return tiles(
+    nodesTile(nodes),
+    callsTile(usage, "Calls in 24 h"),
+    [`Due for ${format.billingMonth(view.month)}`, ...due.slice(1)],
+    forecast,
+  );
+}
+
+async function traffic(view) {
+  const series = stackedSeries((await lastDay(view)).data, {
+    name: (row) => (hasFailed(row) ? "Failed or refused" : "Served"),
+    color: (name) => (name === "Served" ? "var(--series-1)" : "var(--bad)"),
+    value: (row) => row.calls,
+  });
+  const range = { since: Date.now() - DAY_MS, until: Date.now(), bucket: "hour" };
+  return barChart(series, { range, value: format.count, whole: true, zooms: false });
+}
+
+const largestTenants = async (view) =>
+  table(
+    (await duesBy(view, "tenant")).filter((row) => row.tenant).slice(0, TENANTS_SHOWN),
+    [text("Tenant", "tenant", tenantLink), number("Calls", "calls"), number("Amount due", "amount_due", amountDue)],
+    { fixed: true },
+  );
+
+export default {
+  title: "Overview",
+  question: "What needs attention now.",
+  panels: () => [
+    FIRST_CALL,
+    {
+      title: "Needs attention",
+      show: attention,
+      empty: ["Nothing needs attention", "No budget is nearly spent, and nothing is down, slow, stuck or unpriced."],
+    },
+    { show: headline },
+    { title: "Calls", note: "In the last 24 hours", width: 7, show: traffic, empty: ["No calls in 24 hours"] },
+    {
+      title: "Largest tenants",
+      note: "This month so far",
+      width: 5,
+      show: largestTenants,
+      empty: ["Nothing is due yet"],
+    },
+  ],
+};
