@@ -25,6 +25,7 @@ from tests.support.fleets import budget, remote
 from tests.support.proxies import CHAT, RunningProxy, ScriptedServer, eventually, proxy_settings
 
 RECENTLY = datetime.now(UTC).replace(microsecond=0) - timedelta(minutes=5)
+OTHERS_REFUSED = dict.fromkeys(("read-only", "tenant", "tenant-admin", "rival"), 403)
 
 
 def traffic(tenant, tokens):
@@ -114,7 +115,7 @@ def test_no_route_shows_data_without_a_key_or_to_a_node(keyed):
 def test_only_nodes_and_admins_talk_to_the_coordinator(keyed, path):
     callers = keyed.keys | {"nobody": {}, "another folder": {"Authorization": "Bearer fm_folder_0"}}
     found = {role: keyed.post(path, content=b"[", headers=headers).status_code for role, headers in callers.items()}
-    assert found == {"admin": 400, "node": 400, "read-only": 403, "tenant": 403, "nobody": 401, "another folder": 401}
+    assert found == OTHERS_REFUSED | {"admin": 400, "node": 400, "nobody": 401, "another folder": 401}
 
 
 def test_who_may_send_which_events(keyed):
@@ -124,8 +125,8 @@ def test_who_may_send_which_events(keyed):
             for role, key in keyed.keys.items()
         }
 
-    assert statuses(call(job='a "type":"price" job')) == {"admin": 202, "node": 202, "read-only": 403, "tenant": 403}
-    assert statuses(budget("9", tenant="new")) == {"admin": 202, "node": 403, "read-only": 403, "tenant": 403}
+    assert statuses(call(job='a "type":"price" job')) == OTHERS_REFUSED | {"admin": 202, "node": 202}
+    assert statuses(budget("9", tenant="new")) == OTHERS_REFUSED | {"admin": 202, "node": 403}
 
 
 @pytest.mark.parametrize(
