@@ -13,6 +13,7 @@ import secrets
 import threading
 import time
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import IO, Literal
 
@@ -62,6 +63,7 @@ class Seat(contextlib.ExitStack):
             file.truncate(0)
             file.write(self.process.encode())
             self.process = _occupant(file)
+            self.push(partial(_vacate, file))
         self.key = hashlib.sha256(f"{settings.node}\0{place}".encode()).hexdigest()[:12]
         self.name = f"{settings.node}/{self.key[:4]}"
 
@@ -70,9 +72,12 @@ class Seat(contextlib.ExitStack):
 
     def _claim(self) -> IO[bytes]:
         self._folder.mkdir(parents=True, exist_ok=True)
-        for number in itertools.count():
+        # A dead process's seat goes first, or it would stay listed as down beside the one that has replaced it.
+        occupied = [path for path in sorted(self._folder.glob(f"{self.role}-*.seat")) if path.stat().st_size]
+        numbered = (self._folder / f"{self.role}-{number}.seat" for number in itertools.count())
+        for path in itertools.chain(occupied, numbered):
             with contextlib.ExitStack() as stack, contextlib.suppress(BlockingIOError):
-                file = stack.enter_context((self._folder / f"{self.role}-{number}.seat").open("a+b", buffering=0))
+                file = stack.enter_context(path.open("a+b", buffering=0))
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self.push(stack.pop_all())
                 return file
@@ -87,6 +92,12 @@ def has_ended(folder: Path, process: str) -> bool:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 return True
     return False
+
+
+def _vacate(file: IO[bytes], failure: type[BaseException] | None, *details: object) -> None:
+    if failure is None:
+        with contextlib.suppress(OSError):
+            file.truncate(0)
 
 
 def _occupant(file: IO[bytes]) -> str:

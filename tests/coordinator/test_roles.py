@@ -15,6 +15,7 @@ from fleetmeter_control.presence import Beacon, Presence, Seat
 from fleetmeter_core import clock
 from fleetmeter_core.clock import Pulse
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy import upstreams
 from fleetmeter_producers.proxy.admission import link
 from fleetmeter_warehouse.shared_state import SharedState
@@ -106,3 +107,13 @@ async def test_healthz_fails_while_no_api_can_hold_the_lease(fleet, server, monk
     for change, status in ((disk_is_full.set, 503), (disk_is_full.clear, 200)):
         change()
         await becomes(lambda: asyncio.gather(health(fleet, fleet), health(fleet, proxy)), [status, status])
+
+
+def test_after_an_overlapping_restart_a_worker_that_dies_is_still_replaced_under_its_name(tmp_path):
+    settings = Settings(data=str(tmp_path))
+    with Seat(settings, "worker"):
+        second = Seat(settings, "worker")
+    with pytest.raises(ZeroDivisionError), second:
+        raise ZeroDivisionError
+    with Seat(settings, "worker") as third:
+        assert third.name == second.name
