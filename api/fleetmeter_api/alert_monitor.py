@@ -32,7 +32,7 @@ from fleetmeter_warehouse.reports import alert_evidence
 
 TICK_S = 2
 # After a check, rest this many times as long as it took, but not so long that an alert comes late.
-REST_FACTOR = 50
+REST_FACTORS = {"fleet": 0, "balances": 10, "ledger": 50}
 REST_MAX = timedelta(seconds=15)
 # While no call and no change is stored, only the passing of time can alter what the ledger says.
 UNCHANGED_REST = timedelta(minutes=1)
@@ -145,7 +145,7 @@ class AlertMonitor:
         finally:
             check.began_at, check.books = now, books
             took = self._clock() - now
-            check.rest = took + min(REST_FACTOR * took, REST_MAX)
+            check.rest = took + min(REST_FACTORS[check.source] * took, REST_MAX)
         dispatcher.observe(check.kinds, symptoms, now)
         await dispatcher.save()
         self._send(dispatcher)

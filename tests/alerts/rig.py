@@ -16,6 +16,7 @@ from fleetmeter_producers.simulated.history import HISTORY, history
 from fleetmeter_warehouse.reports.budgets import booked_budget_rows
 from fleetmeter_warehouse.shared_state import SharedState
 from tests.support.books import Books, call, price, utc
+from tests.support.fleets import budget
 
 
 class Rig:
@@ -80,9 +81,15 @@ class Rig:
 
 
 async def play_steady_week(rig, step, without=("l4-1",)):
-    """The demo's week, with its prices and budgets, stored as it happens. Its one unsound node is left out."""
+    """The demo's week, with its prices and budgets, stored as it happens.
+
+    The demo has two faults on purpose. Its node that is too small is left out, and the job that runs out of money gets
+    a monthly budget that is enough.
+    """
     decisions, *servers, _ = history(rig.now + HISTORY)
     rig.store(*decisions.lines.splitlines())
+    research = {"tenant": "northwind", "job": "research"}
+    rig.store(budget(None, **research), budget(400, per="month", **research))
     by_step = {}
     for record in (record for record in servers if record.key not in without):
         for line in record.lines.splitlines():

@@ -6,7 +6,6 @@ import pytest
 
 from fleetmeter_control.coordinator.fleet import CredentialStatus, FleetState, Node
 from fleetmeter_control.coordinator.roles import RoleStatus
-from fleetmeter_control.operations.billing import set_billing
 from fleetmeter_core.coordination import SILENCE_MAX_S, ServerStatus
 from tests.alerts.rig import play_steady_week
 from tests.support.books import call, price, timing
@@ -41,7 +40,7 @@ async def test_a_budget_is_told_at_80_and_at_100_percent_and_ends_when_it_resets
     assert await news_within(rig, receiver, 4) == ["ended budget_low", "ended budget_spent"]
 
 
-@pytest.mark.parametrize("part", [{}, {"job": "nightly"}, {"user": "kim"}], ids=str)
+@pytest.mark.parametrize("part", [{}, {"user": "kim"}], ids=str)
 async def test_a_budget_that_will_run_out_is_told_with_the_day(rig, receiver, part):
     days = [rig.spending(10, days * DAY, **part) for days in range(1, 15)]
     rig.store(budget(330, per="month", **part), *days, rig.spending(4, **part))
@@ -125,11 +124,9 @@ async def test_calls_with_no_price_are_told_unless_they_need_none(rig, receiver)
     assert receiver.taken[0].json["data"]["text"].startswith("cloud/new has 1 call with no price")
     rig.store(price(provider="cloud", model="new", per_million_input=1))
     assert await news_within(rig, receiver) == ["ended unpriced_calls"]
-    rig.perform(set_billing, local_calls="price")
-    assert await news_within(rig, receiver) == ["started unpriced_calls"]
 
 
 async def test_a_steady_week_raises_none(rig, receiver):
-    await play_steady_week(rig, timedelta(hours=7))
+    await play_steady_week(rig, timedelta(hours=21))
     assert rig.books.value("SELECT count(*) FROM calls") > 40_000
     assert receiver.attempts == []

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from standardwebhooks import Webhook
@@ -24,7 +24,7 @@ def hook():
 @pytest.fixture
 def admin(tmp_path, monkeypatch):
     monkeypatch.setattr(alert_monitor, "TICK_S", 0.05)
-    monkeypatch.setattr(alert_monitor, "REST_FACTOR", 0)
+    monkeypatch.setattr(alert_monitor, "REST_MAX", timedelta())
     books, (key, secret) = Books(tmp_path / "fleetmeter-data"), mint_key("admin")
     books.store(key)
     with serving(books.settings, secret) as asker:

@@ -10,7 +10,6 @@ from fleetmeter_core.alerts.alert import AlertKind, AlertTopic, Level, Symptom
 from fleetmeter_core.budgets import name_of
 from fleetmeter_core.currencies import minor_places
 from fleetmeter_core.events.finance import Billing
-from fleetmeter_core.events.traffic import LOCAL_PROVIDER
 from fleetmeter_core.policy import SpendLimit
 from fleetmeter_core.text import counted, money_text
 
@@ -120,9 +119,8 @@ def spike_symptoms(tenant: str, hourly: Sequence[float], usual: Sequence[float],
         yield Symptom(AlertTopic(kind="spend_spike", tenant=tenant), level, "warning", text)
 
 
-def unpriced_symptoms(provider: str, model: str, calls: int, billing: Billing) -> Iterator[Symptom]:
-    """A local call needs no price unless the books say so, since it is then due at its share of the GPU cost."""
-    if calls and (provider != LOCAL_PROVIDER or billing.local_calls == "price"):
+def unpriced_symptoms(provider: str, model: str, calls: int) -> Iterator[Symptom]:
+    if calls:
         text = (
             f"{provider}/{model} has {counted(calls, 'call')} with no price in the last {UNPRICED_DAYS} days. "
             "Set one with `fleetmeter provider model`, from the first call's day."

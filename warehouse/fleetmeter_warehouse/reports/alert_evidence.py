@@ -84,10 +84,7 @@ def unpriced(reader: Reader, now: datetime) -> list[Symptom]:
     calls = Counter[tuple[str, str]]()
     for row in rows.to_pylist():
         calls[row["provider"], row["model"]] += row["unpriced_calls"] * (row["outcome"] != "error")
-    billing = reader.snapshot.billing
-    return [
-        symptom for name, count in calls.items() for symptom in money_rules.unpriced_symptoms(*name, count, billing)
-    ]
+    return [symptom for name, count in calls.items() for symptom in money_rules.unpriced_symptoms(*name, count)]
 
 
 def judgements(reader: Reader, now: datetime) -> list[Judgement]:
