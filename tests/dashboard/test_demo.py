@@ -57,7 +57,7 @@ def test_every_page_has_something_to_say(tmp_path, new_tab):
         )
         assert dict(verdicts) == {"l4-1": "Too small", "h200-2": "Busy", "h200-1": "Healthy", "a100-1": "Healthy"}
         flagged = [row["Node and model"] for row in dashboard.rows("Retries") if "Stopped" in row["Cache on retry"]]
-        assert flagged == ["a100-1 | gpt-oss-20b"]
+        assert set(flagged) == {"a100-1 | gpt-oss-20b"}
 
         page.get_by_label("Agents").fill("20")
         page.get_by_label("Against a cloud model").fill("cloudco/atlas-large")

@@ -143,5 +143,5 @@ def test_calls_with_no_price_are_not_shown_as_free(url, new_tab):
     jobs = {(row["Tenant"], row["Job"]): row["Amount due"] for row in dashboard.rows("Jobs")}
     assert jobs["initech", "draft"] == "no price"
     assert jobs["acme", "review"] == "€23.00 | 1 call with no price"
-    assert jobs["acme", "chat"] == "€4.40 | 1 call with no price, at GPU cost"
+    assert jobs["acme", "chat"] == "€4.40 | no price; at GPU cost"
     assert dashboard.open("cost", month="2026-12", model="tiny").tile("Amount due").inner_text() == "no price"

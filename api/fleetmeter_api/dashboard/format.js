@@ -68,7 +68,6 @@ export const date = times({ month: "short", day: "numeric", year: "numeric" });
 export const shortMonth = times({ month: "short", year: "numeric" });
 export const month = times({ month: "long", year: "numeric" });
 export const billingMonth = (name) => month(fromClockText(`${name}-15`));
-export const dayAndClock = times(DAY_AND_CLOCK);
 export const minute = times({ ...DAY_AND_CLOCK, timeZoneName: "short" });
 export const instant = times({ ...DAY_AND_CLOCK, second: "2-digit", timeZoneName: "short" });
 export const weekday = times({ weekday: "short", month: "short", day: "numeric" });

@@ -11,11 +11,9 @@ import { Panel } from "./panel.js";
 import { state } from "./parts.js";
 import { forgetArrangements } from "./table.js";
 import { offerNames, toolbar } from "./toolbar.js";
-import { may, View } from "./view.js";
+import { forgetMoney, may, View } from "./view.js";
 
 const REFRESH_MS = 10_000;
-// A statement takes longer to work out, and money moves slowly.
-const MONEY_REFRESH_MS = 30_000;
 const OUTAGES_REFRESH_MS = 5_000;
 
 // The open page. Its panels are made once the API has said who is looking.
@@ -25,6 +23,7 @@ let timer;
 function openPage() {
   const name = Object.hasOwn(PAGES, setting("page")) ? setting("page") : "overview";
   const isAnother = open && open.name !== name;
+  forgetMoney();
   if (isAnother) forgetArrangements();
   byId("panels").ariaBusy = "true";
   open = { name, page: PAGES[name], isAnother };
@@ -47,10 +46,7 @@ async function refresh() {
   byId("panels").style.minHeight = "";
   // Counted from the end of this refresh, so that a slow API is not asked faster than it answers.
   clearTimeout(timer);
-  timer = setTimeout(
-    () => document.hidden || refresh(),
-    opened.page.byMonth && !opened.page.byRange ? MONEY_REFRESH_MS : REFRESH_MS,
-  );
+  timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
 }
 
 async function showPanels(opened, viewer) {
@@ -168,7 +164,10 @@ byId("forget-key").addEventListener("click", () => {
 });
 byId("skip").addEventListener("click", () => byId("title").focus());
 document.addEventListener("visibilitychange", () => document.hidden || (open && refresh()));
-addEventListener("bookschange", () => open && refresh());
+addEventListener("bookschange", () => {
+  forgetMoney();
+  if (open) refresh();
+});
 addEventListener("popstate", openPage);
 setInterval(() => document.hidden || showOutages(), OUTAGES_REFRESH_MS);
 followLinks();

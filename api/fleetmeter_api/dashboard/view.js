@@ -3,11 +3,20 @@ import { ApiError, ask, url } from "./api.js";
 import { monthOf } from "./calendar.js";
 import { currentMonth, currentRange } from "./range.js";
 
+// Statements take long to work out, so those of an open page are asked for less often than the rest.
+const MONEY_KEPT_MS = 30_000;
+
+let money;
+export const forgetMoney = () => (money = undefined);
+
 /** One refresh of a page: its range, month and filters, and the answers that its panels share. */
 export class View {
   #answers = new Map();
+  #money;
 
   constructor(viewer, { filters = [], byRange, byMonth }) {
+    if (!(performance.now() - money?.since < MONEY_KEPT_MS)) money = { since: performance.now(), answers: new Map() };
+    this.#money = money.answers;
     this.viewer = viewer;
     this.filters = Object.fromEntries(filters.map((name) => [name, setting(name)]));
     this.month = byMonth ? currentMonth() : monthOf(Date.now());
@@ -28,6 +37,16 @@ export class View {
     return this.#answers.get(target);
   }
 
+  /** Like `get`, but later refreshes share the answer for a while, unless it failed. */
+  money(route, parameters) {
+    const target = url(route, parameters);
+    if (!this.#money.has(target)) {
+      this.#money.set(target, this.get(route, parameters));
+      this.#money.get(target).catch(() => this.#money.delete(target));
+    }
+    return this.#money.get(target);
+  }
+
   /** The rows of a report that a panel can do without. There are none if it fails, or is not for this key. */
   async optional(route, parameters) {
     return (this.may(route) && (await this.get(route, parameters).catch(doWithout))?.data) || [];
@@ -44,7 +63,7 @@ export class View {
 
   /** The month's statement, within the page's filters. */
   statement(by, parameters) {
-    return this.get("statement", { month: this.month, by, ...this.filters, ...parameters });
+    return this.money("statement", { month: this.month, by, ...this.filters, ...parameters });
   }
 
   /** Whether a row from a route that takes no filters passes the page's. */

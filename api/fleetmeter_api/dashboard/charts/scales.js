@@ -8,7 +8,7 @@ const TICK_STEPS = { minute: [1, 2, 5, 10, 15, 30, 60, 120], hour: [1, 2, 3, 6, 
 
 /** Round values from zero to at least `top`, none of which reads like another. */
 export function valueTicks(top, text, { whole = false } = {}) {
-  const rough = (top || 1) / 4;
+  const rough = (top || 1) / 5;
   const power = 10 ** Math.floor(Math.log10(rough));
   for (const step of [1, 2, 5, 10, 20, 50, 100].map((factor) => factor * power)) {
     if (step < rough || (whole && step < 1)) continue;
@@ -32,13 +32,16 @@ export function timeAxis(range) {
     // A day or a month is named under its middle, and a time of day where it falls.
     const name = { day: format.day, month: format.shortMonth }[bucket];
     if (name) return thinned(starts, countMax).map((at) => [middle(at), name(at)]);
-    const minutes = new Map(edges.map((at) => [at, minuteOfDay(at)]));
-    const step = TICK_STEPS[bucket].find((step) => edges.length / step <= countMax) ?? TICK_STEPS[bucket].at(-1);
-    const round = edges.filter((at) => minutes.get(at) % (step * (bucket === "hour" ? 60 : 1)) === 0);
-    const texts = thinned(round, countMax).map((at) => [at, minutes.get(at) ? format.clock(at) : format.day(at)]);
-    // Over more than a day, a time of day alone would come twice.
-    const isRepeated = new Set(texts.map(([, text]) => text)).size < texts.length;
-    return isRepeated ? thinned(round, countMax / 1.6).map((at) => [at, format.dayAndClock(at)]) : texts;
+    // Over several days, only midnights are named.
+    const steps = bucket === "hour" && starts.length > 36 ? [24] : TICK_STEPS[bucket];
+    const stepMinutes =
+      (steps.find((step) => starts.length / step <= countMax) ?? steps.at(-1)) * (bucket === "hour" ? 60 : 1);
+    const round = thinned(
+      starts.filter((at) => minuteOfDay(at) % stepMinutes === 0),
+      countMax,
+    );
+    const texts = round.map((at) => (minuteOfDay(at) ? format.clock(at) : format.day(at)));
+    return round.map((at, index) => [at, texts[index]]).filter(([, text], index) => texts.indexOf(text) === index);
   }
   return {
     domain: [edges[0], edges.at(-1)],

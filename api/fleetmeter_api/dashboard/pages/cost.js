@@ -85,6 +85,7 @@ export default {
     { show: headline },
     { title: "Amounts due", note: "As on the statement", show: tenants, empty: NO_LINES },
     CHANGES,
+    statementFile(view),
     CHARGES_BY_TENANT,
     CHARGES_BY_MODEL,
     {
@@ -96,6 +97,5 @@ export default {
     { title: "Models", width: 5, show: dueTable("provider,model", modelColumn), empty: NO_LINES },
     BUDGETS,
     NODE_COSTS,
-    statementFile(view),
   ],
 };

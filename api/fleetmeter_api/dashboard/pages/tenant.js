@@ -28,7 +28,7 @@ const CAUSES = {
   corrections: ["Corrections", "changes to closed months"],
 };
 
-const explanation = (view) => view.report("explain", { month: view.month });
+const explanation = (view) => view.money("explain", { month: view.month, ...view.filters });
 const monthBefore = (view) => format.billingMonth(monthAfter(view.month, -1));
 
 async function headline(view) {

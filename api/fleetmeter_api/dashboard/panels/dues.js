@@ -28,27 +28,27 @@ async function freeModels(view) {
   return data.filter(isFree).map((row) => row.model);
 }
 
-/** The statement's rows by some dimensions, the largest first. `no_price` counts their calls that have none. */
+/** The statement's rows by some dimensions, the largest first. Nothing is due for `no_price` of a row's calls. */
 export async function duesBy(view, by) {
   const [{ data }, free] = await Promise.all([view.statement(by), freeModels(view)]);
   const only = { provider: "local", model: free.slice(0, FILTER_VALUES_MAX) };
   const freeRows = free.length ? (await view.statement(by, only)).data : [];
   const keyOf = (row) => JSON.stringify(by.split(",").map((name) => row[name]));
-  const freeCalls = new Map(freeRows.map((row) => [keyOf(row), row.calls]));
-  const rows = data.map((row) => ({ ...row, no_price: row.unpriced_calls + (freeCalls.get(keyOf(row)) ?? 0) }));
-  return ranked(
-    rows.filter((row) => row.calls || +row.amount_due),
-    (row) => +row.amount_due,
-  );
+  const freeOf = new Map(freeRows.map((row) => [keyOf(row), row]));
+  const marked = (row) => {
+    const { calls = 0, due_at_gpu_cost = 0 } = freeOf.get(keyOf(row)) ?? {};
+    const isAtGpuCost = +due_at_gpu_cost !== 0;
+    return { ...row, isAtGpuCost, no_price: row.unpriced_calls + (isAtGpuCost ? 0 : calls) };
+  };
+  return ranked(data.filter((row) => row.calls || +row.amount_due).map(marked), (row) => +row.amount_due);
 }
 
 /** An amount that leaves calls out says so, and one that leaves out all of them is not zero. */
-export function amountDue(amount, { calls, no_price, unpriced_calls, due_at_gpu_cost }) {
-  if (!no_price) return format.money(amount);
-  if (no_price >= calls && !+amount) return h("span.warn", "no price");
-  if (!unpriced_calls && +due_at_gpu_cost)
-    return pair(format.money(amount), `${format.plural(no_price, "call")} with no price, at GPU cost`);
-  return pair(format.money(amount), h("span.warn", `${format.plural(no_price, "call")} with no price`));
+export function amountDue(amount, { calls, no_price, isAtGpuCost, due_at_price }) {
+  if (no_price && no_price >= calls && !+amount) return h("span.warn", "no price");
+  if (no_price) return pair(format.money(amount), h("span.warn", `${format.plural(no_price, "call")} with no price`));
+  if (!isAtGpuCost) return format.money(amount);
+  return pair(format.money(amount), +due_at_price ? "partly at GPU cost" : "no price; at GPU cost");
 }
 
 /** A panel's `show` for the amounts due by some dimensions, which `columns` name. */
@@ -68,7 +68,9 @@ export const dueTable =
 
 /** A dimension's column. Adjustments and corrections have no value for it, nor have calls without that label. */
 export const dimension = (head, name, show) =>
-  text(head, name, (value, row) => (value === null ? h("span.quiet", "none") : show(value, row)));
+  text(head, name, (value, row) =>
+    value === null ? h("span.quiet", row.calls ? "none" : format.NOT_MEASURED) : show(value, row),
+  );
 
 export const modelColumn = text("Model", (row) => (row.model === null ? "Adjustments" : modelName(row)));
 
@@ -162,7 +164,7 @@ export const statementFile = (view) => ({
 export async function forecastTile(view, month) {
   const { tenant, node, model } = view.filters;
   if (!isPresent(month) || node || model) return null;
-  const { forecast, low, high } = (await view.get("forecast", { tenant })).total;
+  const { forecast, low, high } = (await view.money("forecast", { tenant })).total;
   const spread = low === null ? "too early for a range" : `likely ${format.money(low)} to ${format.money(high)}`;
   return ["Forecast", format.money(forecast), `${spread}; before adjustments`];
 }

@@ -17,7 +17,7 @@ export const NO_NODE_COST = [
 
 /** Whole nodes, since a tenant or a model has no idle time of its own. */
 export async function nodeCosts(view) {
-  const { data } = await view.get("gpu-cost", { ...monthPeriod(view.month), by: "node", node: view.filters.node });
+  const { data } = await view.money("gpu-cost", { ...monthPeriod(view.month), by: "node", node: view.filters.node });
   const withHours = (row) => ({ ...row, hours: (row.gpu_seconds + row.idle_gpu_seconds) / 3600 });
   return ranked(data.map(withHours), (row) => +row.cost);
 }

@@ -37,7 +37,7 @@ export function condition(node) {
 }
 
 export function slotGauge({ slots, slots_in_use }) {
-  if (!slots) return h("span.quiet", `${slots_in_use}, no limit`);
+  if (!slots) return slots === null ? h("span.quiet", `${slots_in_use}, remote`) : format.NOT_MEASURED;
   return gauge(
     slots_in_use / slots,
     slots_in_use >= slots ? "var(--series-3)" : "var(--accent)",

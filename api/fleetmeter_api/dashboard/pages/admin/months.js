@@ -45,7 +45,7 @@ async function show(view, problem) {
   const statements = [];
   // One at a time, since the API runs only a few reports at once.
   for (const month of recent.filter((month) => oldest && month >= monthOf(Date.parse(oldest.ended_at))))
-    statements.push(await view.get("statement", { month, by: "" }));
+    statements.push(await view.money("statement", { month, by: "" }));
   const close = ({ month, closed }) => {
     const onclick = () => askToClose(month).then(() => problem.report(null), problem.report);
     return !closed && month !== present && h("button", { type: "button", onclick }, "Close");
