@@ -30,7 +30,6 @@ class Upgrade(contextlib.ExitStack):
     def __init__(self, folder, old):
         super().__init__()
         self._folder, self._old = folder, (old,)
-        self._daemons = []
 
     def start_old_fleet(self):
         self.provider, self._api_port = self.enter_context(Provider()), free_port()
@@ -76,7 +75,8 @@ class Upgrade(contextlib.ExitStack):
     def finish(self):
         """Stop everything, and return all that is wrong."""
         self.clients.stop()
-        for daemon in (*self._proxies.values(), self._api, *self._workers):
+        daemons = (*self._proxies.values(), self._api, *self._workers)
+        for daemon in daemons:
             _stop(daemon)
         self.site.run("worker", "--drain")
         rows, verified = self.site.rows(judge.LIVE_CALLS), self.site.run("verify", check=False)
@@ -85,7 +85,7 @@ class Upgrade(contextlib.ExitStack):
             *judge.passed_budgets(rows, self.clients),
             *(f"Not served: {call}" for call in self.clients.unserved if not self._had_to_refuse(call, rows)),
             *(f"Rejected: {reason}" for reason in self.site.column("SELECT reason FROM rejects")),
-            *(f"{daemon.command}:\n{daemon.output}" for daemon in self._daemons if "Traceback" in daemon.output),
+            *(daemon.output for daemon in daemons if "Traceback" in daemon.output),
             *([f"verify says: {verified.stdout}{verified.stderr}"] if verified.returncode else []),
         ]
 
@@ -113,7 +113,7 @@ class Upgrade(contextlib.ExitStack):
 
     def _start(self, program, site, role, *options):
         daemon = Daemon(*program, role, *options, cwd=site.folder, env={"FLEETMETER_NODE_KEY": self._keys[None]})
-        self._daemons.append(self.enter_context(daemon))
+        self.enter_context(daemon)
         daemon.wait_for_output(_READY[role])
         return daemon
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import ExitStack
 from datetime import timedelta
 
 import pytest
@@ -17,6 +18,7 @@ from fleetmeter_streams import maintenance
 from fleetmeter_streams.verify import differences
 from fleetmeter_transport.kafka import check_reachable
 from fleetmeter_transport.spool import SpoolWriter, spool_partitions
+from fleetmeter_transport.spool.layout import hold_lock
 from fleetmeter_warehouse.reports.gaps import Gap, gaps_in, lost_calls
 from tests.support.books import call, ndjson, utc
 from tests.support.processes import wait_until
@@ -51,7 +53,7 @@ class Node:
         self.spool._closing.set()
         self.spool._syncer.join()
         os.close(self.spool._fd)
-        os.close(self.spool._partition_fd)
+        self.spool._locks.close()
 
 
 def at(seconds):
@@ -167,3 +169,12 @@ def test_aborted_transactions_are_not_counted(kafka_site):
     kafka_site.drain()
     assert kafka_site.column("SELECT job FROM calls") == ["committed"] * 4
     assert list(differences(kafka_site.ledger.snapshot())) == []
+
+
+def test_a_shipper_of_the_earlier_release_gets_no_partition_whose_counts_it_would_drop(tmp_path):
+    with SpoolWriter(tmp_path) as first, ExitStack() as earlier, pytest.raises(BlockingIOError):
+        hold_lock(earlier, first.partition / "shipper.lock")
+    with ExitStack() as earlier:
+        hold_lock(earlier, first.partition / "shipper.lock")
+        with SpoolWriter(tmp_path) as second:
+            assert second.partition != first.partition

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import fcntl
 import logging
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -16,6 +14,7 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_transport.kafka import Outage, Topic, security_options
 from fleetmeter_transport.shipper.publish import CountedRecord, publish_counted
 from fleetmeter_transport.spool import SpoolPartition, spool_partitions
+from fleetmeter_transport.spool.layout import bar_earlier_shippers, hold_lock
 from fleetmeter_transport.spool.reader import Read
 
 POLL_INTERVAL_S = 0.5
@@ -81,8 +80,8 @@ def shipping(settings: Settings) -> Iterator[Pulse | None]:
 class _Claim:
     """A partition that this process ships. Its lock keeps other shippers off until the process ends."""
 
-    def __init__(self, partition: SpoolPartition, lock: int) -> None:
-        self.lock = lock
+    def __init__(self, partition: SpoolPartition, locks: contextlib.ExitStack) -> None:
+        self.locks = locks
         self._partition = partition
         self._position = partition.shipped
 
@@ -130,19 +129,16 @@ class _Claims:
 
     def renew(self) -> None:
         for partition in self.held.keys() - (present := set(spool_partitions(self._spool))):
-            os.close(self.held.pop(partition).lock)
+            self.held.pop(partition).locks.close()
         for partition in present - self.held.keys():
-            lock = os.open(partition.path / "shipper.lock", os.O_WRONLY | os.O_CREAT, 0o644)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(lock)
-            else:
-                self.held[partition] = _Claim(partition, lock)
+            with contextlib.ExitStack() as locks, contextlib.suppress(BlockingIOError):
+                bar_earlier_shippers(locks, partition.path)
+                hold_lock(locks, partition.path / "shipping.lock")
+                self.held[partition] = _Claim(partition, locks.pop_all())
 
     def close(self) -> None:
         while self.held:
-            os.close(self.held.popitem()[1].lock)
+            self.held.popitem()[1].locks.close()
 
 
 async def _flow(topic: Topic, claims: _Claims, stop: asyncio.Event, pulse: Pulse) -> None:

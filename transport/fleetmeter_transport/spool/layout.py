@@ -1,5 +1,8 @@
 """The spool's stored format."""
 
+import fcntl
+import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -43,6 +46,18 @@ def segment_numbers(partition: Path) -> list[int]:
 def stored_folder(partition: Path) -> Path:
     """Where segments stay for a while after the embedded worker has stored them."""
     return partition / "stored"
+
+
+def hold_lock(held: ExitStack, path: Path, *, shared: bool = False) -> None:
+    """Lock a file until `held` is closed, or raise BlockingIOError."""
+    fd = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
+    held.callback(os.close, fd)
+    fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+
+def bar_earlier_shippers(held: ExitStack, partition: Path) -> None:
+    """A shipper of the earlier release needs this lock to itself. It drops the counts, so calls would seem lost."""
+    hold_lock(held, partition / "shipper.lock", shared=True)
 
 
 def journal_folder(spool: Path) -> Path:

@@ -16,7 +16,14 @@ from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.fields import NAME_LENGTH_MAX
 from fleetmeter_core.spool_counts import REPORT_INTERVAL_S, SpoolCount
-from fleetmeter_transport.spool.layout import SEGMENT_SPAN, Header, partition_paths, segment_numbers, segment_path
+from fleetmeter_transport.spool.layout import (
+    SEGMENT_SPAN,
+    Header,
+    bar_earlier_shippers,
+    partition_paths,
+    segment_numbers,
+    segment_path,
+)
 from fleetmeter_transport.spool.reader import SpoolPartition
 
 SEGMENT_BYTES_MAX = 16 * 2**20
@@ -51,7 +58,7 @@ class SpoolWriter:
         self._closing = threading.Event()
         self._unsynced = False
         try:
-            self.partition, self._partition_fd = _claim_partition(spool)
+            self.partition, self._partition_fd, self._locks = _claim_partition(spool)
             # A backup may hold a `shipped` note that is newer than its segments, and nothing before that is read.
             shipped_into = (SpoolPartition(self.partition).shipped - 1) // SEGMENT_SPAN
             self._number = max([shipped_into, *segment_numbers(self.partition)])
@@ -102,7 +109,7 @@ class SpoolWriter:
             self._close_counts()
         self.sync()
         os.close(self._fd)
-        os.close(self._partition_fd)
+        self._locks.close()
 
     def __enter__(self) -> Self:
         return self
@@ -180,16 +187,14 @@ class SpoolWriter:
                     log.error("Cannot flush the spool in %s to disk: %s", self.partition, error.strerror)
 
 
-def _claim_partition(spool: Path) -> tuple[Path, int]:
+def _claim_partition(spool: Path) -> tuple[Path, int, contextlib.ExitStack]:
     """Lock a partition that no process holds, or a new one. Reusing partitions keeps the ledger's positions few."""
     while True:
         for partition in partition_paths(spool):
-            fd = os.open(partition, os.O_RDONLY)
-            try:
+            with contextlib.ExitStack() as locks, contextlib.suppress(BlockingIOError):
+                locks.callback(os.close, fd := os.open(partition, os.O_RDONLY))
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(fd)
-            else:
-                return partition, fd
+                bar_earlier_shippers(locks, partition)
+                return partition, fd, locks.pop_all()
         # A random name, so that a spool that was deleted and begun again inherits no position.
         (spool / f"lane-{secrets.token_hex(8)}").mkdir(parents=True)
