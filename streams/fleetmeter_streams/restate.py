@@ -23,6 +23,7 @@ from fleetmeter_streams.reassign import REASSIGNING_COLUMNS, tenants_restated, w
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.columns import differ
 from fleetmeter_warehouse.costs import PRICING_COLUMNS, costs
+from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 
 # A thread for each, with the file in memory.
@@ -135,8 +136,14 @@ class Restatement:
         cost_change = _total(new_costs.filter(kept)) - _total(calls["cost"])
         calls = snapshot.store.read(file).drop_columns("cost").append_column("cost", new_costs)
         calls = with_tenants(calls, tenants) if moved else calls
-        added = rewrite_calls(snapshot.store, calls if kept.all() else calls.filter(kept), compacted=file.compacted)
-        return Restated(added, snapshot.with_summaries(file), repriced, cost_change, int((~kept).sum()), moved)
+        removed, still_true = snapshot.with_summaries(file), []
+        if not kept.all():
+            calls = calls.filter(kept)
+        elif not self._even_if_unchanged:
+            changed = {name for name, count in (("tenant", moved), ("cost", repriced)) if count}
+            still_true = [it for it in removed[1:] if changed.isdisjoint(all_kinds()[it.kind].schema.names)]
+        added = rewrite_calls(snapshot.store, calls, compacted=file.compacted, still_true=still_true)
+        return Restated(added, removed, repriced, cost_change, int((~kept).sum()), moved)
 
 
 def _total(amounts: pa.Array | pa.ChunkedArray) -> Decimal:
