@@ -1,5 +1,6 @@
 """The real monitor, ledger and delivery on a clock that the test moves. The fleet's state is the test's to set."""
 
+from collections import defaultdict
 from datetime import datetime, timedelta
 from types import SimpleNamespace
 
@@ -12,16 +13,17 @@ from fleetmeter_control.coordinator.fleet import FleetState
 from fleetmeter_control.operations.alerts import add_receiver
 from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_control.policy import policy_in
-from fleetmeter_producers.simulated.history import HISTORY, history
+from fleetmeter_producers.simulated.history import history
 from fleetmeter_warehouse.reports.budgets import booked_budget_rows
 from fleetmeter_warehouse.shared_state import SharedState
 from tests.support.books import Books, call, price, utc
-from tests.support.fleets import budget
+
+WEEK = timedelta(days=7)
 
 
 class Rig:
-    def __init__(self, folder, start="2026-12-15T10:30"):
-        self.books, self.now = Books(folder), utc(start)
+    def __init__(self, folder):
+        self.books, self.now = Books(folder), utc("2026-12-15T10:30")
         self.fleet, self.stalled_since, self.kafka_error = FleetState(), None, None
         self.reports = ReportRunner(self.books.ledger, self.books.settings.api)
         self.store(price(provider="cloud", model="big", per_million_input=10**6))
@@ -81,23 +83,18 @@ class Rig:
 
 
 async def play_steady_week(rig, step, without=("l4-1",)):
-    """The demo's week, with its prices and budgets, stored as it happens.
-
-    The demo has two faults on purpose. Its node that is too small is left out, and the job that runs out of money gets
-    a monthly budget that is enough.
-    """
-    decisions, *servers, _ = history(rig.now + HISTORY)
-    rig.store(*decisions.lines.splitlines())
-    research = {"tenant": "northwind", "job": "research"}
-    rig.store(budget(None, **research), budget(400, per="month", **research))
-    by_step = {}
+    """The demo's last week, stored as it happens, after the month before it. Its one unsound node is left out."""
+    rig.now = utc("2026-12-01T10:30")
+    decisions, *servers, _ = history(rig.now + WEEK)
+    by_step = defaultdict(list)
     for record in (record for record in servers if record.key not in without):
         for line in record.lines.splitlines():
             if ended_at := _ENDED_AT(line).ended_at:
-                lines = by_step.setdefault((ended_at - rig.now) // step, [])
+                lines = by_step[max((ended_at - rig.now) // step, 0)]
             lines.append(line)
-    for number in range(HISTORY // step):
-        rig.store(*by_step.get(number, ()))
+    rig.store(*decisions.lines.splitlines())
+    for number in range(WEEK // step):
+        rig.store(*by_step[number])
         await rig.run(step.seconds, step.seconds)
 
 
