@@ -68,6 +68,13 @@ def s3_server(tmp_path_factory):
 
 
 @pytest.fixture
+def s3(s3_server, monkeypatch):
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server
+
+
+@pytest.fixture
 def cli(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return CommandLine(tmp_path)

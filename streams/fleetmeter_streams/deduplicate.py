@@ -13,15 +13,18 @@ import pyarrow.compute as pc
 from fleetmeter_core.dimensions import LABELS
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.kind import EventKind
+from fleetmeter_core.events.observations import OBSERVATION
+from fleetmeter_core.events.traffic import CALL
+from fleetmeter_streams.dropped import is_near_sums, were_dropped
 from fleetmeter_streams.reassign import sent_tenants, with_tenants
 from fleetmeter_streams.rejects import LINE, Unusable, known_fields, unusable_rows
+from fleetmeter_streams.summed_guard import SummedGuard
 from fleetmeter_warehouse.columns import Flags, Integers, differ, flags, group_rows, integers
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.ledger.files import FileReader
 from fleetmeter_warehouse.schema import detail_columns
 
-# What retention drops from the calls of old months.
-DROPPED_DETAIL = ("user", "key_id", "tags", "fingerprint", "retry_of")
+_TOO_LATE = "retention has summed up the calls of that time, so it cannot be told whether this one is among them"
 
 
 @dataclass
@@ -36,8 +39,12 @@ class Sifted:
 def sift_controls(snapshot: Snapshot, arriving: list[tuple[int, ControlEvent]]) -> Sifted:
     types = {type(event) for _, event in arriving}
     known = {(type(event), event.id): event for kind in types for event in snapshot.controls(kind)}
-    new, repeated, conflicts = [], [], []
+    guard, new, repeated, conflicts = SummedGuard(snapshot), [], [], []
     for line, event in arriving:
+        if (type(event), event.id) not in known and (refusal := guard.refusal(event)):
+            new.append(False)
+            conflicts.append(Unusable(line, refusal, known_fields(event)))
+            continue
         first = known.setdefault((type(event), event.id), event)
         new.append(first is event)
         if first is event:
@@ -62,6 +69,16 @@ class RepeatFinder:
         self._suspects: dict[str, list[pa.Table]] = {}
 
     def sift(self, snapshot: Snapshot, voided_imports: Collection[str]) -> Sifted:
+        sifted, events = self._sift_by_rows(snapshot, voided_imports), self.events
+        if self.kind is CALL and (dropped := sifted.new & were_dropped(snapshot, events)).any():
+            sifted.new &= ~dropped
+            sifted.repeated_lines = np.append(sifted.repeated_lines, integers(events[LINE])[dropped])
+        elif self.kind is OBSERVATION and (late := sifted.new & is_near_sums(snapshot, events)).any():
+            sifted.new &= ~late
+            sifted.conflicts += unusable_rows(self.kind.name, events.filter(late), [_TOO_LATE] * int(late.sum()))
+        return sifted
+
+    def _sift_by_rows(self, snapshot: Snapshot, voided_imports: Collection[str]) -> Sifted:
         stored = [rows for file in snapshot.files(self.kind.name) for rows in self._suspects_in(snapshot, file)]
         both = pa.concat_tables([*stored, self.events.select(self._columns)])
         stored_count = len(both) - len(self.events)
@@ -91,8 +108,8 @@ class RepeatFinder:
             if name in self._details or name in LABELS:
                 # A call that is sent again without its timing or a label is still the same call.
                 differing &= flags(copy.is_valid())
-            if name in LABELS or name in DROPPED_DETAIL:
-                # So is one that has lost the field since, or was stored before the ledger had a column for it.
+            if name in LABELS:
+                # So is one that has lost the label since, or was stored before the ledger had a column for it.
                 differing &= flags(original.is_valid())
             for row in np.flatnonzero(differing).tolist():
                 if row not in reasons:

@@ -11,6 +11,7 @@ from fleetmeter_warehouse.catalog import remove_abandoned_drafts
 from fleetmeter_warehouse.kinds import all_kinds, call
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.schema import Kind
+from fleetmeter_warehouse.summed import is_summed
 
 # Compaction holds this many rows in memory, twice.
 COMPACTED_ROWS_MAX = 400_000
@@ -85,7 +86,7 @@ def _next_compactions(snapshot: Snapshot, *, now_ms: int) -> list[list[DataFile]
     rows = 0
     for kind in all_kinds().values():
         if not (kind.is_summary or kind.is_derived):
-            days = by_day(snapshot.files(kind.name)).values()
+            days = by_day(file for file in snapshot.files(kind.name) if not is_summed(snapshot, file)).values()
             for compaction in (compaction for files in days for compaction in compactions_due(files, now_ms=now_ms)):
                 compactions.append(compaction)
                 rows += sum(file.rows for file in compaction)

@@ -16,13 +16,14 @@ from fleetmeter_core.events.observations import OBSERVATION
 from fleetmeter_core.events.traffic import CALL
 from fleetmeter_core.quantities import TOKEN_COUNTS
 from fleetmeter_core.times import from_microseconds, to_microseconds
-from fleetmeter_streams.correlate import CLOSE_US, CORRELATING_COLUMNS, SKEW_MAX_US, correlate
+from fleetmeter_streams.correlate import CLOSE_US, CORRELATING_COLUMNS, ID_PREFIX, SKEW_MAX_US, correlate
+from fleetmeter_streams.dropped import is_near_sums
 from fleetmeter_streams.merge import merged_calls
 from fleetmeter_streams.price import price
 from fleetmeter_streams.reassign import sent_tenants
 from fleetmeter_streams.restate import Rules
 from fleetmeter_streams.summaries import rewrite_calls
-from fleetmeter_warehouse.columns import MINUTE_US, Flags, Integers, flags, integers
+from fleetmeter_warehouse.columns import MINUTE_US, Flags, Integers, flags, group_rows, integers
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import Change, DataFile, Snapshot
 
@@ -79,7 +80,7 @@ def amendment_for(snapshot: Snapshot, observations: pa.Table, calls: pa.Table) -
         _calls_of(whole, [[numbers[row] for row in group] for group in sorted(groups)])
         for groups in (before - after, after - before)
     )
-    return Amendment(stale, fresh)
+    return Amendment(_away_from_sums(snapshot, stale), _away_from_sums(snapshot, fresh))
 
 
 def hours_observed(snapshot: Snapshot, since: datetime | None = None) -> Iterator[datetime]:
@@ -106,6 +107,7 @@ def amendment_due(snapshot: Snapshot, hour: datetime) -> Amendment | None:
     parts = (in_hour(snapshot.store.read(file, columns)) for file in files)
     stored = pa.concat_tables([all_kinds()[CALL.name].schema.empty_table().select(columns), *parts])
     stored = stored.filter(stored["seen_by"].is_valid())
+    stored, due = _away_from_sums(snapshot, stored), _away_from_sums(snapshot, due)
     have, want = _digests(stored), _digests(due)
     stale, missing = stored.filter(~flags(pc.is_in(have, want))), due.filter(~flags(pc.is_in(want, have)))
     return Amendment(stale, missing) if len(stale) or len(missing) else None
@@ -151,6 +153,12 @@ class _Neighbours:
         return pa.concat_tables(parts)
 
 
+def _away_from_sums(snapshot: Snapshot, calls: pa.Table) -> pa.Table:
+    """The others stay as they are stored, since retention may have dropped some of what they were made from."""
+    near = is_near_sums(snapshot, calls)
+    return calls.filter(~near) if near.any() else calls
+
+
 def _is_direct(calls: pa.Table) -> Flags:
     """An import can be undone, so it must not stand in for what was observed."""
     is_made = flags(calls["seen_by"].is_valid()) if "seen_by" in calls.column_names else False
@@ -170,17 +178,29 @@ def _related(stored: pa.Table, arriving: pa.Table) -> Flags:
     if len(pa.chunked_array([*stored["sender"].chunks, *arriving["sender"].chunks], pa.string()).unique()) == 1:
         return related
     ends_us, tokens, found = integers(stored["ended_at"]), _token_keys(stored), arriving
-    for by_tokens in (True, False, True, False, False):
+    unsure = _unsure_token_keys(
+        stored.filter(_is_near(ends_us, np.sort(integers(arriving["ended_at"])), 3 * _CLOSE_REACH_US)), arriving
+    )
+    for by_tokens in (True, False, True, False, False) if len(unsure) else (False, False):
         reached = np.zeros(len(stored), bool)
         for name in _IDS:
             if found[name].null_count < len(found):
                 reached |= flags(pc.is_in(stored[name], found[name].drop_null()))
         if by_tokens:
             is_close = _is_near(ends_us, np.sort(integers(found["ended_at"])), _CLOSE_REACH_US)
-            reached |= is_close & np.isin(tokens, _token_keys(found))
+            reached |= is_close & np.isin(tokens, np.intersect1d(unsure, _token_keys(found)))
         related |= reached
         found = stored.filter(related)
     return related
+
+
+def _unsure_token_keys(*parts: pa.Table) -> Integers:
+    """The counts that rows may be paired by. Where all rows with a count have ids of one shape, the ids decide."""
+    rows = pa.concat_tables(parts)
+    ids, tokens = rows["response_id"], _token_keys(rows)
+    prefixes = pc.struct_field(pc.extract_regex(ids, ID_PREFIX.pattern), 0)
+    keys, shapes = np.unique(tokens[group_rows(tokens, prefixes, pc.utf8_length(ids)).first_rows], return_counts=True)
+    return np.union1d(keys[shapes > 1], tokens[flags(ids.is_null())])
 
 
 def _token_keys(rows: pa.Table) -> Integers:

@@ -25,6 +25,7 @@ from fleetmeter_warehouse.columns import differ
 from fleetmeter_warehouse.costs import PRICING_COLUMNS, costs
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
+from fleetmeter_warehouse.summed import is_summed
 
 # A thread for each, with the file in memory.
 FILES_AT_ONCE = 2
@@ -83,6 +84,8 @@ class Restatement:
         self._carried: dict[Carry, DataFile] = {}
 
     def of(self, snapshot: Snapshot, files: Sequence[DataFile]) -> Restated:
+        # A change that would bear on retention's sums is refused before it gets here.
+        files = [file for file in files if not is_summed(snapshot, file)]
         unseen = [file for file in files if file.name not in self._by_file]
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             for file, restated in zip(

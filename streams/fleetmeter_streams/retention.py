@@ -1,102 +1,135 @@
-"""Drops the detail of calls in months that are closed and old: who made each, and which repeated which.
+"""Replaces the calls of months that are closed and old with sums, a UTC day in each commit and the oldest first.
 
-Each call keeps its row. A late call or a corrected rate can then still correct its month to the cent, and a call that
-is sent again is still known.
+In that order, the split of GPU time of each day that a call ran on is kept before the call goes.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from fleetmeter_core.events.admission import Budget
 from fleetmeter_core.events.finance import ClosedMonth
-from fleetmeter_core.history import latest
-from fleetmeter_core.times import to_microseconds
-from fleetmeter_streams.deduplicate import DROPPED_DETAIL
-from fleetmeter_streams.forget import with_nulls
-from fleetmeter_streams.redact import Redaction
-from fleetmeter_warehouse.columns import Flags, flags, integers
-from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
-from fleetmeter_warehouse.ledger.files import day_bounds_us
-
-_DETAIL = {
-    "call": DROPPED_DETAIL,
-    "observation": DROPPED_DETAIL,
-    "gpu_split": ("user", "key_id", "tags"),
-    "reject": ("fields",),
-}
+from fleetmeter_core.times import from_microseconds, to_microseconds
+from fleetmeter_streams.forget import with_column
+from fleetmeter_streams.maintenance import COMPACTED_ROWS_MAX
+from fleetmeter_streams.summaries import rewrite_calls
+from fleetmeter_streams.sums import DaySums
+from fleetmeter_warehouse.columns import DAY_US, Flags, integers
+from fleetmeter_warehouse.gpu.layout import Layout
+from fleetmeter_warehouse.gpu.stored import Stretch, running_in
+from fleetmeter_warehouse.kinds import gpu_split, reject, summed_split
+from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
+from fleetmeter_warehouse.ledger.files import new_name
+from fleetmeter_warehouse.summed import is_summed, summed_days
 
 
 class Retention:
     def __init__(self, ledger: Ledger, months: int) -> None:
         self._ledger, self._months = ledger, months
-        self._rule: _Rule | None = None
-        # Files never change, so one that has nothing to drop is read once.
-        self._done: set[DataFile] = set()
+        # Files never change, so one that has nothing to drop is read once for each start of the old months.
+        self._done: set[tuple[DataFile, int]] = set()
 
     def work(self) -> bool:
-        """Rewrite one day, and say whether any was due."""
+        """Sum up one day, and say whether any was due."""
         snapshot = self._ledger.snapshot()
-        if (rule := _Rule.of(snapshot, self._months)) != self._rule:
-            self._rule, self._done = rule, set()
-        for file in filter(rule.may_reach, _files_with_detail(snapshot)):
-            if file not in self._done and rule.dropped(snapshot, file):
-                return self._drop_day(rule, file.day)
-            self._done.add(file)
+        summed, calls = summed_days(snapshot), snapshot.files("call")
+        detail = by_day(_detail(snapshot))
+        for since_us, until_us in _old_spans(snapshot, self._months):
+            for day_us in range(since_us, until_us, DAY_US):
+                day = from_microseconds(day_us).date()
+                due = [file for file in detail.get(day, []) if self._is_due(snapshot, file, since_us)]
+                if due or (day not in summed and running_in(snapshot.store, calls, day_us, day_us + DAY_US)):
+                    self._commit(snapshot, day, _summing_up(snapshot, day_us, due, since_us))
+                    return True
         return False
 
-    def _drop_day(self, rule: _Rule, day: date) -> bool:
-        # The split of GPU time must go on agreeing with the calls, and its files hold those of other days too.
-        first_us, last_us = day_bounds_us(day)
-        spans_us = {(max(since_us, first_us), min(until_us, last_us + 1)) for since_us, until_us in rule.spans_us}
-        redaction = Redaction(replace(rule, spans_us=frozenset(spans_us)).without_detail)
-        return redaction.commit(self._ledger, lambda snapshot: by_day(_files_with_detail(snapshot)).get(day, []))
+    def _is_due(self, snapshot: Snapshot, file: DataFile, since_us: int) -> bool:
+        if (file, since_us) in self._done:
+            return False
+        if file.kind == "call":
+            is_due = _began_since(snapshot.store.read(file, ["sent_at"]), since_us).any()
+        else:
+            is_due = file.kind != "reject" or snapshot.store.read(file, ["fields"])[0].null_count < file.rows
+        if not is_due:
+            self._done.add((file, since_us))
+        return bool(is_due)
+
+    def _commit(self, base: Snapshot, day: date, change: Change) -> None:
+        """Other commits do no harm as long as they leave the day and the rules alone. Otherwise it is done again."""
+        while _sources(newest := self._ledger.snapshot(), day) == _sources(base, day):
+            split = [file for file in newest.files("gpu_split") if file.day == day]
+            with suppress(Conflict):
+                self._ledger.commit(newest, Change(change.added, [*change.removed, *split]))
+                return
+        base.store.discard(file for file in change.added if not newest.holds(file))
 
 
-def _files_with_detail(snapshot: Snapshot) -> list[DataFile]:
-    return [*snapshot.files("call"), *snapshot.files("observation"), *snapshot.files("reject")]
+def _old_spans(snapshot: Snapshot, months: int) -> list[tuple[int, int]]:
+    """The whole UTC days of each run of months that are closed and old."""
+    today = datetime.now(UTC).astimezone(snapshot.billing.zone)
+    year, month = divmod(today.year * 12 + today.month - 1 - months, 12)
+    runs: list[list[int]] = []
+    for closed in sorted(snapshot.controls(ClosedMonth), key=lambda closed: closed.since):
+        if closed.month < f"{year:04}-{month + 1:02}":
+            since_us, until_us = to_microseconds(closed.since), to_microseconds(closed.until)
+            if runs and since_us <= runs[-1][1]:
+                runs[-1][1] = until_us
+            else:
+                runs.append([since_us, until_us])
+    return [(since_us + -since_us % DAY_US, until_us - until_us % DAY_US) for since_us, until_us in runs]
 
 
-@dataclass(frozen=True)
-class _Rule:
-    spans_us: frozenset[tuple[int, int]]
-    # A budget for all time must go on counting what its user or its key has spent.
-    kept: frozenset[tuple[str, str]]
+def _detail(snapshot: Snapshot) -> list[DataFile]:
+    calls = [file for file in snapshot.files("call") if not is_summed(snapshot, file)]
+    return [*calls, *snapshot.files("observation"), *snapshot.files("reject")]
 
-    @classmethod
-    def of(cls, snapshot: Snapshot, months: int) -> _Rule:
-        today = datetime.now(UTC).astimezone(snapshot.billing.zone)
-        year, month = divmod(today.year * 12 + today.month - 1 - months, 12)
-        old = (closing for closing in snapshot.controls(ClosedMonth) if closing.month < f"{year:04}-{month + 1:02}")
-        budgets = [b for b in latest(snapshot.controls(Budget)).values() if b.per == "total" and b.limit is not None]
-        return cls(
-            frozenset((to_microseconds(closing.since), to_microseconds(closing.until)) for closing in old),
-            frozenset((name, value) for b in budgets for name in ("user", "key_id") if (value := getattr(b, name))),
-        )
 
-    def may_reach(self, file: DataFile) -> bool:
-        return any(file.first_us < until_us and file.last_us >= since_us for since_us, until_us in self.spans_us)
+def _sources(snapshot: Snapshot, day: date) -> object:
+    files = {file for file in (*_detail(snapshot), *snapshot.files("summed_split")) if file.day == day}
+    return files, snapshot.files("control")
 
-    def dropped(self, snapshot: Snapshot, file: DataFile) -> dict[str, Flags]:
-        """The columns that have values to lose, each with those rows."""
-        time = "rejected_at" if file.kind == "reject" else "ended_at"
-        rows = snapshot.store.read(file, [time, *_DETAIL[file.kind]])
-        times_us, is_old = integers(rows[time]), np.zeros(len(rows), bool)
-        for since_us, until_us in self.spans_us:
-            is_old |= (times_us >= since_us) & (times_us < until_us)
-        dropped = {name: is_old & flags(rows[name].is_valid()) for name in _DETAIL[file.kind]}
-        for name in dropped:
-            if kept := [value for column, value in self.kept if column == name]:
-                dropped[name] &= ~flags(pc.is_in(rows[name], pa.array(kept)))
-        return {name: where for name, where in dropped.items() if where.any()}
 
-    def without_detail(self, snapshot: Snapshot, file: DataFile) -> pa.Table | None:
-        if not (dropped := self.dropped(snapshot, file)):
-            return None
-        rows = snapshot.store.read(file)
-        for name, where in dropped.items():
-            rows = with_nulls(rows, name, where)
-        return rows
+def _began_since(calls: pa.Table, since_us: int) -> Flags:
+    """A call that began before the old months stays, since the split of that earlier day is still made from it."""
+    return integers(calls["sent_at"], null=since_us) >= since_us
+
+
+def _summing_up(snapshot: Snapshot, day_us: int, due: Sequence[DataFile], since_us: int) -> Change:
+    store, day = snapshot.store, from_microseconds(day_us).date()
+    sums, change = DaySums(snapshot, day), Change()
+    if day not in summed_days(snapshot):
+        parts = [summed_split.SCHEMA.empty_table(), *map(sums.sum_split, filter(len, _split_of(snapshot, day_us)))]
+        shares = sums.sum_split(pa.concat_tables(parts)) if len(parts) > 2 else parts[-1]
+        change.added.append(store.write_file(summed_split.KIND, day, new_name(compacted=True), shares))
+    for files in _fitting_in_memory([file for file in due if file.kind == "call"]):
+        calls = pa.concat_tables([store.read(file) for file in files])
+        goes = _began_since(calls, since_us)
+        change.added += sums.write_calls(calls.filter(goes))
+        change.added += rewrite_calls(store, calls.filter(~goes).sort_by("ended_at"), compacted=True)
+    for file in due:
+        change.removed += snapshot.with_summaries(file)
+        if file.kind == "reject":
+            rows = with_column(store.read(file), "fields", pa.nulls(file.rows, pa.string()))
+            change.added += store.write(reject.KIND, rows, compacted=file.compacted)
+    return change
+
+
+def _split_of(snapshot: Snapshot, day_us: int) -> Iterator[pa.Table]:
+    """In parts. It is made even if no node has a cost yet, since it cannot be made later."""
+    store, span = snapshot.store, (day_us, day_us + DAY_US)
+    day = Stretch(store, *span, running_in(store, snapshot.files("call"), *span), Layout.of(snapshot).within(*span))
+    stored = by_day(snapshot.files(gpu_split.KIND.name)).get(day.day, [])
+    for stretch in [day] if day.is_small or day.file_among(stored) else day.hours():
+        yield store.read(file) if (file := stretch.file_among(stored)) else stretch.table()
+
+
+def _fitting_in_memory(files: Sequence[DataFile]) -> Iterator[list[DataFile]]:
+    together: list[DataFile] = []
+    for file in files:
+        if together and sum(one.rows for one in (*together, file)) > COMPACTED_ROWS_MAX:
+            yield together
+            together = []
+        together.append(file)
+    if together:
+        yield together

@@ -21,8 +21,9 @@ def summarizers(*, compacted: bool) -> dict[Kind, Callable[[pa.Table], pa.Table]
 def write_day(
     store: FileStore, day: date, calls: pa.Table, summaries: Mapping[Kind, pa.Table], *, compacted: bool = False
 ) -> list[DataFile]:
-    if "seen_by" not in calls.column_names:
-        calls = calls.append_column("seen_by", pa.nulls(len(calls), pa.string()))
+    for field in map(call.KIND.schema.field, ("seen_by", "summed_microseconds")):
+        if field.name not in calls.column_names:
+            calls = calls.append_column(field, pa.nulls(len(calls), field.type))
     name = new_name(compacted=compacted, note=str(longest_call_s(calls)))
     return [store.write_file(kind, day, name, rows) for kind, rows in {call.KIND: calls, **summaries}.items()]
 

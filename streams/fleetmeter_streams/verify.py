@@ -21,11 +21,13 @@ from fleetmeter_streams.summaries import summarizers
 from fleetmeter_warehouse.columns import differ, integers
 from fleetmeter_warehouse.costs import costs
 from fleetmeter_warehouse.gpu.stored import costed_days
-from fleetmeter_warehouse.kinds import gpu_split, summary_kinds
+from fleetmeter_warehouse.kinds import dropped_call, gpu_split, summary_kinds
 from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.reports.gaps import lost_calls
+from fleetmeter_warehouse.rollups import START, USAGE, roll_up
 from fleetmeter_warehouse.schema import Kind
 from fleetmeter_warehouse.sql import identifier, open_duckdb, scan
+from fleetmeter_warehouse.summed import is_summed
 
 _REBUILD = "`fleetmeter rebuild` mends this."
 
@@ -61,6 +63,8 @@ def _check_file(snapshot: Snapshot, rules: Rules, file: DataFile) -> tuple[bool,
         calls = snapshot.store.read(file)
     except (OSError, pa.ArrowException) as error:
         return False, [f"{file.path} cannot be read, and held {file.rows:,} calls: {error}"]
+    if is_summed(snapshot, file):
+        return True, [*_misfiled(file, calls), *_wrong_sums(snapshot, file, calls)]
     found = [*_misfiled(file, calls), *_wrong_costs(file, calls, rules)]
     for kind, summarize in summarizers(compacted=file.compacted).items():
         found += _wrong_summary(snapshot, file, kind, summarize(calls))
@@ -86,6 +90,23 @@ def _wrong_costs(file: DataFile, calls: pa.Table, rules: Rules) -> Iterator[str]
             f"{file.day}: {row['count_all']:,} calls of tenant {row['tenant']!r} are booked at {booked:f}, but their "
             f"prices give {priced:f}, a difference of {booked - priced:+f}. {_REBUILD}"
         )
+
+
+def _wrong_sums(snapshot: Snapshot, file: DataFile, sums: pa.Table) -> Iterator[str]:
+    """Retention's sums cannot be priced again, but they must add up to what each summary says of their calls."""
+
+    def total(rows: pa.Table, measures: list[str]) -> list[object]:
+        rows = rows.rename_columns({"minute": START}) if "minute" in rows.column_names else rows
+        return list(roll_up(rows, np.zeros(len(rows), np.int64), (), measures).to_pylist())
+
+    for kind in (*summarizers(compacted=True), dropped_call.KIND):
+        try:
+            rows = snapshot.store.read(summary) if (summary := snapshot.summary(file, kind.name)) else None
+        except OSError, pa.ArrowException:
+            rows = None
+        measures = [name for name in USAGE if name in kind.schema.names]
+        if rows is None or (measures and total(rows, measures) != total(sums, measures)):
+            yield f"{file.day}: {kind.name} is lost, or differs from the sums that retention kept. Restore a backup."
 
 
 def _wrong_summary(snapshot: Snapshot, file: DataFile, kind: Kind, due: pa.Table) -> Iterator[str]:

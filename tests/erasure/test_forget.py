@@ -6,17 +6,19 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow.fs import FileSelector
 
 from fleetmeter_core.erasure import Forgotten, name_digest
 from fleetmeter_core.events.erasure import Erasure
 from fleetmeter_streams import gpu_split
+from fleetmeter_streams.retention import Retention
 from fleetmeter_streams.verify import differences
 from fleetmeter_transport.spool import SpoolWriter
 from fleetmeter_warehouse.gpu.stored import Split, Stretch
 from tests.support.books import Books, call, mint_key, ndjson
 from tests.support.sites import Site, kafka_section
 from tests.support.spools import store
-from tests.support.statements import close, compact_each, exported
+from tests.support.statements import close, compact_each, exported, node_cost
 
 ZOE = "zoë@example.com"
 
@@ -79,6 +81,36 @@ def test_no_file_keeps_the_name_and_no_sum_changes(books, calls, cli):
     assert (result.stored, result.repeated, result.rejects) == (1, 7, [])
     spool(books, call(user=ZOE), call(user=ZOE, output_tokens=-1))
     assert (store(books), holders(books.settings.data_dir)) == (9, [])
+
+
+def test_no_object_on_s3_keeps_the_name(s3, calls, cli, tmp_path):
+    url = s3.new_url()
+    cli.write("fleetmeter.toml", f'[ledger]\nurl = "{url}"\n')
+    books = Books(tmp_path / "fleetmeter-data", ledger={"url": url})
+    budget = {"type": "budget", "tenant": "acme", "user": ZOE, "limit": 5}
+    books.store(node_cost("2026-10-01T00:00", "2026-11-02T00:00"), budget, *calls, call(user=ZOE, output_tokens=-1))
+    compact_each(books)
+    close(books, "2026-10")
+    # The budget keeps the name in this day's sums.
+    assert Retention(books.ledger, 0).work()
+    books.step.settle()
+
+    def kinds_in_bucket(folder):
+        folder.mkdir()
+        storage = books.ledger.storage
+        for entry in storage.filesystem.get_file_info(FileSelector(storage.root, recursive=True)):
+            if entry.is_file:
+                path = folder / entry.path.removeprefix(f"{storage.root}/")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(storage.filesystem.open_input_file(entry.path).read())
+        return {path.parts[0] for path in holders(folder)}
+
+    november = exported(books, "2026-11")
+    assert kinds_in_bucket(tmp_path / "before") == {"kind=call", "kind=gpu_split", "kind=control", "kind=reject"}
+    assert "Forgot the user of 3 calls" in cli(f"forget --user {ZOE}")
+    assert (kinds_in_bucket(tmp_path / "after"), holders(books.settings.data_dir)) == (set(), [])
+    assert (exported(books, "2026-11"), list(differences(books.snapshot()))) == (november, [])
+    assert books.store(*calls).repeated == 6
 
 
 def test_the_split_of_gpu_time_is_carried_over(books, calls, cli, monkeypatch):

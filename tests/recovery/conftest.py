@@ -13,10 +13,3 @@ def books(tmp_path):
 @pytest.fixture
 def kafka_site(tmp_path, kafka_broker):
     return Site(tmp_path / "site", kafka=kafka_section(kafka_broker, partitions=1))
-
-
-@pytest.fixture
-def s3(s3_server, monkeypatch):
-    for name, value in s3_server.environment.items():
-        monkeypatch.setenv(name, value)
-    return s3_server

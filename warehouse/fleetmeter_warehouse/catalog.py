@@ -30,6 +30,7 @@ from fleetmeter_warehouse.kinds import all_kinds, schema_id
 from fleetmeter_warehouse.ledger import Ledger, Snapshot, by_day
 from fleetmeter_warehouse.ledger.files import day_bounds_us
 from fleetmeter_warehouse.sql import UNSTORED_SPLIT, label_parts, literal, open_duckdb, render, split_sql, view_parts
+from fleetmeter_warehouse.summed import summed_days
 
 CATALOG_NAME = "fleetmeter.duckdb"
 _PUBLISH_ATTEMPTS = 5
@@ -164,7 +165,7 @@ def remove_abandoned_drafts(data_dir: Path) -> None:
 
 def _unsplit_days(snapshot: Snapshot) -> list[int]:
     """Counted from 1970. Plain DuckDB cannot split them itself, and would show them as idle."""
-    days = by_day(snapshot.files("call")).keys() - by_day(snapshot.files("gpu_split")).keys()
+    days = by_day(snapshot.files("call")).keys() - by_day(snapshot.files("gpu_split")).keys() - summed_days(snapshot)
     starts_us = (day_bounds_us(day)[0] for day in sorted(days))
     costed = cost_periods(snapshot)
     return [at_us // DAY_US for at_us in starts_us if overlaps(costed, at_us, at_us + DAY_US)]

@@ -38,6 +38,12 @@ def duration_microseconds(calls: pa.Table) -> Integers:
     return integers(pc.subtract(calls["ended_at"], calls["sent_at"]))
 
 
+def billed_microseconds(calls: pa.Table) -> Integers:
+    """The same, and for a sum that retention made, its calls' total. A batch's calls lack that column."""
+    summed = integers(calls["summed_microseconds"]) if "summed_microseconds" in calls.column_names else 0
+    return duration_microseconds(calls) + summed
+
+
 def codes(values: pa.ChunkedArray | Integers) -> Integers:
     """Number the distinct values from 0, in the order of their first appearance."""
     encoded = pc.dictionary_encode(values, null_encoding="encode")

@@ -25,7 +25,7 @@ from fleetmeter_warehouse.columns import (
     WEEK_US,
     Flags,
     Integers,
-    duration_microseconds,
+    billed_microseconds,
     flags,
     group_rows,
     integers,
@@ -35,7 +35,7 @@ from fleetmeter_warehouse.schema import MONEY
 _OPTIONS = ("service_tier", "region", "served_model", "advisor_model", "reported_currency")
 PRICING_COLUMNS = (
     *(*Scope._fields, *_OPTIONS, "outcome", "locality", "sent_at", "ended_at", *TOKEN_COUNTS),
-    *("quantities", "reported_cost", "summed_calls", "prompt_tokens_min"),
+    *("quantities", "reported_cost", "summed_calls", "summed_microseconds", "prompt_tokens_min"),
 )
 
 _WHOLE_PICOS = pa.decimal128(MONEY.precision, 0)
@@ -134,7 +134,7 @@ def _terms(row: dict[str, Any]) -> tuple[Scope, Circumstances, dict[str, Any]]:
 
 def _counts(calls: pa.Table, book: PriceBook) -> dict[str, Integers]:
     counts = {name: integers(calls[name]) for name in TOKEN_COUNTS}
-    counts |= {SECONDS: duration_microseconds(calls), CALLS: np.maximum(integers(calls["summed_calls"]), 1)}
+    counts |= {SECONDS: billed_microseconds(calls), CALLS: np.maximum(integers(calls["summed_calls"]), 1)}
     if calls["quantities"].null_count < len(calls):
         counts |= _further_counts(calls["quantities"].combine_chunks(), book)
     return counts

@@ -10,7 +10,7 @@ from fleetmeter_warehouse import histogram
 from fleetmeter_warehouse.columns import (
     MINUTE_US,
     Integers,
-    duration_microseconds,
+    billed_microseconds,
     flags,
     group_rows,
     group_sums,
@@ -33,7 +33,7 @@ HISTOGRAMS = tuple(f"{figure}_histogram" for figure in FIGURES)
 _TYPES = {"cost": MONEY, "sum": pa.float64(), "histogram": histogram.HISTOGRAM}
 _SOURCES = {
     "calls": ("summed_calls",),
-    "microseconds": ("sent_at", "ended_at"),
+    "microseconds": ("sent_at", "ended_at", "summed_microseconds"),
     "unpriced_calls": ("cost", "summed_calls"),
 }
 
@@ -97,7 +97,7 @@ def _of_calls(calls: pa.Table, measure: str, groups: Integers, count: int) -> ob
         unpriced = flags(calls["cost"].is_null())
         return group_sums(groups[unpriced], np.maximum(integers(calls["summed_calls"].filter(unpriced)), 1), count)
     if measure == "microseconds":
-        return group_sums(groups, duration_microseconds(calls), count)
+        return group_sums(groups, billed_microseconds(calls), count)
     if _source(measure) == measure:
         return _of_rollups(calls, measure, groups, count)
     figures = calls[_source(measure)]

@@ -6,6 +6,7 @@ lazy from fleetmeter.ledgers import open_ledger
 lazy from fleetmeter_control.backups import back_up
 lazy from fleetmeter_core.settings import Settings
 lazy from fleetmeter_core.text import counted
+lazy from fleetmeter_warehouse.summed import call_count
 
 
 @click.command("backup")
@@ -22,5 +23,5 @@ def command(settings: Settings, place: str) -> None:
     """
 
     snapshot = back_up(open_ledger(settings), settings, place)
-    calls = counted(sum(file.rows for file in snapshot.files("call")), "call")
+    calls = counted(call_count(snapshot), "call")
     say(f"{place} has the books as of {snapshot.committed_at:%Y-%m-%d %H:%M:%S} UTC: {calls}.")

@@ -7,6 +7,7 @@ lazy from fleetmeter_core.settings import Settings
 lazy from fleetmeter_streams.rebuild import rebuild
 lazy from fleetmeter_streams.step import Step
 lazy from fleetmeter_warehouse.ledger import by_day
+lazy from fleetmeter_warehouse.summed import call_count
 
 
 @click.command()
@@ -24,7 +25,7 @@ def command(settings: Settings) -> None:
             days.append(day)
             progress("Rebuilding", len(days) / max(day_count, 1))
     step.settle()
-    calls = sum(file.rows for file in step.ledger.snapshot().files("call"))
+    calls = call_count(step.ledger.snapshot())
     repriced, change = sum(day.repriced_calls for day in days), sum(day.cost_change for day in days)
     outcome = f"{repriced:,} changed their cost, by {change:+f} in all" if repriced else "No cost changed"
     click.echo(f"Rebuilt {calls:,} calls. {outcome}.")

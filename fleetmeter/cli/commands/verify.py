@@ -14,6 +14,7 @@ lazy from fleetmeter_streams.verify import differences, gaps_ahead
 lazy from fleetmeter_transport.spool import spool_partitions
 lazy from fleetmeter_warehouse.reports.gaps import silent_spools
 lazy from fleetmeter_warehouse.reports.ranges import parse_time
+lazy from fleetmeter_warehouse.summed import call_count
 
 
 @click.command()
@@ -43,5 +44,5 @@ def command(settings: Settings, since: str | None) -> None:
             say(str(silent))
     if found:
         raise click.ClickException(f"The books are wrong in {counted(found, 'way')}.")
-    calls = sum(file.rows for file in snapshot.files("call", start))
+    calls = call_count(snapshot, start)
     click.echo(f"The books are right: {calls:,} calls, each stored once and priced, with their aggregates and no gap.")

@@ -22,6 +22,7 @@ from fleetmeter_warehouse.kinds import gpu_split
 from fleetmeter_warehouse.ledger import DataFile, Snapshot, by_day
 from fleetmeter_warehouse.ledger.files import FileStore, longest_call_s, new_name
 from fleetmeter_warehouse.rollups import HOUR_US
+from fleetmeter_warehouse.summed import summed_days
 
 # Raise this when the same calls get other shares, so that the stored ones are made again.
 _RULE_VERSION = 1
@@ -94,7 +95,10 @@ class Stretch:
 
 
 def costed_days(snapshot: Snapshot, from_us: int = 0, to_us: int = _END_OF_TIME_US) -> Iterator[Stretch]:
-    """Each UTC day of the range on which some node has a cost and some call may have run."""
+    """Each UTC day of the range on which some node has a cost and some call may have run.
+
+    Days that retention has summed up are left out, since their split is final.
+    """
     if not (costed := cost_periods(snapshot)):
         return
     layout, store, from_us = Layout.of(snapshot), snapshot.store, max(from_us, min(costed)[0])
@@ -104,8 +108,9 @@ def costed_days(snapshot: Snapshot, from_us: int = 0, to_us: int = _END_OF_TIME_
         began_us = max(file.first_us - _longest_call_us(store, file), from_us)
         for day_us in range(began_us // DAY_US * DAY_US, min(file.last_us, to_us), DAY_US):
             days.setdefault(day_us, []).append(file)
+    summed = summed_days(snapshot)
     for day_us, files in sorted(days.items()):
-        if overlaps(costed, day_us, day_us + DAY_US):
+        if overlaps(costed, day_us, day_us + DAY_US) and from_microseconds(day_us).date() not in summed:
             yield Stretch(store, day_us, day_us + DAY_US, files, layout.within(day_us, day_us + DAY_US))
 
 

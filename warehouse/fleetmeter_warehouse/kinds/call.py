@@ -8,6 +8,7 @@ KIND = kind_of(
     CALL,
     column("original_tenant", pa.string(), "The tenant that the call came with, if it was reassigned"),
     column("seen_by", pa.string(), "The senders whose observations make up the call. Null if it came as a call"),
+    column("summed_microseconds", pa.int64(), "On a sum that retention made: its calls' times from send to end"),
     column(
         "cost",
         MONEY,

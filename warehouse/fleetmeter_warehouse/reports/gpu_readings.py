@@ -12,6 +12,7 @@ from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.sql import render, scan
+from fleetmeter_warehouse.summed import summed_days
 
 # Files go by when their rows ended. A sample or a call that ends this long after a range may have begun in it.
 REACH = timedelta(days=1)
@@ -55,6 +56,7 @@ def node_readings(reader: Reader, period: TimeRange, *, daily: bool) -> dict[tup
         "until_us": to_microseconds(period.until) if period.until else None,
         "zone": snapshot.billing.timezone if daily else None,
         "working_min": WORKING_UTILIZATION_MIN,
+        "summed_days": sorted(summed_days(snapshot) & {file.day for file in files}),
     }
     heads = [{"node": record.node, "head": record.head} for record in snapshot.controls(ServerGpus) if record.head]
     rows = reader.fetch(sql, parameters | LAG_US, heads=pa.Table.from_pylist(heads, _HEADS)).to_pylist()

@@ -71,9 +71,10 @@ SELECT
         'kwh': sum(watts * seconds) / 3.6e6,
         'utilization': sum(utilization * seconds) / nullif(sum(gpus * seconds), 0),
         'sampled_gpu_seconds': sum(gpus * seconds),
-        'unmetered_gpu_seconds': sum(CASE WHEN gpus > 0 THEN
-            list_sum([greatest(share * seconds - metered_s, 0) FOR share IN working])
-        END)
+        -- It takes each call's times, which a day that retention has summed up no longer has.
+        'unmetered_gpu_seconds': if(bool_or(list_contains($summed_days::DATE[], make_timestamp(start_us)::DATE)), NULL,
+            sum(if(gpus > 0, list_sum([greatest(share * seconds - metered_s, 0) FOR share IN working]), NULL))
+        )
     } AS readings
 FROM joined
 GROUP BY day, node

@@ -7,7 +7,8 @@ SELECT
     CAST(coalesce(sum(coalesce(summed_calls, 1)) FILTER (outcome <> 'error'), 0) AS BIGINT) AS calls,
     CAST(sum(tokens) AS BIGINT) AS tokens,
     CAST(coalesce(sum(tokens) FILTER (tokens_estimated), 0) AS BIGINT) AS estimated_tokens,
-    count(*) FILTER (cost IS NULL AND (outcome <> 'error' OR tokens > 0)) AS unpriced_calls
+    CAST(sum(if(cost IS NULL AND (outcome <> 'error' OR tokens > 0), greatest(summed_calls, 1), 0)) AS BIGINT)
+        AS unpriced_calls
 FROM (SELECT *, coalesce(input_tokens, 0) + coalesce(output_tokens, 0) AS tokens FROM {call})
 WHERE {in_range} AND {served} AND locality = 'remote'
 GROUP BY ALL

@@ -21,6 +21,7 @@ from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape, starts_w
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import THREADS, Reader
 from fleetmeter_warehouse.reports.selection import Filters, Selection
+from fleetmeter_warehouse.reports.whole_days import check_cuts, check_ends
 from fleetmeter_warehouse.rollups import START, roll_up, rollup_schema
 
 # Rollups are added together whenever they come to this much more, which bounds a long range's memory.
@@ -39,6 +40,7 @@ def totals(
 
     With `top`, groups that cannot be among so many costliest may be left out.
     """
+    check_ends(reader.snapshot, selection.period)
     if COST_CENTER in {*by, *selection.filters.columns}:
         parts = _with_cost_centers(reader, selection, by, bucket, measures)
     else:
@@ -172,6 +174,7 @@ def _rollup_of(run: list[FileRollup], shape: Shape) -> pa.Table:
 def _file_rollups(reader: Reader, period: TimeRange, bucket: Bucket | None, shape: Shape) -> Iterator[FileRollup]:
     files = reader.snapshot.files("call", period.since, period.until)
     starts = _starts(bucket, period, files) if bucket else [0]
+    check_cuts(reader.snapshot, "bucket", filter(period.holds, map(from_microseconds, starts[1:])))
     since_us = to_microseconds(period.since) if period.since else 0
     until_us = to_microseconds(period.until) if period.until else 2**63
     for file in files:

@@ -34,7 +34,7 @@ coalesce(sum(cached_tokens), 0) AS cached_tokens,
 coalesce(sum(cache_write_tokens), 0) AS cache_write_tokens,
 coalesce(sum(output_tokens), 0) AS output_tokens,
 coalesce(sum(reasoning_tokens), 0) AS reasoning_tokens,
-coalesce(sum(epoch_us(ended_at) - epoch_us(sent_at)), 0) AS microseconds,
+coalesce(sum(coalesce(summed_microseconds, epoch_us(ended_at) - epoch_us(sent_at))), 0) AS microseconds,
 sum(greatest(input_tokens - coalesce(cached_tokens, 0) - coalesce(cache_write_tokens, 0), 0)) AS plain_input_tokens,
 coalesce(sum(cost), 0) AS cost
 FROM keyed

@@ -18,14 +18,14 @@ WITH keyed AS (
         {minute} AS minute,
         {tier} AS tier,
         {advisor_tier} AS advisor_tier,
-        summed_calls, sent_at, ended_at, cost, quantities,
+        summed_calls, summed_microseconds, sent_at, ended_at, cost, quantities,
         input_tokens, cached_tokens, cache_write_tokens, output_tokens, reasoning_tokens
     FROM {call}
     WHERE {in_range}
 )
 SELECT
     * EXCLUDE (
-        summed_calls, sent_at, ended_at, cost, quantities,
+        summed_calls, summed_microseconds, sent_at, ended_at, cost, quantities,
         input_tokens, cached_tokens, cache_write_tokens, output_tokens, reasoning_tokens
     ),
     {sums}

@@ -1,9 +1,9 @@
 -- Calls that may lack a price, a sent_at or their node's cost. A failed attempt with no tokens did no work.
 WITH calls AS NOT MATERIALIZED (
-    SELECT *, greatest(summed_calls, 1) AS weight
+    SELECT *, greatest(summed_calls, 1) AS weight, sent_at IS NOT NULL OR summed_microseconds IS NOT NULL AS has_times
     FROM {call}
     WHERE {in_range} AND {served}
-        AND (outcome = 'ok' OR sent_at IS NOT NULL OR coalesce(input_tokens, 0) + coalesce(output_tokens, 0) > 0)
+        AND (outcome = 'ok' OR has_times OR coalesce(input_tokens, 0) + coalesce(output_tokens, 0) > 0)
 ),
 doubtful AS (
     SELECT tenant, provider, model, node, locality, ended_at, weight, if(cost = 0, 'free', 'no_price') AS kind
@@ -12,7 +12,7 @@ doubtful AS (
     UNION ALL
     SELECT tenant, provider, model, node, locality, ended_at, weight, 'no_times'
     FROM calls
-    WHERE sent_at IS NULL
+    WHERE NOT has_times
     UNION ALL
     SELECT tenant, provider, model, node, locality, ended_at, weight, 'no_node_cost'
     FROM (FROM calls WHERE locality = 'local' AND {on_uncosted_node}) AS calls

@@ -19,6 +19,7 @@ from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.reports.selection import Selection, parse_by
 from fleetmeter_warehouse.reports.statements.cents import in_proportion, scaled
 from fleetmeter_warehouse.reports.statements.node_days import fetch_split, node_costs
+from fleetmeter_warehouse.reports.whole_days import check_ends
 from fleetmeter_warehouse.schema import MONEY
 from fleetmeter_warehouse.sql import dimension_sql, label_parts
 
@@ -67,6 +68,7 @@ def node_shares(
 
     `labels` are SQL over the columns of the split.
     """
+    check_ends(reader.snapshot, period)
     idle = IDLE, (None,) * len(labels)
     for (day, node), rows in groupby(_rows(reader, period, daily, labels), key=lambda row: row[:2]):
         used = {(payer, values): sums for _, _, payer, values, *sums in rows}
@@ -121,6 +123,7 @@ def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Tabl
 
 def gpu_work(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Table:
     """Why each group's GPU-seconds are what they are: its kinds of work, and the rates that were fitted."""
+    check_ends(reader.snapshot, selection.period)
     keys, (filters, parameters) = _keys(by), selection.filters.sql(reader.snapshot)
     parts = {"labels": label_parts([dimension_sql(key, reader.snapshot) for key in keys])["labels"], "filters": filters}
     rows = fetch_split(reader, template("statements/gpu_work"), selection.period, parts, parameters)
@@ -154,13 +157,16 @@ def _add_readings(sums: dict[str, float], readings: Readings, part: float, token
     if readings.utilization is not None:
         sums["sampled_s"] += part * readings.sampled_gpu_seconds
         sums["working_s"] += part * readings.sampled_gpu_seconds * readings.utilization
-        sums["unmetered_s"] += part * (readings.unmetered_gpu_seconds or 0)
+        if readings.unmetered_gpu_seconds is not None:
+            sums["unmetered_s"] += part * readings.unmetered_gpu_seconds
+        else:
+            sums["unmetered_unknown"] = True
 
 
 def _readings(sums: Mapping[str, float]) -> tuple[float | None, ...]:
     values = (
         sums["working_s"] / sums["sampled_s"] if sums.get("sampled_s") else None,
-        sums.get("unmetered_s"),
+        None if sums.get("unmetered_unknown") else sums.get("unmetered_s"),
         sums.get("kwh"),
         sums["kwh"] * MILLION / sums["tokens"] if sums.get("tokens") else None,
     )

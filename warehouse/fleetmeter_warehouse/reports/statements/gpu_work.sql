@@ -6,6 +6,7 @@ shares AS (
     SELECT
         *,
         own / whole AS part,
+        coalesce(summed_calls, CAST(tokens IS NOT NULL AS BIGINT)) AS counted,
         picoseconds * part * micro_gpus / 1e18 AS gpu_s,
         prompt_picoseconds * part * micro_gpus / 1e18 AS prompt_s
     FROM (
@@ -15,12 +16,12 @@ shares AS (
 )
 SELECT
     {labels}
-    count(tokens) AS calls,
+    CAST(sum(counted) AS BIGINT) AS calls,
     round(sum(gpu_s), 6) AS gpu_seconds,
     round(coalesce(sum(prompt_s), 0), 6) AS prompt_gpu_seconds,
     round(coalesce(sum(gpu_s - prompt_s), 0), 6) AS decode_gpu_seconds,
     round(coalesce(sum(gpu_s) FILTER (prompt_s IS NULL), 0), 6) AS equal_gpu_seconds,
-    count(tokens) FILTER (prompt_s IS NULL) AS equal_share_calls,
+    CAST(sum(if(prompt_s IS NULL, counted, 0)) AS BIGINT) AS equal_share_calls,
     round(weighted_avg(prompt_rate, gpu_s) * 1e3, 6) AS ms_per_prompt_token,
     round(weighted_avg(attention_rate, gpu_s) * 1e9, 6) AS ns_per_prompt_token_pair,
     round(weighted_avg(steps_rate, gpu_s) * 1e3, 6) AS ms_per_step,

@@ -15,7 +15,7 @@ from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.ranges import TimeRange, time_sql
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.rollups import HOUR_US
-from fleetmeter_warehouse.sql import UNSTORED_SPLIT, label_parts, literal, render, split_sql
+from fleetmeter_warehouse.sql import UNSTORED_SPLIT, label_parts, literal, render, scan, split_sql
 
 _WHOLE_DAY_MIN = timedelta(hours=23)
 
@@ -64,7 +64,9 @@ def fetch_split(
     snapshot, since, until = reader.snapshot, period.since or EPOCH, min(period.until or now, now)
     split = Split(snapshot, to_microseconds(since), to_microseconds(until))
     spans = span_parts(snapshot, TimeRange(period.since, until))
-    sql = render(source, snapshot, gpu_split=split_sql(snapshot, split), **spans, **parts)
+    days = since.astimezone(UTC).date(), until.astimezone(UTC).date()
+    sums = scan(snapshot, "summed_split", [it for it in snapshot.files("summed_split") if days[0] <= it.day <= days[1]])
+    sql = render(source, snapshot, gpu_split=split_sql(snapshot, split), summed_split=sums, **spans, **parts)
     return reader.fetch(sql, parameters, **{UNSTORED_SPLIT: split}, **tables)
 
 
