@@ -8,6 +8,7 @@ from fleetmeter_core.forecast import outlook
 from tests.query.fleet import client_of
 from tests.support.books import call, mint_key, ndjson, price
 from tests.support.daily_spend import HABITS, backtest, daily_spend
+from tests.support.statements import two_tenants
 
 MONDAY = date(2026, 12, 7)
 
@@ -80,3 +81,12 @@ def test_the_month_before_is_its_statement_under_each_rule_for_local_calls(cli, 
         {"auto": "4.00", "gpu-cost": "6.00", "price": "1.00"}[rule],
         "7.00",
     ]
+
+
+@pytest.mark.parametrize(("idle", "due"), [("line", ["1.65", "2.48"]), ("share", ["4.40", "6.60"])])
+def test_a_local_model_with_no_price_counts_at_its_gpu_cost(cli, idle, due):
+    """Each tenant has 22.5 minutes of a GPU that costs 4.40 an hour, and half of its 75 idle minutes."""
+    cli(f"billing set --idle {idle}")
+    cli("tenant b --markup 50 --from 2026-10-01")
+    cli.books.store(*two_tenants())
+    assert [Decimal(str(row["so_far"])) for row in cli.rows("forecast --on 2026-10-02")] == list(map(Decimal, due))
