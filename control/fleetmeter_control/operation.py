@@ -127,7 +127,9 @@ def converted[Value](values: object, kind: type[Value], *, from_text: bool = Fal
         return msgspec.convert(values, kind, strict=not from_text)
     except msgspec.ValidationError as error:
         if found := _AT_FIELD.fullmatch(str(error)):
-            raise BadParameter(found["field"], f"{found['problem']}.") from None
+            # Only a currency's code has this pattern, which would tell a person little.
+            problem = "it must be a code such as CHF" if "[A-Z]{3}" in found["problem"] else found["problem"]
+            raise BadParameter(found["field"], f"{problem}.") from None
         if found := _ABOUT_FIELD.fullmatch(str(error)):
             problem = "it is required." if found["fault"] == "missing required" else "no such field."
             raise BadParameter(found["field"][:60], problem) from None

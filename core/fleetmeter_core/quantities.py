@@ -6,6 +6,7 @@ A call's counts overlap: its input includes its cached tokens, and those its cac
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any
+lazy from difflib import get_close_matches
 
 from msgspec import Meta
 
@@ -33,6 +34,8 @@ WHOLE_OF = {
         for medium in ("audio", "image", "video")
     },
 }
+
+_USUAL_FEES = ("web_searches", "file_searches", "x_searches", "code_executions", "image_generations", "audio_seconds")
 
 QUANTITIES_MAX = 32
 _NAME = rf"^(?!(?:{'|'.join((*TOKEN_COUNTS, SECONDS, CALLS))})\Z)[a-z][a-z0-9_]{{0,63}}\Z"
@@ -83,6 +86,15 @@ def check_rate_name(name: str) -> None:
         raise ValueError(
             f"{name[:80]!r} is not the name of a rate, such as per_million_input_audio or per_thousand_web_searches"
         )
+
+
+def check_spelling(name: str) -> None:
+    """Any name may be a rate's, so a slip in a usual one would charge nothing and leave the old rate in force."""
+    usual = [*TOKEN_COUNTS, *WHOLE_OF, "output_citation_tokens", CALLS, *_USUAL_FEES]
+    if (meter := meter_of(name)) not in usual:
+        rates = {each.removesuffix("_tokens"): rate_name(each) for each in usual}
+        if near := get_close_matches(meter.removesuffix("_tokens"), rates, 1, 0.8):
+            raise ValueError(f"{name} is not a rate, though {rates[near[0]]} is")
 
 
 def undated(model: str) -> str:

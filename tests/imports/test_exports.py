@@ -77,7 +77,7 @@ def test_rows_of_an_hour_keep_their_hour_and_all_that_is_billed(cli):
                 exports.OPENAI_COST,
                 f'{december(1)},0E-6176,usd,"gpt-5-2025-08-07, cached input",proj_a,Search',
                 f'{december(1)},1.250000000000000000000000,usd,"gpt-5-2025-08-07, input",proj_a,Search',
-                f'{december(1)},1.25,usd,"gpt-5-2025-08-07, output",proj_a,Search',
+                f'{december(1)},1.25,usd,"gpt-5-2025-08-07,\xa0output",proj_a,Search',
                 f"{december(1)},0.005,usd,file search tool calls,proj_a,Search",
                 f"{december(2)},,,,,",
             ],

@@ -155,6 +155,7 @@ def test_a_price_list_is_imported_once_and_reads_back_from_its_listing(cli):
         ("local;big;;01.12.2026;;€1;2", "line 6: per_million_input: '€1' is not a number (amounts are in USD)"),
         ("local;big;;01.12.2026;;-1;2", "line 6: per_million_input must be 0 or more"),
         ("local;smol;;01.12.2026;;9;9", "lines 3 and 6 give two prices"),
+        ("Local;big;;01.12.2026;;9;9", "the provider 'Local' is written 'local' in an earlier line"),
         ("local;big;;01.12.2026;1k;9;9", "big needs a price for short prompts"),
     ],
 )
@@ -257,7 +258,7 @@ def test_adopted_prices_charge_what_the_provider_bills_and_leave_the_rest_unpric
 
     # A statement's meters, each times its rate, add up to what the calls cost.
     with Reader(Database(cli.books.ledger)) as reader:
-        rows = charge_rows(reader, TimeRange(december(1), NOW), ["job"])
+        rows = charge_rows(reader, TimeRange(utc("2026-08-01"), NOW), ["job"])
     for row in rows:
         picos = sum(rate.picos * quantity for rate, quantity in row["metered"].items())
         assert from_picos(picos // 10**6) == (costs[row["label_0"]] or 0), row["label_0"]

@@ -119,6 +119,10 @@ async def _received(request: Request, about_file: UploadQuery, folder: Path) -> 
     return Upload(path=path, **options)
 
 
+# Left to itself, a decimal writes a small amount as 0E-12.
+_encode_answer = msgspec.json.Encoder(decimal_format="{:f}".format).encode
+
+
 async def _perform(
     request: Request, operation: Operation, asked: msgspec.Struct, upload: Upload | None = None
 ) -> Response:
@@ -130,7 +134,7 @@ async def _perform(
         )
     else:
         result = await state.reports.run(lambda reader: operation.function(reader, **arguments))
-    return Response(msgspec.json.encode(result), headers=REPORT_HEADERS, media_type="application/json")
+    return Response(_encode_answer(result), headers=REPORT_HEADERS, media_type="application/json")
 
 
 async def _change(

@@ -70,12 +70,32 @@ def set_exchange_rate(
 
 @operation("DELETE /v1/fx/{currency}", roles=FINANCE, creates_ledger=False)
 def undo_exchange_rate(writer: LedgerWriter, *, currency: Currency, from_: When | None = None) -> ExchangeRateSet:
-    """Withdraw the rate that holds at `from`, by default the latest, so that the one before it goes on."""
+    """Withdraw the rate that holds at `from`, by default the latest, so that the one before it goes on.
+
+    The same request again changes nothing. To withdraw that earlier rate too, give its own `from`.
+    """
     history = writer.snapshot.price_book.exchange_rates.get(currency, [])
     start = time_of("from", from_, writer.snapshot.billing)
-    if not (record := record_at(history, start) if start else next(reversed(history), None)):
+    record = record_at(history, start) if start else next(reversed(history), None)
+    if _is_withdrawn_already(writer, currency, start, record):
+        return ExchangeRateSet(_periods(writer.snapshot.price_book, currency))
+    if not record:
         raise NotFound(f"{currency} has no exchange rate{' at that time' * bool(start)}.")
     return _store(writer, currency, [_withdrawal(record)])
+
+
+def _is_withdrawn_already(
+    writer: LedgerWriter, currency: str, start: datetime | None, record: ExchangeRate | None
+) -> bool:
+    """Whether this may be a repeat of the currency's last change, and would take away the rate before that one."""
+    if writer.caller is None or writer.caller.idempotency_key:
+        return False
+    last = next(
+        (event for event in reversed(writer.snapshot.controls(ExchangeRate)) if event.currency == currency), None
+    )
+    if last is None or last.rate is not None:
+        return False
+    return (start is None or last.valid_from <= start) and (record is None or record.valid_from < last.valid_from)
 
 
 def _withdrawal(record: ExchangeRate) -> ExchangeRate:

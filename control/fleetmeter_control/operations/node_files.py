@@ -53,7 +53,7 @@ def import_node_costs(writer: LedgerWriter, *, file: Upload) -> NodeCostsImporte
     standing = {(it.node, it.valid_from): it.decision for line in _timelines(snapshot).values() for it in line}
     new = [record for record in records if standing.get((record.node, record.valid_from)) != record.decision]
     if new and not writer.dry_run:
-        writer.store_changes(new)
+        new = [event for event in writer.store_changes(new).controls if isinstance(event, NodeCost)]
     return NodeCostsImported(sorted({record.node for record in records}), new, notes)
 
 

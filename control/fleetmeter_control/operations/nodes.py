@@ -1,7 +1,9 @@
 """What a node costs, and which servers have its GPUs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from decimal import Decimal
+from functools import partial
 from itertools import chain
 from typing import Annotated, Any, Literal
 
@@ -67,10 +69,11 @@ def set_node_cost(
     if (purchase_price is None) != (lifetime is None):
         raise BadParameter("lifetime", "it goes with purchase_price. Give both, or neither.")
     if purchase_price is not None and lifetime is not None:
-        since = since or datetime.now(UTC)
         try:
             check_amount("purchase_price", purchase_price)
-            per_month, written_off = depreciation(purchase_price, lifetime_months(lifetime), since, billing.zone)
+            spread = partial(depreciation, purchase_price, lifetime_months(lifetime), zone=billing.zone)
+            since = since or _bought_at(writer, node, spread)
+            per_month, written_off = spread(since)
         except ValueError as error:
             field, _, problem = str(error).partition(" ")
             raise BadParameter(field, f"it {problem}.") from None
@@ -117,12 +120,22 @@ def _records(ledger: Ledger, node: str, calls_node: str, changed: bool) -> NodeR
     return NodeRecords(node_timeline(stored(NodeCost), node), list(chain(*servers)), changed, notes)
 
 
+def _bought_at(writer: LedgerWriter, node: str, spread: Callable[[datetime], tuple[Decimal, datetime]]) -> datetime:
+    """Now, unless this very purchase is being written off already. A repeat would charge for it from the start."""
+    now = datetime.now(UTC)
+    cost = node_cost_at(writer.snapshot.controls(NodeCost), node, now)
+    return cost.valid_from if cost and spread(cost.valid_from) == (cost.per_month, cost.valid_until) else now
+
+
 def _gpus_given(gpus: float | None) -> dict[str, Any]:
     return {} if gpus is None else {"gpus": int(gpus) if gpus == int(gpus) else gpus}
 
 
 def _dates(billing: Billing, since: str | None, until: str | None) -> tuple[datetime | None, End]:
-    return time_of("from", since, billing), "never" if until == "never" else time_of("until", until, billing)
+    start, end = time_of("from", since, billing), None if until == "never" else time_of("until", until, billing)
+    if start and end and end < start:
+        raise BadParameter("until", "a record cannot end before it starts.")
+    return start, "never" if until == "never" else end
 
 
 def _new_records[Record: (NodeCost, ServerGpus)](
@@ -152,6 +165,9 @@ def _new_records[Record: (NodeCost, ServerGpus)](
         for at in starts
     ]
     standing = [record.decision for record in timeline]
+    if since is None and (current := record_at(timeline, now)):
+        # A change from now on says nothing new if the record that holds says the same.
+        standing.append(current.decision | {"valid_from": now})
     return [record for record in records if record.decision not in standing]
 
 

@@ -17,7 +17,7 @@ from fleetmeter_core.events.finance import Currency
 from fleetmeter_core.events.prices import Conditions, Price
 from fleetmeter_core.price_book import PriceBook, Scope
 from fleetmeter_core.price_changes import PriceChange, charges_alike, records_for
-from fleetmeter_core.quantities import check_rate_name
+from fleetmeter_core.quantities import check_rate_name, check_spelling
 from fleetmeter_warehouse.reports.near_misses import near_misses
 from fleetmeter_warehouse.reports.prices import calls_before, models_called
 from fleetmeter_warehouse.reports.ranges import BadParameter
@@ -77,6 +77,8 @@ def set_price(
     try:
         for name in stated.keys() - {"per_second"}:
             check_rate_name(name)
+            if stated[name] is not None:
+                check_spelling(name)
     except ValueError as error:
         raise BadParameter("rates", f"{error}.") from None
     if same_as and (tenant or node):
@@ -85,7 +87,8 @@ def set_price(
     given |= {"capabilities": capabilities, "context_window": context_window}
     stated |= {name: value for name, value in given.items() if value is not UNSET}
     scope, start = Scope(provider, model, tenant, node), time_of("from", from_, writer.snapshot.billing)
-    conditions = Conditions(service_tier, region, hours, above_input_tokens)
+    # Providers write these in lower case.
+    conditions = Conditions(service_tier and service_tier.lower(), region and region.lower(), hours, above_input_tokens)
     done = set_prices(writer, [PriceChange(scope, start, stated, conditions)])
     book, at = writer.snapshot.price_book, start or datetime.now(UTC)
     price = book.record_at(scope, at)
@@ -111,12 +114,16 @@ def set_prices(writer: LedgerWriter, changes: Sequence[PriceChange]) -> PricesSe
     try:
         done = PricesSet(records_for(changes, book, now))
     except ValueError as error:
+        field, _, problem = str(error).partition(" ")
+        if field in ("hours", "multiplier") or field.startswith("per_"):
+            raise BadParameter(field, f"it {problem}.") from None
         raise BadParameter("price", f"{error}.") from None
     for currency in {price.currency for price in done.records if price.currency}:
         check_convertible(book, currency)
     if not done.records or writer.dry_run:
         return done
     result = writer.store_changes(done.records)
+    done.records = [event for event in result.controls if isinstance(event, Price)]
     if result.repriced_calls or any(change.valid_from and change.charges for change in changes):
         done.repriced_calls, done.cost_change = result.repriced_calls, result.cost_change
     with Reader(Database(writer.ledger)) as reader:

@@ -1,6 +1,7 @@
 """A finance team's price list. A row is one price, whole: an empty cell means that there is no such rate."""
 
 import re
+import unicodedata
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -9,6 +10,7 @@ from fleetmeter_core.events.control import check_amount
 from fleetmeter_core.events.prices import ALWAYS, RATES, Conditions
 from fleetmeter_core.price_book import Scope
 from fleetmeter_core.price_changes import PriceChange, capabilities_in, parse_rates
+from fleetmeter_core.quantities import check_rate_name, check_spelling
 from fleetmeter_producers.imports.fields import LINE, Field, FieldReader, Layout
 from fleetmeter_producers.imports.source import Source
 
@@ -60,8 +62,10 @@ class PriceSheet:
     def changes(self, default_start: datetime | None) -> list[PriceChange]:
         """All of the rows, or an error for the first that is wrong: half a price list is of no use."""
         found: dict[tuple[object, ...], tuple[int, PriceChange]] = {}
+        spellings: dict[str, str] = {}
         for row in self._reader.rows(PRICE_ROWS_MAX):
             try:
+                _check_one_spelling(row["provider"], spellings)
                 change = self._change(row, default_start)
             except ValueError as error:
                 raise self._source.refusal(f"line {row[LINE]}: {error}. Nothing was stored.") from None
@@ -86,6 +90,9 @@ class PriceSheet:
         stated: dict[str, Any] = amounts | {"currency": currency}
         if "other_rates" in row:
             stated["other_rates"] = parse_rates(row["other_rates"] or "")
+            for name in stated["other_rates"]:
+                check_rate_name(name)
+                check_spelling(name)
         if conditions == ALWAYS:
             if stated.pop("multiplier", None) is not None:
                 raise ValueError(f"a multiplier needs one of {', '.join(Conditions._fields)}")
@@ -100,3 +107,10 @@ class PriceSheet:
             stated["context_window"] = row["context_window"]
         scope = Scope(row["provider"], row["model"], row.get("tenant"), row.get("node"))
         return PriceChange(scope, row.get("valid_from") or default_start, stated, conditions)
+
+
+def _check_one_spelling(provider: str, spellings: dict[str, str]) -> None:
+    """A price under another spelling would apply to no call."""
+    first = spellings.setdefault(unicodedata.normalize("NFKC", provider).casefold().rstrip("."), provider)
+    if first != provider:
+        raise ValueError(f"the provider {provider!r} is written {first!r} in an earlier line")

@@ -2,7 +2,7 @@
 SELECT
     line,
     'openai' AS provider,
-    coalesce(nullif(regexp_extract(line_item, '([^ |,]+), ', 1), ''), {no_model}) AS model,
+    coalesce(nullif(regexp_extract(line_item, '([^\pZ|,]+),\pZ', 1), ''), {no_model}) AS model,
     coalesce(project_name, project_id) AS tenant,
     user_id AS user,
     members({provider_key: api_key_id}) AS tags,
