@@ -1,11 +1,16 @@
 """Calls are dated by the fleet's time, whatever a node's clock says."""
 
 import asyncio
+import time
 from datetime import UTC, datetime
 
 import pytest
 
+from fleetmeter_control.coordinator import fleet as fleet_module
 from fleetmeter_control.coordinator.fleet import agreed_time
+from fleetmeter_core.clock import FleetClock
+from fleetmeter_core.coordination import Heartbeat
+from fleetmeter_core.settings.admission import AimdSettings
 from tests.coordinator.roles import PRICE, Role, becomes, in_front_of, metrics, seconds_from_now
 from tests.support.fleets import Fleet, budget, statuses
 from tests.support.proxies import json_reply, spooled
@@ -86,3 +91,19 @@ def test_most_machines_outvote_the_coordinators_clock(others_s, agreed_s):
 )
 def test_the_time_so_far_breaks_a_tie(others_s, so_far_s, agreed_s):
     assert agreed_time(0, others_s, so_far_s) == agreed_s
+
+
+def test_the_fleets_time_leaps_only_once_a_majority_has_lasted(monkeypatch):
+    def days_ahead_at(now):
+        heartbeat = Heartbeat(
+            proxy="gpu", policy_version="", machine="gpu", clock_s=true_s + DAY_S, clock_offset_s=DAY_S
+        )
+        fleet.answer(heartbeat, fleet_module.Addresses("127.0.0.1", "127.0.0.1"), now)
+        fleet.tend(now)
+        return round((fleet_module.fleet_clock.seconds() - true_s) / DAY_S)
+
+    true_s = time.time()
+    monkeypatch.setattr(fleet_module, "fleet_clock", FleetClock())
+    monkeypatch.setattr(time, "time", lambda: true_s + DAY_S)
+    fleet = fleet_module.Fleet(AimdSettings(), machine="api", now=0)
+    assert [days_ahead_at(now) for now in (0, 3, 5)] == [0, 0, 1]

@@ -120,7 +120,7 @@ def jump_clock(run, dice):
     """And back. One machine's at a time, since the fleet goes by what most of them say."""
     name = dice.choice((*PROXIES, *APIS, *WORKERS))
     run.fleet.change_machine(name, clock_offset_s=dice.choice(_CLOCK_JUMPS_S))
-    time.sleep(dice.uniform(1, 3))
+    time.sleep(dice.choice((0.6, 0.8, 1, 1.5, 2, 6)))
     run.fleet.change_machine(name, clock_offset_s=0)
 
 

@@ -132,7 +132,7 @@ class Fleet:
         # The proxies that were stopped or restarted, until the caller takes them.
         self.ended: set[str] = set()
         self._rule, self._machine = rule, machine
-        self._started_at = self._pardoned_at = now
+        self._started_at = self._pardoned_at = self._time_stood_at = now
         self._members: dict[str, _Member] = {}
         # Those that are not reporting. What a predecessor saw alive is listed so until it has had time to report.
         self._departed = {node.node: node for node in saved.nodes} if saved else {}
@@ -219,7 +219,7 @@ class Fleet:
             absent = {proxy: msgspec.structs.replace(role, state="down") for proxy, role in self._absent.items()}
             self._absent = {proxy: role for proxy, role in absent.items() if not role.is_forgotten}
             # Not sooner, since a heartbeat that waited through a freeze tells an old time.
-            self._set_time()
+            self._set_time(now)
 
     def state(self, now: float) -> FleetState:
         live: dict[str, Node] = {}
@@ -237,7 +237,7 @@ class Fleet:
             proxies=proxies,
         )
 
-    def _set_time(self) -> None:
+    def _set_time(self, now: float) -> None:
         own_s = time.time() - steady_s()
         origins_s, so_far_s = {}, None
         for member in self._members.values():
@@ -245,7 +245,13 @@ class Fleet:
                 origins_s[member.heartbeat.machine] = member.clock_origin_s
                 if (offset_s := member.heartbeat.clock_offset_s) is not None:
                     so_far_s = member.clock_origin_s - offset_s
-        fleet_clock.learn(agreed_time(own_s, origins_s.values(), so_far_s) + steady_s())
+        agreed_s = agreed_time(own_s, origins_s.values(), so_far_s)
+        if so_far_s is None or abs(agreed_s - so_far_s) <= OUTVOTED_S:
+            self._time_stood_at = now
+        elif now - self._time_stood_at < SILENCE_MAX_S:
+            # Before a long leap each machine must have voted again, since its clock may be right by now.
+            agreed_s = so_far_s
+        fleet_clock.learn(agreed_s + steady_s())
         if news := self._clock_news.of(fleet_clock.offset_s):
             log.warning("The clock of this machine %s", news)
 
@@ -268,6 +274,7 @@ class Fleet:
 
     def _hear(self, heartbeat: Heartbeat, addresses: Addresses, now: float) -> _Member:
         inherited = heartbeat.coordinator not in (None, self.id)
+        is_new = heartbeat.proxy not in self._members
         member = self._members.setdefault(heartbeat.proxy, _Member(heartbeat, addresses, inherited))
         member.heartbeat, member.addresses, member.heard_at = heartbeat, addresses, now
         member.clock_origin_s = heartbeat.clock_s and heartbeat.clock_s - steady_s()
@@ -283,7 +290,8 @@ class Fleet:
             for node in member.nodes:
                 self._departed.pop(node, None)
             self.changes += 1
-            self._set_time()
+        if is_new:
+            self._set_time(now)
         for other in self._members.values():
             if heartbeat.placements and other is not member and len(other.placements) < PLACEMENTS_QUEUED_MAX:
                 other.placements |= heartbeat.placements
