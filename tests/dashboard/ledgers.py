@@ -31,7 +31,7 @@ def events():
         price(per_second="0.01"),
         price(per_second="0.01", model=MARKUP),
         {"type": "node_cost", "node": "gpu-1", "per_gpu_hour": "3.60", **day},
-        {"type": "node_cost", "node": MARKUP, "per_gpu_hour": "0.10", **day},
+        {"type": "node_cost", "node": MARKUP, "per_gpu_hour": "0.10", "valid_from": day["valid_from"]},
         {"type": "budget", "tenant": "acme", "limit": "3.50"},
         {"type": "budget", "tenant": MARKUP, "job": MARKUP, "limit": "0.50"},
         *(event for minute in range(30) for event in served(minute, 10, id=f"acme-{minute:02}", job="review")),

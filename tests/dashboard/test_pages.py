@@ -17,8 +17,8 @@ def test_the_pages_show_the_ledgers_figures(dashboard):
     assert float(smol["Decode"].removesuffix(" tok/s")) == pytest.approx(40, rel=0.02)
 
     dashboard.go_to("Cost")
-    assert [dashboard.tile(name).inner_text() for name in ("Amount due", "GPU cost")] == ["$3.80", "$88.80"]
-    assert dashboard.panel("Budgets").locator(".badge").all_inner_texts() == ["Spent", "Nearly spent"]
+    assert [dashboard.tile(name).inner_text() for name in ("Amount due", "GPU cost")] == ["$3.80", "$160.80"]
+    assert dashboard.panel("Budgets").locator("td .badge").all_inner_texts() == ["Spent", "Nearly spent"]
     dashboard.panel("Charges by tenant").locator(".surface").hover()
     expect(dashboard.panel("Charges by tenant").locator(".tooltip .total")).to_have_text("Total$3.80")
 
@@ -263,7 +263,7 @@ def test_bad_input_gets_its_cause_and_a_way_back(dashboard):
     page.get_by_role("link", name="24 h").click()
     expect(dashboard.tile("Calls")).to_have_text("0")
     page.get_by_role("link", name="Show that week").click()
-    expect(dashboard.tile("Calls")).to_have_text("44")
+    expect(dashboard.tile("Calls")).to_have_text("49")
     [problem] = dashboard.open("calls", outcome="fine").problems()
     assert problem.startswith("Could not load this. Outcome: ")
 

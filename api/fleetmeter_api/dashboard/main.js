@@ -31,8 +31,12 @@ function openPage() {
 }
 
 async function refresh() {
-  clearTimeout(timer);
   const opened = open;
+  // One at a time, so that a slow API is not asked faster than it answers.
+  opened.isDueAgain = opened.isRefreshing;
+  if (opened.isRefreshing) return;
+  opened.isRefreshing = true;
+  clearTimeout(timer);
   try {
     const viewer = await ask(url("viewer"));
     if (opened === open) await showPanels(opened, viewer);
@@ -44,9 +48,8 @@ async function refresh() {
   if (opened !== open) return;
   byId("panels").ariaBusy = "false";
   byId("panels").style.minHeight = "";
-  // Counted from the end of this refresh, so that a slow API is not asked faster than it answers.
-  clearTimeout(timer);
-  timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
+  opened.isRefreshing = false;
+  timer = setTimeout(() => document.hidden || refresh(), opened.isDueAgain ? 0 : REFRESH_MS);
 }
 
 async function showPanels(opened, viewer) {
@@ -99,9 +102,9 @@ function showPage({ name, page, viewer, isAnother }, view, panels) {
   });
   [byId("key-form").hidden, byId("page").hidden] = [true, false];
   if (isAnother) byId("title").focus({ preventScroll: true });
-  document
-    .querySelector("nav [aria-current]")
-    ?.scrollIntoView({ block: "nearest", inline: "center", container: "nearest" });
+  // On a phone the tabs scroll, and the open one may be out of sight.
+  const [nav, tab] = ["nav", "nav [aria-current]"].map((selector) => document.querySelector(selector));
+  if (tab) nav.scrollLeft = tab.offsetLeft - nav.clientWidth / 2;
 }
 
 function showViewer({ role, tenant, currency, billing_timezone, banner }) {

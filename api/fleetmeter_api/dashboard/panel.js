@@ -15,7 +15,6 @@ export class Panel {
   #body = h("div.body", h("div.loading"));
   #problem = h("p.problem", { role: "alert", hidden: true });
   #pause = h("span.paused", { hidden: true }, badge("Paused while you read", "warn"));
-  #latest;
   #filled = false;
 
   constructor(spec) {
@@ -36,12 +35,10 @@ export class Panel {
 
   async refresh(view) {
     if (this.#spec.once && this.#filled) return;
-    this.#latest = view;
     const outcome = await this.#spec.show(view).then(
       (content) => ({ content }),
       (error) => ({ error }),
     );
-    if (this.#latest !== view) return;
     this.#pause.hidden = !(this.#filled && !outcome.error && this.#isBeingRead());
     if (outcome.error) this.#fail(outcome.error);
     else if (!this.isPaused) this.#fill(outcome.content);

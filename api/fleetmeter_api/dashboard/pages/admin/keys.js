@@ -25,7 +25,8 @@ function secretOf({ secret, is_first, key }) {
   ];
 }
 
-function newKey({ tenant, key_id }) {
+function newKey({ tenant }) {
+  const isFirst = !ownKey.get();
   const roles = Object.fromEntries((tenant ? ["tenant"] : ROLES).map((role) => [role, role]));
   const request = ({ models, tags, ...fields }) => {
     const limits = Object.keys(LIMITS).map((name) => [name, fields[name] && Number(fields[name])]);
@@ -42,9 +43,9 @@ function newKey({ tenant, key_id }) {
   return {
     title: "New key",
     action: "Create",
-    intro: !key_id && "Once any key exists, everything needs one. So make an admin's key first.",
+    intro: isFirst && "Once any key exists, everything needs one. So make an admin's key first.",
     fields: [
-      choice("role", "Role", roles, key_id ? "tenant" : "admin"),
+      choice("role", "Role", roles, isFirst ? "admin" : "tenant"),
       !tenant && input("tenant", "Tenant", { placeholder: "for a tenant's roles" }),
       input("name", "Name"),
       input("user", "User"),
