@@ -11,6 +11,7 @@ lazy from fleetmeter_core.settings import Settings
 lazy from fleetmeter_core.text import counted
 lazy from fleetmeter_warehouse.ledger.catch_up import note_caught_up
 lazy from fleetmeter_warehouse.reports.gaps import lost_calls
+lazy from fleetmeter_warehouse.summed import call_count
 
 
 @click.command("restore")
@@ -52,7 +53,7 @@ def command(settings: Settings, place: str, accept_loss: bool, keys: str | None)
             work_embedded(settings, drain=True)
         note_caught_up(writer.ledger)
     snapshot = writer.snapshot
-    held, now = (sum(file.rows for file in each.files("call")) for each in (restore.backup.snapshot(), snapshot))
+    held, now = map(call_count, (restore.backup.snapshot(), snapshot))
     say(f"Restored {counted(held, 'call')} from {place}. With those that came after it, the ledger has {now:,}.")
     say(*map(str, lost_calls(snapshot)))
     if undone := restore.undone_changes(snapshot):

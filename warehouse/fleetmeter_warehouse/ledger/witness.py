@@ -20,6 +20,7 @@ from fleetmeter_core.events.fields import type_name
 from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.events.imports import Import
 from fleetmeter_transport.disk import flush, replace_durably
+lazy from fleetmeter_warehouse.summed import call_count
 
 if TYPE_CHECKING:
     from fleetmeter_warehouse.ledger.snapshot import Snapshot
@@ -45,7 +46,7 @@ class Sighting(msgspec.Struct, frozen=True):
             next((billing.id for billing in snapshot.controls(Billing)), str(snapshot.table_id)),
             str(snapshot.table_id),
             snapshot.version,
-            sum(file.rows for file in snapshot.files("call")),
+            call_count(snapshot),
             len(snapshot.controls(Import)),
             snapshot.all_controls.last_set_at,
         )
