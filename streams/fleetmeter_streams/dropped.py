@@ -16,13 +16,17 @@ from fleetmeter_warehouse.summed import summed_days
 _HASH_BYTES = 6
 
 
-def identity_hashes(calls: pa.Table) -> Integers:
+def _identity_hashes(calls: pa.Table) -> Integers:
     identities = zip(
         calls["node"].to_pylist(), calls["id"].to_pylist(), integers(calls["ended_at"]).tolist(), strict=True
     )
     texts = (f"{ended_us} {len(node)} {node}{id_}".encode() for node, id_, ended_us in identities)
     digests = (hashlib.blake2b(text, digest_size=_HASH_BYTES).digest() for text in texts)
     return np.fromiter(map(int.from_bytes, digests), np.int64, len(calls))
+
+
+def dropped_rows(calls: pa.Table) -> pa.Table:
+    return pa.table([np.diff(np.sort(_identity_hashes(calls)), prepend=0)], schema=dropped_call.KIND.schema)
 
 
 def were_dropped(snapshot: Snapshot, calls: pa.Table) -> Flags:
@@ -33,8 +37,8 @@ def were_dropped(snapshot: Snapshot, calls: pa.Table) -> Flags:
         for file in files:
             if (day := day_bounds_us(file.day)[0] // DAY_US) in present:
                 rows = np.flatnonzero((days == day) & ~found)
-                hashes = identity_hashes(calls.select(["node", "id", "ended_at"]).take(rows))
-                found[rows] = np.isin(hashes, integers(snapshot.store.read(file)[0]))
+                hashes = _identity_hashes(calls.select(["node", "id", "ended_at"]).take(rows))
+                found[rows] = np.isin(hashes, integers(snapshot.store.read(file)[0]).cumsum())
     return found
 
 

@@ -13,7 +13,7 @@ from fleetmeter_core.events.reassignments import Reassignment, ReassignmentUndon
 from fleetmeter_core.history import timelines
 from fleetmeter_core.quantities import undated
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
-from fleetmeter_warehouse.summed import first_within_sums, is_summed, summed_days
+from fleetmeter_warehouse.summed import first_within_sums, is_summed, summed_days, summed_until
 
 _DATED = Price | ExchangeRate | NodeCost | ServerGpus | Markup | CostCenter
 _MODELS = ("model", "served_model", "advisor_model")
@@ -30,7 +30,7 @@ class SummedGuard:
         if not self._days:
             return None
         if (day := self._first_day_changed(event)) is not None:
-            end = datetime.combine(self._days[-1] + _DAY, time(), UTC)
+            end = summed_until(self._snapshot)
             advice = f"Let it start at {end:%Y-%m-%dT%H:%MZ} or later, and book" if _has_start(event) else "Book"
             return (
                 f"it needs the single calls of {day:%Y-%m}, which retention has summed up. "

@@ -19,7 +19,7 @@ from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.history import latest
 from fleetmeter_core.key_lines import key_lines
 from fleetmeter_core.times import to_microseconds
-from fleetmeter_streams.dropped import identity_hashes
+from fleetmeter_streams.dropped import dropped_rows
 from fleetmeter_streams.forget import with_column, with_nulls
 from fleetmeter_streams.summaries import summarizers, write_day
 from fleetmeter_warehouse.columns import (
@@ -70,8 +70,7 @@ class DaySums:
         calls = calls.sort_by("ended_at")
         dated = self._dated_as_sums(calls)
         summaries = {kind: summarize(dated) for kind, summarize in summarizers(compacted=True).items()}
-        # In order, the hashes take a quarter less room.
-        summaries[dropped_call.KIND] = pa.table([np.sort(identity_hashes(calls))], schema=dropped_call.KIND.schema)
+        summaries[dropped_call.KIND] = dropped_rows(calls)
         return write_day(self._snapshot.store, self._day, self._sum_calls(dated), summaries, compacted=True)
 
     def sum_split(self, shares: pa.Table) -> pa.Table:

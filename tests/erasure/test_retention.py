@@ -4,18 +4,22 @@ import random
 import shutil
 from datetime import UTC, datetime, timedelta
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from fleetmeter_core.budgets import Account
+from fleetmeter_streams.dropped import dropped_rows
 from fleetmeter_streams.rebuild import rebuild
 from fleetmeter_streams.retention import Retention
 from fleetmeter_streams.verify import differences
 from fleetmeter_warehouse.ledger import Ledger
+from fleetmeter_warehouse.reports.alert_evidence import SpendHistory
 from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.speed import speed
 from fleetmeter_warehouse.reports.spend import Spend
 from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_work
+from fleetmeter_warehouse.schema import TIME
 from tests.gateways.senders import litellm_entry, observed, reply_id, sdk_span, vllm_span
 from tests.support.books import Books, call, mint_key, price, timing, utc
 from tests.support.statements import close, exported, node_cost, ran, reader_of, rows_of, with_billing
@@ -240,6 +244,11 @@ def test_reports_give_no_figure_that_takes_the_single_calls(books, calls, cli):
     assert [(row["kwh"], row["unmetered_gpu_seconds"]) for row in cli.rows(f"gpus {OCTOBER}")] == [(1, None)]
 
 
+def test_alerts_look_for_spikes_only_after_the_summed_days(summed):
+    with reader_of(summed) as reader:
+        assert [SpendHistory().spikes(reader, utc(f"2026-11-0{day}T10:00")) for day in (1, 5)] == [[], []]
+
+
 def test_a_call_that_was_seen_on_both_sides_of_the_months_end_stays_one(tmp_path):
     books, midnight_s = Books(tmp_path), -12 * 3600
     before, after = ({"start": midnight_s + at - 2, "end": midnight_s + at} for at in (-1, 1))
@@ -282,6 +291,12 @@ def test_a_backup_has_the_sums_and_knows_their_calls(summed, calls, cli, tmp_pat
     assert "6 calls" in cli("backup backup")
     copy = Books(tmp_path / "backup")
     assert (copy.store(*calls).repeated, exported(copy, "2026-11")) == (6, exported(summed, "2026-11"))
+
+
+def test_the_hash_of_an_identity_never_changes():
+    """Ledgers hold these. The value is `printf '1000000 5 gpu-1c1' | b2sum -l 48`."""
+    one = pa.table({"node": ["gpu-1"], "id": ["c1"], "ended_at": pa.array([1_000_000], TIME)})
+    assert dropped_rows(one)[0].to_pylist() == [0x025A9386F6E8]
 
 
 def test_verify_finds_a_sum_that_was_changed(summed):

@@ -4,12 +4,19 @@ from collections.abc import Iterable
 from datetime import UTC, date, datetime, time, timedelta
 
 from fleetmeter_core.events.finance import ClosedMonth
+from fleetmeter_core.times import EPOCH
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 
 
 def summed_days(snapshot: Snapshot) -> set[date]:
     """They are days in UTC. Each has a file of the summed split, even if no call ran on a GPU."""
     return {file.day for file in snapshot.files("summed_split")}
+
+
+def summed_until(snapshot: Snapshot) -> datetime:
+    """The end of the last summed day, or a time before any call."""
+    days = summed_days(snapshot)
+    return datetime.combine(max(days) + timedelta(days=1), time(), UTC) if days else EPOCH
 
 
 def is_summed(snapshot: Snapshot, calls: DataFile) -> bool:

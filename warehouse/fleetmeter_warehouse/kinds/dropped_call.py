@@ -4,4 +4,5 @@ import pyarrow as pa
 
 from fleetmeter_warehouse.schema import Kind
 
-KIND = Kind("dropped_call", pa.schema([("identity_hash", pa.int64())]), is_summary=True, dictionary_columns=())
+# The hashes are in order, and each is stored as its distance from the last, which takes a third less room.
+KIND = Kind("dropped_call", pa.schema([("hash_step", pa.int64())]), is_summary=True, dictionary_columns=())

@@ -18,6 +18,7 @@ from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.selection import Filters, Selection
+from fleetmeter_warehouse.summed import summed_until
 
 VERDICT_SPAN = timedelta(hours=1)
 FORECAST_HISTORY_DAYS = 35
@@ -100,7 +101,10 @@ def _usual_spend(reader: Reader, since: datetime, until: datetime) -> dict[str, 
 
 
 def _hourly_spend(reader: Reader, since: datetime, until: datetime, hours: int) -> Iterator[tuple[str, list[float]]]:
-    rows = totals(reader, Selection(TimeRange(since, until)), ["tenant"], "hour", ["cost"])
+    # A day that retention has summed up has no hours.
+    if (known_since := max(since, summed_until(reader.snapshot))) >= until:
+        return iter(())
+    rows = totals(reader, Selection(TimeRange(known_since, until)), ["tenant"], "hour", ["cost"])
     tenants = rows["tenant"].combine_chunks().dictionary_encode()
     hour = (rows["bucket"].to_numpy() - np.datetime64(since.replace(tzinfo=None))) // np.timedelta64(1, "h")
     spend = np.zeros((len(tenants.dictionary), hours))
