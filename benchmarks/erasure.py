@@ -1,4 +1,4 @@
-"""Backing up, forgetting a user, restoring and retention, through the command line.
+"""Backing up, restoring and retention, through the command line.
 
 python -m benchmarks.erasure --calls 5_000_000
 """
@@ -30,7 +30,6 @@ COMMANDS = {
     "backup": ("backup", "backup"),
     "backup again": ("backup", "backup"),
     "restore": ("restore", "backup"),
-    "forget": ("forget", "--user", "user-7"),
     "retention": ("worker", "--drain", "--config", "retention.toml"),
 }
 
