@@ -84,12 +84,14 @@ class Run:
         self.full_disks = []
         tenants = [f"team-{number}" for number in range(tenant_count)]
         by_token = {"per_million_input": PER_MILLION_INPUT, "per_million_output": PER_MILLION_OUTPUT}
-        self.store(
+        changes = (
             Price(provider="cloud", model="sim", per_million_output=PER_OUTPUT_TOKEN * 10**6, valid_from=_VALID_FROM),
             Price(provider="local", model="by-token", **by_token, valid_from=_VALID_FROM),
-            _by_second(PER_SECOND * 3),
+            Price(provider="local", model="by-second", per_second=PER_SECOND * 3, valid_from=_VALID_FROM),
             *(Budget(tenant=tenant, limit=LIMIT) for tenant in tenants),
         )
+        with LedgerWriter(fleet.site.settings, "test") as writer:
+            writer.store_changes(changes)
         fleet.start()
         self.insist("backup", "backup")
         self.clients = Clients(lambda proxy: fleet[proxy].url, tenants)
@@ -173,16 +175,8 @@ class Run:
             *([f"verify says: {verified.output}"] if verified.exit_code else []),
         ]
 
-    def store(self, *changes):
-        with LedgerWriter(self.fleet.site.settings, "test") as writer:
-            writer.store_changes(changes)
-
-
-def _by_second(per_second):
-    return Price(provider="local", model="by-second", per_second=per_second, valid_from=_VALID_FROM)
-
 
 def _correct_price(run, dice):
     """Without Kafka, a change lasts only if it is in the backup."""
-    run.store(_by_second(PER_SECOND))
+    run.insist("provider", "model", "local", "by-second", "--per-second", PER_SECOND, "--from", _VALID_FROM.date())
     run.insist("backup", "backup")
