@@ -14,7 +14,7 @@ from fleetmeter_core.price_book import PriceBook
 from fleetmeter_core.quantities import rate_name
 from fleetmeter_streams.check import check
 from fleetmeter_streams.decode import decode
-from fleetmeter_warehouse.costs import costs
+from fleetmeter_warehouse.costs import costs, partial_costs
 from tests.support.books import call, ndjson, price, utc
 
 
@@ -24,7 +24,10 @@ def cost_both_ways(calls, prices):
     batch = decode([ndjson(*calls)])
     check(batch, utc("2027-01-01"))
     found = costs(batch.events[CALL], book).to_pylist()
-    assert found == [book.cost_of(event) for event in msgspec.convert(calls, list[Call])]
+    events, partial = msgspec.convert(calls, list[Call]), partial_costs(batch.events[CALL], book).to_pylist()
+    assert found == [book.cost_of(event) for event in events]
+    spent = [part if cost is None else cost for cost, part in zip(found, partial, strict=True)]
+    assert spent == [book.spend_of(event) for event in events]
     return found
 
 
@@ -177,7 +180,7 @@ any_call = st.fixed_dictionaries(
     {"model": MODELS, "input_tokens": st.integers(100, 1000), "cached_tokens": st.integers(0, 100)},
     optional={
         **OPTIONS,
-        **dict.fromkeys(("served_model", "advisor_model"), MODELS),
+        **dict.fromkeys(("served_model", "advisor_model", "requested_model"), MODELS),
         "tenant": st.just("globex"),
         "ended_at": st.just("2026-12-01T09:59:59Z"),
         "locality": st.just("local"),
@@ -203,3 +206,14 @@ def test_a_batch_costs_what_its_calls_do_one_by_one(calls, prices):
 def test_a_reported_cost_that_is_no_amount_is_rejected(books, amount):
     assert books.store(remote(reported_cost=amount), remote(reported_cost="1e-20")).stored == 1
     assert "reported_cost must be 0 or more" in books.rejects()[0][0]
+
+
+@pytest.mark.parametrize(
+    ("hours", "dear_days"),
+    [("Mon-Fri 01:00-04:00", [1, 2, 3, 4, 7]), ("Sun 00:00-00:00", [6]), ("Sun-Wed 22:00-03:00", [1, 2, 3, 7])],
+)
+def test_hours_hold_on_the_days_on_which_they_start(hours, dear_days):
+    """The first of this month is a Tuesday."""
+    calls = [call(ended_at=f"2026-12-0{day}T02:00:00Z", input_tokens=10**6) for day in range(1, 8)]
+    found = cost_both_ways(calls, [price(per_million_input=1, tiers=[{"hours": hours, "multiplier": 2}])])
+    assert found == [2 if day in dear_days else 1 for day in range(1, 8)]

@@ -73,7 +73,7 @@ def partial_costs(calls: pa.Table, book: PriceBook) -> pa.Array:
         "reported_cost": pa.nulls(len(calls), MONEY),
         "served_model": pc.coalesce(calls["requested_model"], calls["served_model"]),
     }
-    return costs(pa.table({name: calls[name] for name in PRICING_COLUMNS} | changed), book.partial)
+    return costs(pa.table({name: calls[name] for name in calls.column_names} | changed), book.partial)
 
 
 class _Groups:
