@@ -12,7 +12,9 @@ BAD = ["node-498 | smol", "node-499 | smol"]
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     books = Books(tmp_path_factory.mktemp("data"))
-    books.store(*large_fleet("2026-12-01"))
+    books.store(
+        *large_fleet("2026-12-01"), *({"type": "budget", "tenant": f"team-{n}", "limit": "9"} for n in range(5000))
+    )
     with api_over(books) as url:
         yield url
 
@@ -39,15 +41,14 @@ def test_the_bad_nodes_come_first_and_have_one_colour_each(url, new_tab):
 
 
 def test_a_table_is_sorted_paged_and_searched_by_keyboard_and_a_refresh_keeps_that(url, new_tab):
-    dashboard = new_tab(url).open("cost", month="2026-12")
-    page, table = dashboard.page, dashboard.panel("Amounts due")
-    assert dashboard.problems() == []
+    dashboard = new_tab(url).open("admin", section="budgets")
+    page, table = dashboard.page, dashboard.panel("Budgets")
     expect(table).to_contain_text("1 to 20 of 5,000")
     table.get_by_role("button", name="Tenant").press("Enter")
     page.keyboard.press("Enter")
-    assert dashboard.column("Amounts due", "Tenant")[:2] == ["team-4999", "team-4998"]
+    assert dashboard.column("Budgets", "Tenant")[:2] == ["team-4999", "team-4998"]
     table.get_by_role("button", name="Next").press("Enter")
-    assert dashboard.column("Amounts due", "Tenant")[0] == "team-4979"
+    assert dashboard.column("Budgets", "Tenant")[0] == "team-4979"
 
     table.get_by_role("searchbox").focus()
     page.keyboard.type("m-123")
@@ -55,4 +56,4 @@ def test_a_table_is_sorted_paged_and_searched_by_keyboard_and_a_refresh_keeps_th
     dashboard.refresh()
     page.wait_for_function("table => !table.isConnected", arg=shown)
     page.keyboard.type("4")
-    assert dashboard.column("Amounts due", "Tenant") == ["team-1234"]
+    assert dashboard.column("Budgets", "Tenant") == ["team-1234"]

@@ -23,6 +23,7 @@ let timer;
 function openPage() {
   const name = Object.hasOwn(PAGES, setting("page")) ? setting("page") : "overview";
   const isAnother = open && open.name !== name;
+  open?.view?.leave();
   forgetMoney();
   if (isAnother) forgetArrangements();
   byId("panels").ariaBusy = "true";
@@ -56,7 +57,7 @@ async function showPanels(opened, viewer) {
   showViewer((opened.viewer = viewer));
   // A link from an admin may name any tenant, and a tenant's key sees only its own.
   if (viewer.tenant && setting("tenant")) note({ tenant: null });
-  const view = new View(viewer, opened.page);
+  const view = (opened.view = new View(viewer, opened.page));
   if (!opened.panels) {
     opened.panels = specsOf(opened.page, view).map((spec) => new Panel(spec));
     showPage(

@@ -1,7 +1,7 @@
 // The time that the address asks for: a range for speeds and calls, and a billing month for money.
 
 import { setting } from "./address.js";
-import { bucketEdges, DAY_MS, fromClockText, HOUR_MS, MINUTE_MS, monthOf } from "./calendar.js";
+import { bucketEdges, DAY_MS, fromClockText, HOUR_MS, MINUTE_MS, monthAfter, monthOf } from "./calendar.js";
 
 export const DEFAULT_SINCE = "168h";
 export const PRESETS = { "1h": "1 h", "24h": "24 h", "168h": "7 d", "720h": "30 d" };
@@ -51,6 +51,8 @@ export function currentMonth() {
     throw new RangeError(`“${month}” is not a month such as 2026-12.`);
   return month ?? monthOf((setting("until") && askedEnds().since) || Date.now());
 }
+
+export const monthPeriod = (month) => ({ since: `${month}-01`, until: `${monthAfter(month)}-01` });
 
 function instant(text, now) {
   const [, count, unit] = /^(\d+)([mhd])$/.exec(text) ?? [];

@@ -5,7 +5,7 @@ import { clockText, DAY_MS, fromClockText, monthAfter, monthOf } from "./calenda
 import { h } from "./dom.js";
 import * as format from "./format.js";
 import { field, form, select } from "./forms.js";
-import { askedEnds, DEFAULT_SINCE, PRESETS } from "./range.js";
+import { askedEnds, DEFAULT_SINCE, monthPeriod, PRESETS } from "./range.js";
 
 const MONTHS_OFFERED = 36;
 
@@ -21,7 +21,7 @@ export function toolbar(page, view) {
 
 /** Offers each filter the names that have calls in the range or the month, which grow as calls come. */
 export async function offerNames(element, view) {
-  const period = view.period ?? { since: `${view.month}-01`, until: `${monthAfter(view.month)}-01` };
+  const period = view.period ?? monthPeriod(view.month);
   const offer = async (control) => {
     const { name } = control;
     const rows = await view.optional("usage", { ...period, by: name === "tenant" ? name : "node,model" });

@@ -6,6 +6,8 @@ import { currentMonth, currentRange } from "./range.js";
 // Statements take long to work out, so those of an open page are asked for less often than the rest.
 const MONEY_KEPT_MS = 30_000;
 
+const LEFT = new ApiError(0, "The page was left.");
+
 let money;
 export const forgetMoney = () => (money = undefined);
 
@@ -13,10 +15,12 @@ export const forgetMoney = () => (money = undefined);
 export class View {
   #answers = new Map();
   #money;
+  #isLeft = false;
 
   constructor(viewer, { filters = [], byRange, byMonth }) {
-    if (!(performance.now() - money?.since < MONEY_KEPT_MS)) money = { since: performance.now(), answers: new Map() };
-    this.#money = money.answers;
+    if (!(performance.now() - money?.since < MONEY_KEPT_MS))
+      money = { since: performance.now(), answers: new Map(), last: Promise.resolve() };
+    this.#money = money;
     this.viewer = viewer;
     this.filters = Object.fromEntries(filters.map((name) => [name, setting(name)]));
     this.month = byMonth ? currentMonth() : monthOf(Date.now());
@@ -24,6 +28,11 @@ export class View {
       this.range = currentRange();
       this.period = { since: this.range.since, until: this.range.until };
     }
+  }
+
+  /** Drops the statements that still wait for their turn. */
+  leave() {
+    this.#isLeft = true;
   }
 
   /** `route` is a report's name, such as "nodes", or a method and a path, such as "PUT budgets". */
@@ -37,14 +46,18 @@ export class View {
     return this.#answers.get(target);
   }
 
-  /** Like `get`, but later refreshes share the answer for a while, unless it failed. */
+  /**
+   * Like `get`, but later refreshes share the answer for a while, unless it failed. These are asked for one at a time:
+   * together they would be no quicker, and would hold up the other panels.
+   */
   money(route, parameters) {
-    const target = url(route, parameters);
-    if (!this.#money.has(target)) {
-      this.#money.set(target, this.get(route, parameters));
-      this.#money.get(target).catch(() => this.#money.delete(target));
+    const [kept, target] = [this.#money, url(route, parameters)];
+    if (!kept.answers.has(target)) {
+      const answer = kept.last.then(() => (this.#isLeft ? Promise.reject(LEFT) : this.get(route, parameters)));
+      kept.answers.set(target, answer);
+      kept.last = answer.catch(() => kept.answers.delete(target));
     }
-    return this.#money.get(target);
+    return kept.answers.get(target);
   }
 
   /** The rows of a report that a panel can do without. There are none if it fails, or is not for this key. */

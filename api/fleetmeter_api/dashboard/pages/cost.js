@@ -3,7 +3,7 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 import { tenantLink } from "../names.js";
 import { BUDGETS } from "../panels/budgets.js";
-import { CHARGES_BY_MODEL, CHARGES_BY_TENANT, monthPeriod, tenantColors } from "../panels/charges.js";
+import { CHARGES_BY_MODEL, CHARGES_BY_TENANT, tenantColors } from "../panels/charges.js";
 import {
   amountDue,
   CHANGES,
@@ -19,6 +19,7 @@ import {
 } from "../panels/dues.js";
 import { NODE_COSTS } from "../panels/hardware.js";
 import { label, named, tiles } from "../parts.js";
+import { monthPeriod } from "../range.js";
 import { number, table, text } from "../table.js";
 
 const PARTS = {

@@ -97,6 +97,8 @@ export default {
     FIRST_CALL,
     CALLS_ELSEWHERE,
     { show: headline },
+    // The table does without verdicts if they fail, so this says that they did.
+    { needs: "diagnosis", hidden: true, show: (view) => view.report("diagnosis", { tenant: null }).then(() => null) },
     {
       title: "Nodes and models",
       note: "Those in trouble come first. Slots and waiting are the node's, now. Speeds are medians over the range",

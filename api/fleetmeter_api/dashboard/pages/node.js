@@ -4,16 +4,7 @@ import * as format from "../format.js";
 import { tenantLink } from "../names.js";
 import { CALLS_ELSEWHERE } from "../panels/calls.js";
 import { nodeCosts, nodeShares } from "../panels/hardware.js";
-import {
-  condition,
-  diagnoses,
-  finding,
-  liveNodes,
-  servers,
-  serverTrouble,
-  slotGauge,
-  SPEED_CHARTS,
-} from "../panels/servers.js";
+import { condition, finding, liveNodes, servers, serverTrouble, slotGauge, SPEED_CHARTS } from "../panels/servers.js";
 import { badge, facts, label, pair, tiles } from "../parts.js";
 import { share, sum } from "../series.js";
 import { number, table, text } from "../table.js";
@@ -44,7 +35,7 @@ async function headline(view) {
 }
 
 async function verdicts(view) {
-  const [rows, { color }] = await Promise.all([diagnoses(view), servers(view)]);
+  const [rows, { color }] = await Promise.all([view.rows("diagnosis"), servers(view)]);
   return rows.length
     ? h(
         "div.grid",

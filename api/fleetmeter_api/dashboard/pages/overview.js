@@ -8,7 +8,7 @@ import { FIRST_CALL } from "../panels/calls.js";
 import { amountDue, duesBy, dueTile, forecastTile } from "../panels/dues.js";
 import { liveNodes } from "../panels/servers.js";
 import { badge, prose, tiles, withCode } from "../parts.js";
-import { stackedSeries } from "../series.js";
+import { ranked, stackedSeries } from "../series.js";
 import { extra, number, table, text } from "../table.js";
 import { callsTile, hasFailed, nodesTile } from "./fleet.js";
 
@@ -28,7 +28,9 @@ function leads({ kind, tenant, job, user, key_id, node, model }) {
 
 async function attention(view) {
   const link = ([name, page, settings]) => h("a.link", { href: pageAddress(page, { ...FRESH, ...settings }) }, name);
-  return table((await view.get("alerts")).alerts, [
+  // One dead node must not be lost among hundreds of spent budgets.
+  const urgency = ({ severity, tenant }) => 2 * (severity === "critical") + (tenant === null);
+  return table(ranked((await view.get("alerts")).alerts, urgency), [
     text("Severity", "severity", (name) => badge(format.words(name), name === "critical" ? "bad" : "warn")),
     text("What", "text", (words) => prose(withCode(words))),
     text("Since", "since", format.ago),
@@ -75,12 +77,12 @@ export default {
   question: "What needs attention now.",
   panels: () => [
     FIRST_CALL,
+    { show: headline },
     {
       title: "Needs attention",
       show: attention,
       empty: ["Nothing needs attention", "No budget is nearly spent, and nothing is down, slow, stuck or unpriced."],
     },
-    { show: headline },
     { title: "Calls", note: "In the last 24 hours", width: 7, show: traffic, empty: ["No calls in 24 hours"] },
     {
       title: "Largest tenants",

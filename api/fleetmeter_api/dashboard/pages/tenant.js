@@ -1,7 +1,7 @@
 import { monthAfter } from "../calendar.js";
 import * as format from "../format.js";
 import { BUDGETS } from "../panels/budgets.js";
-import { CHARGES_BY_MODEL, monthPeriod } from "../panels/charges.js";
+import { CHARGES_BY_MODEL } from "../panels/charges.js";
 import {
   CHANGES,
   dimension,
@@ -14,6 +14,7 @@ import {
   statementFile,
 } from "../panels/dues.js";
 import { label, pair, tiles } from "../parts.js";
+import { monthPeriod } from "../range.js";
 import { extra, table } from "../table.js";
 import { callsColumn } from "./cost.js";
 

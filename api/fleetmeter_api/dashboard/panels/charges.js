@@ -1,17 +1,16 @@
 // A month's charges, day by day.
 
-import { fromClockText, monthAfter } from "../calendar.js";
+import { fromClockText } from "../calendar.js";
 import { barChart } from "../charts/kinds.js";
 import * as format from "../format.js";
 import { modelName } from "../names.js";
+import { monthPeriod } from "../range.js";
 import { COLORS, GREY, palette, ranked, stackedSeries } from "../series.js";
 import { duesBy } from "./dues.js";
 
 const NO_CHARGES = ["No charges in this month", "A model has no charges until it has a price."];
 // Less than this is what is left of rounding when floats are subtracted.
 const AMOUNT_MIN = 1e-9;
-
-export const monthPeriod = (month) => ({ since: `${month}-01`, until: `${monthAfter(month)}-01` });
 
 /** The tenants that owe the most have the colours. */
 export const tenantColors = async (view) =>

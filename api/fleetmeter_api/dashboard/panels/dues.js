@@ -9,6 +9,7 @@ import { field, form, keptInAddress, problemLine, select } from "../forms.js";
 import { modelName, tenantLink } from "../names.js";
 import { pair, prose } from "../parts.js";
 import { ranked, share, sum } from "../series.js";
+import { monthPeriod } from "../range.js";
 import { number, table, text } from "../table.js";
 
 // The API takes so many values for one filter.
@@ -22,9 +23,12 @@ export const isPresent = (month) => month === monthOf(Date.now());
 
 /** The local models of the month that have no price. The ledger counts their calls as free, and not as unpriced. */
 async function freeModels(view) {
-  const [{ data }, prices] = await Promise.all([view.statement("provider,model"), view.optional("prices")]);
+  const [{ data }, prices] = await Promise.all([
+    view.report("usage", { ...monthPeriod(view.month), by: "provider,model" }),
+    view.optional("prices"),
+  ]);
   const priced = new Set(prices.filter((price) => price.provider === "local").map((price) => price.model));
-  const isFree = (row) => row.provider === "local" && row.calls > 0 && !+row.charges && !priced.has(row.model);
+  const isFree = (row) => row.provider === "local" && !+row.cost && !priced.has(row.model);
   return data.filter(isFree).map((row) => row.model);
 }
 

@@ -4,9 +4,10 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 import { nodeLink, tenantLink } from "../names.js";
 import { meter, named } from "../parts.js";
+import { monthPeriod } from "../range.js";
 import { ranked, share } from "../series.js";
 import { extra, number, table, text } from "../table.js";
-import { monthPeriod, tenantColors } from "./charges.js";
+import { tenantColors } from "./charges.js";
 
 const TENANTS_NAMED_MAX = 3;
 

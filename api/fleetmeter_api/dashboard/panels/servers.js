@@ -45,7 +45,7 @@ export function slotGauge({ slots, slots_in_use }) {
   );
 }
 
-export const diagnoses = (view) =>
+const diagnoses = (view) =>
   view.optional("diagnosis", { ...view.period, node: view.filters.node, model: view.filters.model });
 
 /** Each node and model with its speeds, its `live` node and its verdict. Those in trouble come first, then the busiest. */

@@ -57,7 +57,9 @@ def break_down(reader: Reader, statement: Statement, by: Sequence[str], filters:
     labels = tuple(name for name in dict.fromkeys((*by, *sorted(filters.columns))) if name not in own)
     found = _totals_by_labels(reader, closing, labels) if labels else {}
     parts: list[Part] = []
-    for line in closing.lines:
+    # Dividing a line is slow, so those that cannot pass are left out first.
+    of_lines = Filters(tuple((name, values) for name, values in filters.values if name in own))
+    for line in (line for line in closing.lines if of_lines.pass_one(Part(line, {}).dimensions)):
         if line.month == closing.month and (item := (line.payer, line.terms)) in found:
             parts += _parts_of(line, labels, found[item], cent_picos(closing.places))
         else:
