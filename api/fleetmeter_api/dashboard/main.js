@@ -103,9 +103,6 @@ function showPage({ name, page, viewer, isAnother }, view, panels) {
   });
   [byId("key-form").hidden, byId("page").hidden] = [true, false];
   if (isAnother) byId("title").focus({ preventScroll: true });
-  // On a phone the tabs scroll, and the open one may be out of sight.
-  const [nav, tab] = ["nav", "nav [aria-current]"].map((selector) => document.querySelector(selector));
-  if (tab) nav.scrollLeft = tab.offsetLeft - nav.clientWidth / 2;
 }
 
 function showViewer({ role, tenant, currency, billing_timezone, banner }) {

@@ -13,8 +13,8 @@ export const forgetArrangements = () => arrangements.clear();
 
 /** `value` is a field's name or a function of the row, and is what the column sorts by. `show` gets it and the row. */
 function column(head, value, show, selector) {
-  const valueOf = typeof value === "string" ? (row) => row[value] : value;
-  return { head, valueOf, cell: (row) => show(valueOf(row), row), selector };
+  const read = typeof value === "string" ? (row) => row[value] : value;
+  return { head, read, cell: (row) => show(read(row), row), selector };
 }
 const nameOrDash = (name) => (name == null ? format.NOT_MEASURED : label(name));
 export const text = (head, value, show = nameOrDash) => column(head, value, show, "");
@@ -47,12 +47,12 @@ export function table(rows, givenColumns, { total, fixed = false, rowAttributes 
     Object.assign(arrangement, { page: 0 }, changes);
     keepingFocus(whole, draw);
   }
-  function heading({ head, selector, valueOf }) {
+  function heading({ head, selector, read }) {
     const order = arrangement.head === head ? arrangement.order : undefined;
     // Names start from A, and figures from the largest.
     const next = order === "descending" || (!order && !selector) ? "ascending" : "descending";
     const button = h("button", { type: "button", onclick: () => rearrange({ head, order: next }) }, head);
-    return h(`th${selector}`, { scope: "col", "aria-sort": order }, valueOf && !fixed ? button : h("span", head));
+    return h(`th${selector}`, { scope: "col", "aria-sort": order }, read && !fixed ? button : h("span", head));
   }
   function draw() {
     const found = arranged(rows, columns, isLong ? arrangement : { ...arrangement, find: "" });
@@ -92,9 +92,9 @@ export function table(rows, givenColumns, { total, fixed = false, rowAttributes 
 }
 
 function arranged(rows, columns, { find, head, order }) {
-  const searched = columns.filter(({ valueOf, selector }) => valueOf && !selector);
+  const searched = columns.filter(({ read, selector }) => read && !selector);
   const wanted = find.trim().toLowerCase();
-  const has = (row) => searched.some(({ valueOf }) => `${valueOf(row) ?? ""}`.toLowerCase().includes(wanted));
+  const has = (row) => searched.some(({ read }) => `${read(row) ?? ""}`.toLowerCase().includes(wanted));
   const found = wanted ? rows.filter(has) : rows;
   const by = columns.find((column) => column.head === head);
   if (!by) return found;
@@ -103,7 +103,7 @@ function arranged(rows, columns, { find, head, order }) {
   // What was not measured comes last either way.
   const inOrder = ([a], [b]) => (a == null || b == null ? (a == null) - (b == null) : sign * difference(a, b));
   return found
-    .map((row) => [by.valueOf(row), row])
+    .map((row) => [by.read(row), row])
     .sort(inOrder)
     .map(([, row]) => row);
 }
