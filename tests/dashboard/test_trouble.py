@@ -35,15 +35,23 @@ slots = 2
 """
 
 
+@contextlib.asynccontextmanager
+async def answering(model, reply):
+    """A server binds itself to the loop that runs when it is made, which must not be Playwright's."""
+    async with ScriptedServer(models=(model,)) as server:
+        server.reply = reply
+        yield server
+
+
 def test_from_the_first_call_to_a_dead_proxy(tmp_path, new_tab):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as local_stack:
         start = stack.enter_context
         urls = {
-            "local": local_stack.enter_context(in_background(ScriptedServer(chat_reply(), models=("a-local",)))).url,
-            "empty": start(in_background(ScriptedServer(NO_MONEY, models=("large",)))).url,
-            "narrow": start(in_background(ScriptedServer(chat_reply(), models=("mini",)))).url,
+            "local": local_stack.enter_context(in_background(answering("a-local", chat_reply()))).url,
+            "empty": start(in_background(answering("large", NO_MONEY))).url,
+            "narrow": start(in_background(answering("mini", chat_reply()))).url,
         }
         (tmp_path / "fleetmeter.toml").write_text(SETTINGS.format(**urls))
         api = start(fleetmeter_daemon("api", "--port", port, cwd=tmp_path))
