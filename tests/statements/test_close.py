@@ -4,6 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from fleetmeter.cli import main
+from fleetmeter_core.events.finance import Closing
+from fleetmeter_warehouse.ledger.controls import Controls
 from tests.support.books import call, price
 from tests.support.statements import node_cost, ran, two_tenants
 
@@ -67,3 +69,22 @@ def test_where_all_goes_by_price_a_local_call_needs_one(cli):
     cli("billing set --local-calls price")
     cli.books.store(*two_tenants())
     assert "local/smol has no price, so nothing is due for 2 calls of a, b" in cli("close 2026-10 --dry-run")
+
+
+def test_a_closing_is_decoded_whole_only_where_its_lines_are_needed(cli, monkeypatch):
+    cli.books.store(*two_tenants("2026-09-01"), *two_tenants())
+    cli("close 2026-09")
+    cli("close 2026-10")
+    whole, decode = [], Controls._decoded
+
+    def noting(controls, kind, *only):
+        events = decode(controls, kind, *only)
+        whole.extend(event.month for event in events if kind is Closing)
+        return events
+
+    monkeypatch.setattr(Controls, "_decoded", noting)
+    for command in ("key create --tenant a", "gpus --since 2026-09-01", "statement --month 2026-11"):
+        cli(command)
+    assert whole == []
+    cli("statement --month 2026-09")
+    assert whole == ["2026-09"]

@@ -9,9 +9,10 @@ from datetime import datetime
 from functools import partial
 
 from fleetmeter_core.events.chargeback import Adjustment
-from fleetmeter_core.events.finance import Closing, Figures, Idle, Line, Payer, Rate, Terms
+from fleetmeter_core.events.finance import ClosedMonth, Figures, Idle, Line, Payer, Rate, Terms
 from fleetmeter_core.price_book import to_picos
 from fleetmeter_core.times import EPOCH, MICROSECOND
+from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.statements.adjustments import adjustments_of
 from fleetmeter_warehouse.reports.statements.cents import (
@@ -39,7 +40,7 @@ type FiguresByItem = Mapping[Item, Counter[str]]
 
 
 def unstated_lines(reader: Reader, month: str, book: TermsBook, places: int) -> Iterator[Line]:
-    ledger, stated, cent = tally(reader, book), _stated(reader.snapshot.controls(Closing), month), cent_picos(places)
+    ledger, stated, cent = tally(reader, book), _stated(reader.snapshot, month), cent_picos(places)
     items = sorted({*ledger, *stated, IDLE_ITEM}, key=_item_order)
     now, then = ({item: totals[item].figures for item in items} for totals in (ledger, stated))
     for amount in ("charges", "gpu"):
@@ -62,9 +63,10 @@ def metered_in_order(quantities: Mapping[Rate, int]) -> tuple[tuple[Rate, int], 
     return tuple(sorted((item for item in quantities.items() if item[1]), key=lambda item: _rate_order(item[0])))
 
 
-def _stated(closings: Iterable[Closing], month: str) -> TotalsByItem:
+def _stated(snapshot: Snapshot, month: str) -> TotalsByItem:
     stated: TotalsByItem = defaultdict(LineTotals)
-    for closing in closings:
+    stating = (closed for closed in snapshot.controls(ClosedMonth) if month in (closed.month, *closed.digests))
+    for closing in map(snapshot.all_controls.closing, stating):
         cent = cent_picos(closing.places)
         for line in (line for line in closing.lines if line.month == month):
             figures, totals = line.figures._asdict(), stated[line.payer, line.terms]
