@@ -10,22 +10,17 @@ import tempfile
 from decimal import Decimal
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-
+from benchmarks.finance import copy_with_users
 from benchmarks.stopwatch import timed
-from benchmarks.traffic import NODES, START, ledger_of
+from benchmarks.traffic import NODES, START
 from fleetmeter_control.operations.months import close_month
 from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.settings import Settings
-from fleetmeter_streams.forget import with_column
-from fleetmeter_streams.redact import Redaction
 from fleetmeter_warehouse.kinds import schema_id
 from fleetmeter_warehouse.ledger import Ledger
 from tests.support.services.downloads import cached
 
-USERS = pa.array([f"user-{number}" for number in range(5_000)])
 COMMANDS = {
     "backup": ("backup", "backup"),
     "backup again": ("backup", "backup"),
@@ -36,14 +31,8 @@ COMMANDS = {
 
 def build(folder, calls):
     """A closed month with its split of GPU time, in which each user has calls in every file."""
-
-    def with_users(snapshot, file):
-        users = USERS.take(np.random.default_rng(file.first_us).integers(len(USERS), size=file.rows))
-        return with_column(snapshot.store.read(file), "user", users)
-
-    shutil.copytree(ledger_of(calls).data_dir / "ledger", folder / "ledger", copy_function=os.link)
+    copy_with_users(folder, calls)
     with LedgerWriter(Settings(data=str(folder)), "benchmark") as writer:
-        Redaction(with_users).commit(writer.ledger, lambda snapshot: snapshot.files("call"))
         writer.store_changes([NodeCost(node=node, per_gpu_hour=Decimal(4), valid_from=START) for node in NODES])
         writer.step.settle()
         close_month(writer, month="2026-12", force=True)

@@ -62,7 +62,7 @@ COMMANDS = {
 }
 
 
-def build(folder, calls):
+def copy_with_users(folder, calls):
     def with_users(snapshot, file):
         users = USERS.take(np.random.default_rng(file.first_us).integers(len(USERS), size=file.rows))
         return with_column(snapshot.store.read(file), "user", users)
@@ -70,6 +70,11 @@ def build(folder, calls):
     shutil.copytree(ledger_of(calls).data_dir / "ledger", folder / "ledger", copy_function=os.link)
     with LedgerWriter(Settings(data=str(folder)), "benchmark") as writer:
         Redaction(with_users).commit(writer.ledger, lambda snapshot: snapshot.files("call"))
+
+
+def build(folder, calls):
+    copy_with_users(folder, calls)
+    with LedgerWriter(Settings(data=str(folder)), "benchmark") as writer:
         unpriced = Price(provider=PROVIDERS[0], model=MODELS[0], valid_from=START)
         rates = {"per_million_input": Decimal(1), "per_million_output": Decimal(5), "currency": "CHF"}
         in_francs = Price(provider=PROVIDERS[-1], model=MODELS[-1], valid_from=START, **rates)
