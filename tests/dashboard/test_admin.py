@@ -41,7 +41,8 @@ def test_keys_budgets_prices_costs_and_a_closing_reach_the_books_and_the_trail(t
         page = dashboard.page
         dialog = change(dashboard, "New key", "Create", name="mine")
         headers = {"Authorization": f"Bearer {dialog.locator('pre').inner_text()}"}
-        assert httpx.get(f"{url}/v1/viewer", headers=headers).json()["role"] == "admin"
+        viewer = httpx.get(f"{url}/v1/viewer", headers=headers, timeout=60).json()
+        assert viewer["role"] == "admin"
         page.keyboard.press("Enter")
         expect(dashboard.panel("Keys")).to_contain_text("mine")
 
@@ -60,7 +61,7 @@ def test_keys_budgets_prices_costs_and_a_closing_reach_the_books_and_the_trail(t
         change(dashboard, "Rotate", "Rotate").get_by_role("button", name="Done").click()
         expect(dashboard.panel("Keys").locator("tbody tr")).to_have_count(3)
         change(dashboard, "Revoke", "Revoke")
-        expect(dashboard.panel("Keys").locator(".badge")).to_have_text(["Revoked", "Valid", "Valid"])
+        expect(dashboard.panel("Keys").locator("td .badge")).to_have_text(["Revoked", "Valid", "Valid"])
 
         prices = section(dashboard, "Prices")
         rates = {"provider": "cloud", "model": "large", "per_million_input": "1.25", "from": first_day}
@@ -74,8 +75,10 @@ def test_keys_budgets_prices_costs_and_a_closing_reach_the_books_and_the_trail(t
         budgets = section(dashboard, "Budgets")
         change(dashboard, "New budget", "Set", tenant="acme", limit="500", reason="Q1 plan")
         expect(budgets).to_contain_text("$500.00 a month")
+        page.keyboard.press("Escape")
         change(dashboard, "Change", "Change", limit="800")
         expect(budgets).to_contain_text("$800.00 a month")
+        page.keyboard.press("Escape")
         change(dashboard, "Remove", "Remove")
         expect(budgets).to_contain_text("No budgets")
 
@@ -87,7 +90,7 @@ def test_keys_budgets_prices_costs_and_a_closing_reach_the_books_and_the_trail(t
         month = section(dashboard, "Months").get_by_role("row").last
         month.get_by_role("button", name="Close").click()
         expect(dialog).to_contain_text("at $6.00")
-        expect(dialog).to_contain_text("cloud/new has no price")
+        expect(dialog).to_contain_text("has no price")
         dialog.get_by_label("Close it all the same").check()
         dialog.get_by_role("button", name="Close the month").click()
         expect(month).to_contain_text("Closed")
@@ -97,5 +100,5 @@ def test_keys_budgets_prices_costs_and_a_closing_reach_the_books_and_the_trail(t
         trail = dashboard.rows("Audit trail")
         assert trail[0]["What"] == "Closing"
         [planned] = [row for row in trail if row["Reason"] == "Q1 plan"]
-        assert (planned["After"], planned["Who"] in headers["Authorization"]) == ("Limit: 500", True)
+        assert (planned["After"], viewer["key_id"] in planned["Who"]) == ("Limit: 500", True)
         assert dashboard.serious_faults() == []

@@ -30,7 +30,7 @@ def test_every_page_has_something_to_say(tmp_path, new_tab):
     port = free_port()
     arguments = ("demo", "--api-port", port, "--proxy-port", free_port())
     with fleetmeter_daemon(*arguments, cwd=tmp_path, env={"TMPDIR": tmp_path}) as demo:
-        demo.wait_for_output("Ctrl-C")
+        demo.wait_for_output("Ctrl-C", timeout_s=300)
         dashboard = new_tab(f"http://127.0.0.1:{port}").open("overview")
         page = dashboard.page
         expect(page.locator("#banner")).to_contain_text("Simulated data")

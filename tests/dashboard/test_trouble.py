@@ -101,7 +101,7 @@ def test_from_the_first_call_to_a_dead_proxy(tmp_path, new_tab):
         table.get_by_text("a-local").dblclick()
         proxy.kill()
         comes_to_say(page.locator(".tiles"), "1 silent")
-        expect(table).to_contain_text("Paused")
+        expect(table.get_by_text("Paused")).to_be_visible()
         expect(page.locator("#freshness")).to_contain_text("Paused")
         page.evaluate("getSelection().empty()")
         comes_to_say(table, "Silent")

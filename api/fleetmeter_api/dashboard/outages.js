@@ -15,7 +15,9 @@ export const roleName = (role) => ({ api: "API", server: "Model server" })[role]
 export async function outages(viewer) {
   // A tenant's key may not list the roles. It can still learn that its figures have stopped moving.
   if (!may(viewer, "roles")) {
-    const { problem } = await (await fetch("healthz")).json();
+    const { problem } = await fetch("healthz")
+      .then((reply) => reply.json())
+      .catch(() => ({}));
     return problem ? [h("span", `New calls may be missing from these figures. ${problem}`)] : [];
   }
   const { data } = await ask(url("roles"));

@@ -4,6 +4,7 @@ import { barChart } from "../charts/kinds.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { tenantLink } from "../names.js";
+import { outages } from "../outages.js";
 import { FIRST_CALL } from "../panels/calls.js";
 import { amountDue, duesBy, dueTile, forecastTile } from "../panels/dues.js";
 import { liveNodes } from "../panels/servers.js";
@@ -30,7 +31,10 @@ async function attention(view) {
   const link = ([name, page, settings]) => h("a.link", { href: pageAddress(page, { ...FRESH, ...settings }) }, name);
   // One dead node must not be lost among hundreds of spent budgets.
   const urgency = ({ severity, tenant }) => 2 * (severity === "critical") + (tenant === null);
-  return table(ranked((await view.get("alerts")).alerts, urgency), [
+  const [{ alerts }, down] = await Promise.all([view.get("alerts"), outages(view.viewer)]);
+  // Something can be down before it has an alert, and then all is not well.
+  if (!alerts.length && down.length) return down.map((line) => h("p.bad", line));
+  return table(ranked(alerts, urgency), [
     text("Severity", "severity", (name) => badge(format.words(name), name === "critical" ? "bad" : "warn")),
     text("What", "text", (words) => prose(withCode(words))),
     text("Since", "since", format.ago),
