@@ -4,7 +4,7 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from fleetmeter_core.forecast import outlook
+from fleetmeter_warehouse.outlook import outlook
 from tests.query.fleet import client_of
 from tests.support.books import call, mint_key, ndjson, price
 from tests.support.daily_spend import HABITS, backtest, daily_spend

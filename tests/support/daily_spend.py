@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetmeter_core.forecast import outlook
+from fleetmeter_warehouse.outlook import outlook
 
 FIRST_DAY, DAYS = date(2025, 1, 1), 365
 ASKED_ON = (5, 10, 15, 20, 25)

@@ -4,7 +4,7 @@ import click
 
 from fleetmeter.cli.books import Books, with_books
 from fleetmeter.cli.output import format_option, print_rows, say
-lazy from fleetmeter_core.forecast import RANGE_DAYS_MIN
+lazy from fleetmeter_warehouse.outlook import RANGE_DAYS_MIN
 lazy from fleetmeter_warehouse.reports.forecast import forecast
 
 

@@ -12,7 +12,7 @@ from fleetmeter_core.alerts.alert import Symptom
 from fleetmeter_core.alerts.fleet_rules import Judgement
 from fleetmeter_core.alerts.money_rules import BudgetUse, ComingSpend
 from fleetmeter_core.budgets import Account, account_of
-from fleetmeter_core.forecast import outlook
+from fleetmeter_warehouse.outlook import outlook
 from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.ranges import TimeRange
@@ -89,9 +89,11 @@ def unpriced(reader: Reader, now: datetime) -> list[Symptom]:
 
 
 def judgements(reader: Reader, now: datetime) -> list[Judgement]:
-    if not reader.snapshot.files("call", now - VERDICT_SPAN, now):
+    """A diagnosis is by far the dearest check, and has nothing to judge in an hour without local calls."""
+    period = TimeRange(now - VERDICT_SPAN, now)
+    if set(totals(reader, Selection(period), ["locality"], None, ["calls"])["locality"].to_pylist()) <= {"remote"}:
         return []
-    rows = diagnosis(reader, TimeRange(now - VERDICT_SPAN, now))
+    rows = diagnosis(reader, period)
     return [Judgement(**row) for row in rows.select(Judgement._fields).to_pylist()]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fleetmeter_core.currencies import minor_places
-from fleetmeter_core.forecast import CONFIDENCE, outlook
+from fleetmeter_warehouse.outlook import CONFIDENCE, outlook
 from fleetmeter_warehouse.reports.daily_due import daily_due
 from fleetmeter_warehouse.reports.formats import money_type
 from fleetmeter_warehouse.reports.ranges import BadParameter, quoted
