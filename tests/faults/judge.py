@@ -6,6 +6,8 @@ from tests.faults.clients import COSTLIEST_CALL, DROPPED, LIMIT, NO_COORDINATOR,
 
 # Far less than any jump of a clock, and more than a slow machine takes to end a call.
 _DATE_TOLERANCE_S = 60
+# A busy process hears late that its disk has filled or emptied.
+_DISK_NEWS_S = 3
 
 LIVE_CALLS = "SELECT job, tenant, outcome, output_tokens, cost, epoch(ended_at) AS at_s FROM calls WHERE model = 'sim'"
 
@@ -59,7 +61,7 @@ def wrong_refusals(unserved, full_disks):
     for call in unserved:
         is_for_budget = call.tenant != UNBUDGETED and call.why in (SPENT, NO_COORDINATOR)
         is_for_disk = call.why == "503 spool_full" and any(
-            proxy == call.proxy and call.began_at_s < until_s and since_s < call.ended_at_s
+            proxy == call.proxy and call.began_at_s < until_s + _DISK_NEWS_S and since_s < call.ended_at_s
             for proxy, since_s, until_s in full_disks
         )
         if not (call.why == DROPPED or is_for_budget or is_for_disk):

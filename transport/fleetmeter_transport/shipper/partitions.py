@@ -83,7 +83,7 @@ class _Claim:
     def __init__(self, partition: SpoolPartition, locks: contextlib.ExitStack) -> None:
         self.locks = locks
         self._partition = partition
-        self._position = partition.shipped
+        self._position = self._noted = partition.shipped
 
     @property
     def bytes_waiting(self) -> int:
@@ -95,19 +95,26 @@ class _Claim:
         # Reading waits for the disk, and this loop may be a proxy's.
         read = await asyncio.to_thread(self._partition.read, start, READ_BYTES_MAX) if self.bytes_waiting else None
         if read is None:
+            self._note_position()
             return False
         await publish_counted(topic, _counted_records(read))
         self._position = read.end
         # A crash here sends these records again, and the stream counts them once.
-        try:
-            self._partition.mark_shipped(read.end)
-        except OSError:
-            # A full disk has no room for the note, and needs the segments deleted all the more.
-            self._partition.delete_before(read.end)
+        self._note_position()
         # A partition that was never shipped has lost its first segments to the embedded worker, which stored them.
         if read.gap and start:
             log.error("Events may be lost: %s.", read.gap)
         return read.cut_short
+
+    def _note_position(self) -> None:
+        """Tried until it works, or the next shipper would take the deleted segments for lost."""
+        if self._noted != self._position:
+            try:
+                self._partition.mark_shipped(self._position)
+                self._noted = self._position
+            except OSError:
+                # A full disk has no room for the note, and needs the segments deleted all the more.
+                self._partition.delete_before(self._position)
 
 
 def _counted_records(read: Read) -> list[CountedRecord]:

@@ -25,7 +25,12 @@ class _CheckpointNote(msgspec.Struct):
 
 
 def mend_log(storage: Storage) -> None:
-    if _next_torn(storage):
+    try:
+        is_torn = bool(_next_torn(storage))
+    except FileNotFoundError:
+        # Another process has just removed it, and may not be through yet.
+        is_torn = True
+    if is_torn:
         # Without the lock, a slow process could delete the sound entry that took a torn one's place.
         with storage.locked():
             while path := _next_torn(storage):
