@@ -59,10 +59,13 @@ class LeaseClock:
     def learn_if_in_doubt(self) -> None:
         """Before the first batch. A renewal that looks old may be so, and only the next one can tell."""
         self.look()
-        if not self._seen or self._seen[0].released or abs(time.time() - self._seen[0].at_s) < _DOUBTFUL_S:
+        if not self._seen or abs(time.time() - (last := self._seen[0]).at_s) < _DOUBTFUL_S:
             return
+        if time.time() < last.at_s:
+            # Even with no coordinator now, it cannot be earlier than that.
+            fleet_clock.learn(last.at_s)
         give_up_at_s = steady_s() + 2 * RENEW_INTERVAL_S
-        while not self.look() and steady_s() < give_up_at_s:
+        while not (last.released or self.look()) and steady_s() < give_up_at_s:
             time.sleep(0.1)
 
     def look(self) -> bool:

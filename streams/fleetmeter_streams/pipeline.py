@@ -6,6 +6,7 @@ again. After the commit, the records are behind the ledger's positions.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from decimal import Decimal
 from functools import partial
 from itertools import compress
@@ -100,11 +101,12 @@ class _NewEvents:
 
 
 class Pipeline:
-    def __init__(self, records: Sequence[bytes], sender: Sender, aimd: AimdSettings) -> None:
+    def __init__(self, records: Sequence[bytes], sender: Sender, aimd: AimdSettings, changed_at: datetime) -> None:
+        """`changed_at` is that of the ledger's latest change. If a clock says less, it may be the one that is wrong."""
         self._sender, self._aimd = sender, aimd
         self._now = fleet_clock.now()
         self._batch = decode(records)
-        check(self._batch, self._now, from_log=bool(sender.chunks))
+        check(self._batch, max(self._now, changed_at) if sender.chunks else self._now, from_log=bool(sender.chunks))
         self._forgotten = Forgotten(())
         self._finders = self._new_finders()
         self._restatement: Restatement | None = None

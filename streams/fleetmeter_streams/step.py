@@ -100,7 +100,7 @@ class Step:
     def store(self, records: Sequence[bytes], sender: Sender) -> Result:
         """Commit records. After a run of large batches, call `settle`."""
         self.pulse.beat()
-        result = self._despite_erasures(partial(Pipeline(records, sender, self._aimd).run, self.ledger))
+        result = self._despite_erasures(partial(self._pipeline(records, sender).run, self.ledger))
         if sum(map(len, records)) >= _BACKLOG_BYTES:
             self._backlog_until = time.monotonic() + _BACKLOG_MEMORY_S
         self._publish_if_due()
@@ -108,7 +108,7 @@ class Step:
 
     def preview(self, records: Sequence[bytes], sender: Sender) -> Result:
         """Say which of the records' events are new, repeated or rejected, and store nothing."""
-        return Pipeline(records, sender, self._aimd).preview(self.ledger.snapshot())
+        return self._pipeline(records, sender).preview(self.ledger.snapshot())
 
     def tend(self) -> bool:
         """Do a piece of the maintenance that is due, and say whether there was any."""
@@ -151,6 +151,9 @@ class Step:
             pass
         self._backlog_until = 0
         self.publish()
+
+    def _pipeline(self, records: Sequence[bytes], sender: Sender) -> Pipeline:
+        return Pipeline(records, sender, self._aimd, self.ledger.snapshot().all_controls.last_set_at)
 
     def _drop_detail(self) -> bool:
         return self._retention is not None and self._retention.work()

@@ -22,7 +22,7 @@ AT_THE_LEDGER = (*WORKERS, *APIS, "compactor")
 _PATIENCE_S = 240
 _RESTART_PAUSE_S = 0.5
 # A process may fail for a cause that the run gave it, and must then name that in its last line.
-_CAUSES = ("the fault run failed this commit", "Kafka", "File too large")
+_CAUSES = ("the fault run failed this commit", "Kafka", "File too large", "No usable temporary directory")
 
 
 class Role:

@@ -73,5 +73,5 @@ def wrong_rejects(site, torn_count):
     if reasons.total() < torn_count:
         yield f"{torn_count} lines were torn, but the rejects are {reasons}"
     for reason in reasons:
-        if "records were lost" in reason or "other contents" in reason:
+        if any(words in reason for words in ("records were lost", "other contents", "in the future")):
             yield f"A reject says: {reason}"

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.records import Chunk
 from fleetmeter_streams.verify import differences
 from fleetmeter_warehouse.reports.capacity.queries import recorded_range
@@ -37,6 +38,13 @@ def test_a_clock_that_is_years_out_is_not_passed_over_in_silence(books, caplog, 
     from_a_spool(books, call(ended_at=ended_at), call(ended_at=ended_at))
     [message] = caplog.messages
     assert message.startswith("2 lines went to `rejects`, such as log at 0, line 1: 'ended_at is")
+
+
+def test_a_worker_whose_clock_was_reset_rejects_no_call_even_with_no_coordinator(books, monkeypatch):
+    books.store(price(per_million_output=1000))
+    monkeypatch.setattr(fleet_clock, "now", lambda: datetime(2000, 1, 1, tzinfo=UTC))
+    from_a_spool(books, call(ended_at=datetime.now(UTC)))
+    assert (books.value("SELECT count(*) FROM calls"), books.rejects()) == (1, [])
 
 
 def test_an_import_still_refuses_a_future_date_since_its_user_is_told(books):

@@ -205,7 +205,8 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             await super().on_thread_stop()
 
     async def try_commit(self, offsets: Mapping[TopicPartition, int]) -> None:
-        with contextlib.suppress(errors.KafkaError, TimeoutError):
+        # aiokafka cancels a request whose connection closes, and lets that escape.
+        with contextlib.suppress(errors.KafkaError, TimeoutError, asyncio.CancelledError):
             await asyncio.wait_for(self.client.commit(offsets), _OFFSET_COMMIT_TIMEOUT_S)
 
     def on_crash(self, msg: str, *fmt: Any, **kwargs: Any) -> None:
