@@ -104,6 +104,17 @@ def test_shipping_frees_a_disk_that_is_too_full_to_note_its_progress(kafka_site,
     assert len(list(kafka_site.settings.spool_dir.glob("*/*.ndjson"))) == 1
 
 
+def test_progress_is_noted_once_the_disk_has_room_again(kafka_site, monkeypatch):
+    def no_room_once(partition, position):
+        monkeypatch.undo()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(SpoolPartition, "mark_shipped", no_room_once)
+    kafka_site.spool(call())
+    with shipping(kafka_site.settings):
+        wait_until(lambda: not spool_bytes(kafka_site.settings.spool_dir), "the note")
+
+
 def test_an_outage_is_named_once_and_the_spool_keeps_everything(site, caplog, monkeypatch):
     attempts = []
     monkeypatch.setattr("fleetmeter_transport.shipper.partitions.RETRY_INTERVAL_S", 0.01)

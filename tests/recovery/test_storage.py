@@ -9,7 +9,8 @@ import pytest
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_streams.verify import differences
-from fleetmeter_warehouse.ledger import Change, table
+from fleetmeter_warehouse.ledger import Change, table, torn
+from fleetmeter_warehouse.ledger.log import list_log
 from tests.support.books import Books
 from tests.support.spools import serve, store
 
@@ -53,6 +54,18 @@ def test_a_torn_file_mends_itself(books, tmp_path, caplog, names, tear):
         restarted, _ = threads.map(Books, [tmp_path] * 2)
     assert caplog.text.count(f"{names[0]}, which was only half written") == 1
     assert (store(restarted), list(differences(restarted.snapshot()))) == (10, [])
+
+
+def test_a_start_survives_another_process_removing_the_torn_entry_first(books, tmp_path, monkeypatch):
+    def list_and_lose_the_race(storage):
+        listing = list_log(storage)
+        path.unlink(missing_ok=True)
+        return listing
+
+    commit_up_to(books, 6)
+    (path := log_file(books, f"{7:020}.json")).write_bytes(b'{"commitInfo":{"times')
+    monkeypatch.setattr(torn, "list_log", list_and_lose_the_race)
+    assert Books(tmp_path).snapshot().version == 6
 
 
 def test_damage_that_later_commits_build_on_is_named_and_left(books, tmp_path):
