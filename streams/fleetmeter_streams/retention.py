@@ -48,7 +48,7 @@ class Retention:
         if (file, since_us) in self._done:
             return False
         if file.kind == "call":
-            is_due = _began_since(snapshot.store.read(file, ["sent_at"]), since_us).any()
+            is_due = bool(_began_since(snapshot.store.read(file, ["sent_at"]), since_us).any())
         else:
             is_due = file.kind != "reject" or snapshot.store.read(file, ["fields"])[0].null_count < file.rows
         if not is_due:

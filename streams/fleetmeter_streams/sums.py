@@ -60,7 +60,8 @@ class DaySums:
         self._snapshot, self._day = snapshot, day
         self._from_us = day_bounds_us(day)[0]
         breaks = snapshot.price_book.breaks
-        terms = [record.valid_from for record in (*snapshot.controls(Markup), *snapshot.controls(CostCenter))]
+        terms = [markup.valid_from for markup in snapshot.controls(Markup)]
+        terms += [center.valid_from for center in snapshot.controls(CostCenter)]
         times_us = [*map(to_microseconds, (*midnights(snapshot, day), *breaks.times, *terms))]
         times_us += [self._from_us // WEEK_US * WEEK_US + minute * MINUTE_US for minute in breaks.minutes_of_week]
         self._breaks_us = np.unique(times_us)

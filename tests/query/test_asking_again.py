@@ -14,12 +14,10 @@ from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 from fleetmeter_warehouse.reports.prices import calls_before
 from fleetmeter_warehouse.reports.ranges import parse_range
 from fleetmeter_warehouse.reports.reader import Database, Reader
-from fleetmeter_warehouse.reports.selection import Selection
+from fleetmeter_warehouse.reports.selection import Filters, Selection
 from fleetmeter_warehouse.reports.spend import Spend
-from fleetmeter_warehouse.reports.statements.breakdown import whole_lines
 from fleetmeter_warehouse.reports.statements.exports import export
 from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_cost
-from fleetmeter_warehouse.reports.statements.statement import statement
 from fleetmeter_warehouse.reports.usage import usage
 from tests.query.fleet import compaction, events
 from tests.support.books import Books, call, price, utc
@@ -43,7 +41,7 @@ def answers(database):
             calls(reader, Selection(PERIOD), Page("slowest", 7)).rows.to_pylist(),
             calls(reader, Selection(PERIOD), Page("costliest", 7, search="GLOBE")).rows.to_pylist(),
             gpu_cost(reader, Selection(PERIOD), ["day", "tenant"]).to_pylist(),
-            export(whole_lines(statement(reader, "2026-10")), "focus"),
+            export(reader, Filters(), "2026-10", "focus")[0],
             diagnosis(reader, PERIOD).to_pylist(),
         )
 
@@ -86,9 +84,9 @@ def test_nothing_is_kept_of_files_that_were_replaced(books):
 
 def test_a_past_month_is_not_read_twice(books):
     with Reader(Database(books.ledger, memory_mb_max=256)) as reader:
-        first = export(whole_lines(statement(reader, "2026-10")), "csv")
+        first = export(reader, Filters(), "2026-10", "csv")[0]
         with mock.patch.object(reader, "fetch", wraps=reader.fetch) as fetch:
-            assert export(whole_lines(statement(reader, "2026-10")), "csv") == first
+            assert export(reader, Filters(), "2026-10", "csv")[0] == first
     assert not [sql for (sql, *_), _ in fetch.call_args_list if "kind=call" in sql]
 
 

@@ -11,7 +11,7 @@ from fleetmeter_control.alerts.delivery import deliver, format_of, url_fault
 from fleetmeter_control.alerts.files import Endpoint, create_endpoint, delete_endpoint, read_endpoint
 from fleetmeter_control.alerts.receivers import receivers_in
 from fleetmeter_control.operation import operation
-from fleetmeter_control.operations.store import LedgerWriter
+from fleetmeter_control.operations.store import LedgerWriter, checked
 from fleetmeter_core.alerts.alert import Alert
 from fleetmeter_core.alerts.tracker import Notice
 from fleetmeter_core.clock import fleet_clock
@@ -80,7 +80,7 @@ def remove_receiver(writer: LedgerWriter, *, id: Name) -> ReceiverChange:
     """
     if (receiver := latest(writer.snapshot.controls(Receiver)).get((id,))) is None:
         raise NotFound(_NO_SUCH_RECEIVER)
-    changed = writer.store_if_different(Receiver(**receiver.decision | {"removed": True}))
+    changed = writer.store_if_different(checked(Receiver, **receiver.decision | {"removed": True}))
     if id not in receivers_in(writer.snapshot):
         delete_endpoint(writer.ledger.storage, id)
     return ReceiverChange(id, receiver.format, changed)

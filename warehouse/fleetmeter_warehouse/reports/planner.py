@@ -174,7 +174,7 @@ def _rollup_of(run: list[FileRollup], shape: Shape) -> pa.Table:
 def _file_rollups(reader: Reader, period: TimeRange, bucket: Bucket | None, shape: Shape) -> Iterator[FileRollup]:
     files = reader.snapshot.files("call", period.since, period.until)
     starts = _starts(bucket, period, files) if bucket else [0]
-    check_cuts(reader.snapshot, "bucket", filter(period.holds, map(from_microseconds, starts[1:])))
+    check_cuts(reader.snapshot, "bucket", (at for at in map(from_microseconds, starts[1:]) if period.holds(at)))
     since_us = to_microseconds(period.since) if period.since else 0
     until_us = to_microseconds(period.until) if period.until else 2**63
     for file in files:
