@@ -64,7 +64,7 @@ class Broker:
 
     def start(self):
         self.daemon = Daemon(*self._java, "kafka.Kafka", self._config)
-        self.daemon.wait_for_output("Kafka Server started")
+        self.daemon.wait_for_output("Kafka Server started", timeout_s=300)
 
     def kill(self):
         self.daemon.kill()
