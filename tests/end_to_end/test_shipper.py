@@ -92,16 +92,20 @@ def test_a_topic_that_refuses_ordinary_records_costs_none_of_them(kafka_site, ca
     assert spool_bytes(kafka_site.settings.spool_dir) > 500
 
 
-def test_shipping_frees_a_disk_that_is_too_full_to_note_its_progress(kafka_site, monkeypatch):
+def test_shipping_frees_a_disk_that_is_too_full_to_note_its_progress(kafka_site, monkeypatch, caplog):
     def no_room(partition, position):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    kafka_site.spool(call())
+    kafka_site.ship()
     monkeypatch.setattr(SpoolPartition, "mark_shipped", no_room)
-    for _ in range(3):
+    for _ in range(2):
         kafka_site.spool(call())
     kafka_site.ship()
     assert len(messages(kafka_site)) == 3
     assert len(list(kafka_site.settings.spool_dir.glob("*/*.ndjson"))) == 1
+    kafka_site.ship()
+    assert "Events may be lost" not in caplog.text
 
 
 def test_progress_is_noted_once_the_disk_has_room_again(kafka_site, monkeypatch):

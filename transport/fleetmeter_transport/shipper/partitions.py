@@ -107,13 +107,13 @@ class _Claim:
         return read.cut_short
 
     def _note_position(self) -> None:
-        """Tried until it works, or the next shipper would take the deleted segments for lost."""
         if self._noted != self._position:
             try:
                 self._partition.mark_shipped(self._position)
                 self._noted = self._position
             except OSError:
                 # A full disk has no room for the note, and needs the segments deleted all the more.
+                self._partition.unmark_shipped()
                 self._partition.delete_before(self._position)
 
 

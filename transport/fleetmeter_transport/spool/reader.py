@@ -186,6 +186,10 @@ class SpoolPartition:
         draft.replace(self.path / "shipped")
         self.delete_before(position)
 
+    def unmark_shipped(self) -> None:
+        """By an outdated note, the next shipper would take the segments that are deleted after it for lost."""
+        (self.path / "shipped").unlink(missing_ok=True)
+
     def bytes_after(self, position: int) -> int:
         """How much of the partition a reader at `position` has yet to read."""
         wanted, offset = divmod(max(position, self.shipped), SEGMENT_SPAN)
