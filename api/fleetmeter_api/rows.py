@@ -80,6 +80,8 @@ def _figure_fields(figure: str) -> dict[str, Any]:
 
 def _call_fields() -> dict[str, Any]:
     types = {column.name: _TYPES[column.type] for column in call.KIND.schema} | {"seconds": float}
+    # The view shows this as `seconds`.
+    del types["summed_microseconds"]
     comments = views()["calls"].column_comments
     return {name: (kind | None, Field(description=comments[name])) for name, kind in types.items()}
 
