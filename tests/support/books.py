@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from datetime import UTC, datetime
 
 import msgspec
@@ -10,7 +11,7 @@ from fleetmeter_core.events.admission import Key
 from fleetmeter_core.keys import digest_of, mint_secret
 from fleetmeter_core.settings import Settings
 from fleetmeter_streams.step import Sender, Step
-from fleetmeter_warehouse.catalog import connect
+from fleetmeter_warehouse.catalog import connect, views
 
 _ids = itertools.count(1)
 
@@ -65,7 +66,8 @@ class Books:
         return self.ledger.snapshot()
 
     def rows(self, query):
-        with connect(self.snapshot()) as connection:
+        # Creating every view takes ten times as long as most queries.
+        with connect(self.snapshot(), views().keys() & re.findall(r"\w+", query)) as connection:
             return connection.sql(query).fetchall()
 
     def value(self, query):

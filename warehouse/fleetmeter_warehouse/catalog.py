@@ -13,12 +13,13 @@ import tempfile
 import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 from importlib.resources import files as package_files
 from pathlib import Path
+from typing import ClassVar
 
 import duckdb
 
@@ -81,18 +82,23 @@ def view_sql(
     return f"({query}\n)"
 
 
-def connect(snapshot: Snapshot) -> duckdb.DuckDBPyConnection:
-    """An in-memory database with the views. It sees this snapshot for as long as it is open."""
+def connect(snapshot: Snapshot, names: Collection[str] = ()) -> duckdb.DuckDBPyConnection:
+    """An in-memory database with these views, or all. It sees this snapshot for as long as it is open."""
     connection = open_duckdb(snapshot.store.storage)
     split = Split(snapshot)
     if not split.is_stored:
         connection.from_arrow(split).create_view(UNSTORED_SPLIT)
-    _create_views(connection, snapshot, gpu_split=split_sql(snapshot, split), unsplit_days="[]")
+    queries = _queries(snapshot, gpu_split=split_sql(snapshot, split), unsplit_days="[]")
+    _create_views(connection, {name: queries[name] for name in names or queries})
     return connection
 
 
 class Catalog:
     """DATA/fleetmeter.duckdb. DuckDB lets no reader in beside a writer, so the file is replaced, never changed."""
+
+    # The last file that this process made, and each view's query in it. Creating and commenting the views takes longer
+    # than the rest of a commit, and a commit changes few of them, so the next file starts as a copy.
+    _last: ClassVar[tuple[bytes, dict[str, str]]] = b"", {}
 
     def __init__(self, ledger: Ledger) -> None:
         self.path = ledger.data_dir / CATALOG_NAME
@@ -122,15 +128,19 @@ class Catalog:
     def _database_of(self, snapshot: Snapshot) -> bytes:
         # Not in the data folder, since DuckDB cannot write a database whose path has a question mark or a backslash.
         with tempfile.TemporaryDirectory(prefix="fleetmeter-") as folder:
-            path = Path(folder, CATALOG_NAME)
+            path, (content, held) = Path(folder, CATALOG_NAME), Catalog._last
+            queries = _queries(snapshot, unsplit_days=str(_unsplit_days(snapshot)))
+            if content:
+                path.write_bytes(content)
             try:
                 # The old storage version lets DuckDB 1.x open the file. A draft needs no log to recover from.
                 with self._attached(path, "STORAGE_VERSION 'v1.0.0', RECOVERY_MODE 'no_wal_writes'") as connection:
-                    _create_views(connection, snapshot, unsplit_days=str(_unsplit_days(snapshot)))
+                    _create_views(connection, {name: sql for name, sql in queries.items() if held.get(name) != sql})
                     connection.execute("CHECKPOINT")
             except (duckdb.IOException, duckdb.FatalException) as error:
                 raise OSError(f"Cannot write {self.path}: {error}") from error
-            return path.read_bytes()
+            Catalog._last = (content := path.read_bytes()), queries
+            return content
 
     def _stored_stamp(self, identity: Identity | None) -> str | None:
         if identity is None:
@@ -171,13 +181,17 @@ def _unsplit_days(snapshot: Snapshot) -> list[int]:
     return [at_us // DAY_US for at_us in starts_us if overlaps(costed, at_us, at_us + DAY_US)]
 
 
-def _create_views(connection: duckdb.DuckDBPyConnection, snapshot: Snapshot, **parts: str) -> None:
+def _queries(snapshot: Snapshot, **parts: str) -> dict[str, str]:
+    return {name: view_sql(name, snapshot, None, None, **parts) for name in views()}
+
+
+def _create_views(connection: duckdb.DuckDBPyConnection, queries: dict[str, str]) -> None:
     connection.begin()
-    for view in views().values():
-        connection.execute(f"CREATE VIEW {view.name} AS {view_sql(view.name, snapshot, None, None, **parts)}")
-        if view.name not in _comment_statements:
-            _comment_statements[view.name] = _comments(view, connection.table(view.name).columns)
-        connection.execute(_comment_statements[view.name])
+    for name, query in queries.items():
+        connection.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
+        if name not in _comment_statements:
+            _comment_statements[name] = _comments(views()[name], connection.table(name).columns)
+        connection.execute(_comment_statements[name])
     connection.commit()
 
 
