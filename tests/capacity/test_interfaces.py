@@ -83,7 +83,8 @@ def test_retries_has_the_documented_columns(client):
     [
         (
             "/v1/retries?by=team",
-            "by: 'team' is not one of tenant, job, user, key_id, node, upstream, provider, model, outcome, tag.NAME.",
+            "by: 'team' is not one of tenant, job, user, key_id, node, upstream, provider, model, outcome, "
+            "cost_center, tag.NAME.",
         ),
         ("/v1/size?agents=0", "agents: "),
         ("/v1/size?model=absent", "model: no profile or recorded calls"),
