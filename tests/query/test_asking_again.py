@@ -108,6 +108,19 @@ def test_spend_is_cut_at_a_midnight_that_falls_inside_an_hours_summary(tmp_path)
         compaction(books)
 
 
+def test_spend_outlasts_the_deletion_of_a_replaced_file(tmp_path):
+    books, spend, accounts = Books(tmp_path), Spend(), {Account("acme")}
+    books.store(price(valid_from="2020-01-01T00:00:00Z", per_million_output="1"))
+    books.store(call(output_tokens=1_000_000), call(output_tokens=2_000_000))
+    books.store(call(output_tokens=4_000_000))
+    before, files = dict(spend.totals(books.snapshot(), accounts)), books.snapshot().files("call")
+    compaction(books)
+    for file in files:
+        (books.settings.data_dir / "ledger" / file.path).unlink()
+    assert spend.totals(books.snapshot(), accounts) == before
+    assert before[BudgetPeriod(Account("acme"), "total", None)] == to_picos(Decimal(7))
+
+
 def test_earlier_calls_count_once_in_scopes_that_overlap(books):
     scopes = {Scope("local", "smol", tenant="acme"), Scope("local", "smol", node="gpu-2")}
     [(count, day)] = books.rows(

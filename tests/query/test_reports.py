@@ -93,6 +93,10 @@ def test_usage_is_exact(api, plain, question):
     assert answered == by_sql(plain, columns, **question)
 
 
+def test_minutes_from_after_the_last_call_are_none(api):
+    assert get(api, "usage", since=(START + 2 * LENGTH).isoformat(), bucket="minute")["data"] == []
+
+
 @settings(max_examples=40)
 @given(question=questions.filter(lambda question: question["bucket"] != "minute"))
 def test_means_are_exact_and_percentiles_within_two_percent(api, plain, question):

@@ -187,7 +187,7 @@ def _file_rollups(reader: Reader, period: TimeRange, bucket: Bucket | None, shap
 
 def _starts(bucket: Bucket, period: TimeRange, files: list[DataFile]) -> list[int]:
     """An open end of the range is where the calls end."""
-    now_us = to_microseconds(datetime.now(UTC))
-    until = period.until or from_microseconds(max((file.last_us + 1 for file in files), default=now_us))
+    empty_us = to_microseconds(period.since or datetime.now(UTC))
+    until = period.until or from_microseconds(max((file.last_us + 1 for file in files), default=empty_us))
     since = period.since or (from_microseconds(files[0].first_us) if files else until)
     return bucket_starts(bucket, since, until, period.zone)

@@ -61,11 +61,15 @@ class Spend:
         self._price_book = book
         if files == self._files and accounts == self._accounts:
             return self._picos
-        # Should a read fail, perhaps of a replaced file that is gone by now, the next call starts from nothing.
+        # Should a read fail, the next call starts from nothing.
         known, self._accounts = self._accounts & accounts, frozenset()
         picos = Counter({period: amount for period, amount in self._picos.items() if period.account in known})
         picos.update(_spent(snapshot, files - self._files, known))
-        picos.subtract(_spent(snapshot, self._files - files, known))
+        try:
+            picos.subtract(_spent(snapshot, self._files - files, known))
+        except FileNotFoundError:
+            # `forget` deletes the files that it replaces at once, so all accounts are summed again.
+            picos, known = Counter(), frozenset()
         picos.update(_spent(snapshot, files, accounts - known))
         today = fleet_clock.now().astimezone(snapshot.billing.zone).date()
         self._picos = {period: amount for period, amount in picos.items() if not is_long_past(period, today)}
