@@ -52,7 +52,7 @@ def test_billing_set_changes_only_what_it_names(berlin):
     assert "nothing changed" in berlin("billing set --currency EUR")
     assert "Correct or remove timezone under [billing]" in berlin("billing set --timezone UTC")
     assert "not a time zone" in berlin.error("billing", "set", "--timezone", "Mars/Olympus")
-    assert "currency: Expected" in berlin.error("billing", "set", "--currency", "euro")
+    assert "currency: it must be a code" in berlin.error("billing", "set", "--currency", "euro")
 
 
 @pytest.mark.parametrize("expression", ["sum(cost)", "round(sum(cost), 2)", "sum(cost)::DECIMAL(18, 6)"])
