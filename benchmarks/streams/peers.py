@@ -17,9 +17,9 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_streams.step import Sender, Step
 from tests.support.processes import run
 from tests.support.services import Broker
-from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached
+from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached, conda_program
 
-PEERS = ("bytewax[kafka]==0.21.1", "quixstreams==3.28.1")
+PEERS = ("bytewax[kafka]==0.21.1", "quixstreams==3.28.2")
 CONTENDERS = {
     "Fleetmeter": ("with_fleetmeter.py", None),
     "Bytewax, windows": ("with_bytewax.py", True),
@@ -32,7 +32,8 @@ CONTENDERS = {
 
 def peers_python():
     def install(folder):
-        run(sys.executable, "-m", "venv", folder)
+        # The newest Python that Bytewax has a build for.
+        run(conda_program("python=3.12", "python"), "-m", "venv", folder)
         run(folder / "bin/pip", "install", "--quiet", *PEERS, "msgspec", "pyarrow", timeout_s=DOWNLOAD_TIMEOUT_S)
 
     return cached("stream-peers", install) / "bin/python"
