@@ -1,5 +1,7 @@
 """Generated traffic for the benchmarks: 30 days of 50 tenants, 20 nodes and 5 models, the same in every run.
 
+In a ledger, the calls also have 100,000 users and two tags.
+
 python -m benchmarks.traffic 5_000_000    builds a ledger of that many calls, and prints its folder
 """
 
@@ -22,8 +24,9 @@ import pyarrow.compute as pc
 from fleetmeter_core.events.fields import encode_lines
 from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import CALL, Call, Timing
-from fleetmeter_core.settings import Settings
+from fleetmeter_core.settings import BillingSettings, Settings
 from fleetmeter_core.times import to_microseconds
+from fleetmeter_streams.forget import with_column
 from fleetmeter_streams.maintenance import COMPACTED_ROWS_MAX
 from fleetmeter_streams.price import price
 from fleetmeter_streams.step import Sender, Step
@@ -40,6 +43,12 @@ TENANTS = [f"tenant-{number:02}" for number in range(50)]
 NODES = [f"gpu-{number:02}" for number in range(20)]
 MODELS = ["qwen3-coder", "llama-70b", "gemma-27b", "mistral-small", "gpt-cloud"]
 PROVIDERS = ["local", "local", "local", "local", "openai"]
+
+# Seldom UTC, where days would coincide with the ledger's partitions.
+ZONE = "Europe/Budapest"
+USERS = 100_000
+PROJECTS_PER_TENANT = 4
+ENVIRONMENTS = ["prod", "staging", "dev"]
 
 PRICES = [
     Price(
@@ -82,11 +91,14 @@ def event_lines(calls):
         return connection.from_arrow(calls).select(f"encode({both})").to_arrow_table()[0].to_pylist()
 
 
-def ledger_of(calls, days=DAYS):
-    """The settings of a compacted, priced ledger of that many calls. It is shared, so copy it to change it."""
+def ledger_of(calls, days=DAYS, *, variant="", vary=lambda calls: calls):
+    """The settings of a compacted, priced ledger of that many calls. It is shared, so copy it to change it.
+
+    `vary` may change each table of calls first, for a ledger that is kept apart under the name `variant`.
+    """
     layout = hashlib.sha256(repr([(kind.name, str(kind.schema)) for kind in all_kinds().values()]).encode())
-    name = f"ledger-{calls}-{days}-{layout.hexdigest()[:8]}"
-    folder = cached(name, lambda folder: _build(Settings(data=str(folder)), calls, days))
+    name = f"books{variant}-{calls}-{days}-{layout.hexdigest()[:8]}"
+    folder = cached(name, lambda folder: _build(folder, calls, days, vary))
     settings = Settings(data=str(folder))
     Step(settings).publish()
     return settings
@@ -101,13 +113,13 @@ def scratch_copy(calls):
         yield Path(folder)
 
 
-def _build(settings, calls, days):
-    step = Step(settings)
+def _build(folder, calls, days, vary):
+    step = Step(Settings(data=str(folder), billing=BillingSettings(timezone=ZONE)))
     step.store([encode_lines(PRICES)], Sender.named("benchmark"))
     snapshot = step.ledger.snapshot()
 
     def write(slot):
-        table = _table(*slot)
+        table = vary(_with_labels(_table(*slot)))
         return rewrite_calls(snapshot.store, price(table, snapshot.price_book), compacted=True)
 
     with ThreadPoolExecutor(2) as pool:
@@ -176,6 +188,23 @@ def _table(first, count, start_us, span_us):
     }
     schema = pa.schema(sent_columns(CALL))
     return pa.table({field.name: columns.get(field.name, pa.nulls(count, field.type)) for field in schema}, schema)
+
+
+def _with_labels(calls):
+    """Each user is of one tenant, and some call far more than others. Each call has a project and an environment."""
+    count, random = len(calls), np.random.default_rng(calls["ended_at"][0].value)
+    tenant = pc.index_in(calls["tenant"], pa.array(TENANTS)).to_numpy()
+    user = (random.random(count) ** 2 * (USERS // len(TENANTS))).astype(np.int64) * len(TENANTS) + tenant
+    project = random.integers(PROJECTS_PER_TENANT, size=count) * len(TENANTS) + tenant
+    environment = random.choice(len(ENVIRONMENTS), count, p=[0.8, 0.15, 0.05])
+    texts = pa.array([*ENVIRONMENTS, *(f"project-{number}" for number in range(project.max() + 1))])
+    tags = pa.MapArray.from_arrays(
+        np.arange(count + 1, dtype=np.int32) * 2,
+        pa.array(["env", "project"]).take(np.tile([0, 1], count)),
+        texts.take(np.column_stack([environment, project + len(ENVIRONMENTS)]).ravel()),
+    )
+    users = pc.binary_join_element_wise("user-", pa.array(user).cast(pa.string()), "")
+    return with_column(with_column(calls, "user", users), "tags", tags)
 
 
 def _hex(numbers, count):

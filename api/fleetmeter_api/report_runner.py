@@ -40,13 +40,18 @@ class ReportRunner:
                 raise _busy()
             raise TooLarge(f"The report was stopped after {self._timeout_s:g} s")
         finally:
-            self._admitted -= 1
             queued.cancel()
-            while not ended.done():
-                job.stop()
-                await asyncio.wait([ended], timeout=_STOP_INTERVAL_S)
+            self._wind_up(job, ended)
+
+    def _wind_up[Result](self, job: _Job[Result], ended: asyncio.Future[Result]) -> None:
+        """The refusal does not wait for this, since a report stops only when the step that it is in has ended."""
+        if ended.done():
+            self._admitted -= 1
             if not ended.cancelled():
                 ended.exception()
+        else:
+            job.stop()
+            asyncio.get_running_loop().call_later(_STOP_INTERVAL_S, self._wind_up, job, ended)
 
 
 class _Job[Result]:

@@ -1,7 +1,9 @@
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
+from fleetmeter_core.capacity.speeds import compare
 from tests.capacity import batching
 from tests.capacity.batching import Clients
 from tests.capacity.fleets import HELD_OUT_SEEDS, judged
@@ -292,3 +294,18 @@ def test_planted_causes_are_found_in_200_fleets(tmp_path):
     healthy = [row["verdict"] for node, row in nodes if node.verdict == "healthy"]
     assert sum(node.verdict == row["verdict"] for node, row in nodes) >= 0.95 * len(nodes)
     assert sum(verdict != "healthy" for verdict in healthy) <= 0.02 * len(healthy)
+
+
+def test_a_large_fleet_is_judged_without_comparing_every_pair(diagnose):
+    def node(name, hardware, tps):
+        return calls(name, 10, about={"hardware": hardware}, decode_tps=tps, concurrency=1)
+
+    fleet = [event for number in range(100) for event in node(f"new-{number}", "H100", 50 + number / 100)]
+    fleet += [*node("old", "A100", 40), *node("old-sick", "A100", 28), *node("tiny", "T4", 10)]
+    with mock.patch("fleetmeter_core.capacity.verdicts.compare", wraps=compare) as compared:
+        rows = diagnose(*fleet)
+    assert {name: (row["verdict"], row["peer_node"]) for name, row in rows.items() if row["verdict"] != "healthy"} == {
+        "old-sick": ("slower_than_identical", "old"),
+        "tiny": ("too_small", "new-99"),
+    }
+    assert compared.call_count < 10 * len(rows)

@@ -1,6 +1,7 @@
 import asyncio
 import csv
 import io
+import itertools
 import re
 import threading
 from decimal import Decimal
@@ -101,7 +102,23 @@ async def test_a_report_past_a_limit_is_stopped(fleet, limits, query, cause):
     runner = ReportRunner(fleet.ledger, ApiSettings(**limits))
     with pytest.raises(TooLarge, match=cause):
         await runner.run(report)
-    assert ended.is_set()
+    assert await asyncio.to_thread(ended.wait, 60)
+
+
+async def test_the_time_limit_holds_while_a_report_is_in_python(fleet):
+    refused = threading.Event()
+
+    def report(reader):
+        refused.wait(60)
+        for _ in reader.until_stopped(itertools.count()):
+            pass
+
+    runner = ReportRunner(fleet.ledger, ApiSettings(report_timeout_s=0.2, reports_at_once=1))
+    with pytest.raises(TooLarge, match="stopped after"):
+        await runner.run(report)
+    refused.set()
+    runner._timeout_s = 60
+    assert await runner.run(lambda reader: "the thread is free") == "the thread is free"
 
 
 async def test_a_full_queue_refuses_at_once(fleet, monkeypatch):

@@ -121,8 +121,9 @@ def compare(curve: Curve, other: Curve) -> Comparison:
     if not curve.points or not other.points:
         error = math.hypot(curve.error(curve.calls), other.error(other.calls))
         return Comparison(math.exp(curve.log_tps), math.exp(other.log_tps), error)
-    pairs = [(point, _nearest(other.points, point)) for point in curve.points]
-    pairs = [(point, near) for point, near in pairs if point.level == near.level] or pairs
+    levels = {point.level: point for point in other.points}
+    pairs = [(point, levels[point.level]) for point in curve.points if point.level in levels]
+    pairs = pairs or [(point, _nearest(other.points, point)) for point in curve.points]
     weight = log_tps = other_log_tps = 0.0
     for point, near in pairs:
         pair_weight = point.calls * near.calls / (point.calls + near.calls)
@@ -135,7 +136,7 @@ def compare(curve: Curve, other: Curve) -> Comparison:
 
 
 def _nearest(points: Sequence[Point], to: Point) -> Point:
-    return min(points, key=lambda point: (point.level != to.level, abs(point.log_concurrency - to.log_concurrency)))
+    return min(points, key=lambda point: abs(point.log_concurrency - to.log_concurrency))
 
 
 def knee(curve: Curve) -> Point | None:
@@ -178,7 +179,7 @@ def _growth(curve: Curve, points: Sequence[Point]) -> tuple[float, float]:
 def last_change(cells: Sequence[Cell]) -> int:
     """The index of the first cell since speed last stepped up or down, or 0. Cells are in order of time."""
     start = 0
-    while split := _strongest_step(cells[start:]):
+    while cells and cells[start].period_us < cells[-1].period_us and (split := _strongest_step(cells[start:])):
         start += split
     return start
 

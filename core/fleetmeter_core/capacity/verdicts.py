@@ -1,10 +1,12 @@
 """Why a node is slow."""
 
+import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from operator import itemgetter
 from typing import NamedTuple
 
 from fleetmeter_core.capacity.evidence import VERDICTS, WAITING_SHARE_MIN, Evidence, Finding, Overlap, Verdict
@@ -24,6 +26,8 @@ LONG_WAIT_MIN_MS = 250
 # A mean queue is high at that share too, and always from here on.
 HIGH_QUEUE_MS = 2000
 LONG_PROMPT_TOKENS = 256
+# A node is compared with so many of the fastest, since comparing all pairs would take minutes in a large fleet.
+LEADERS = 5
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,16 @@ class _Crowding(NamedTuple):
     reason: str
 
 
+class _Field(NamedTuple):
+    """The nodes that run one model, or those of them that have some hardware or ran at some concurrency."""
+
+    model: str
+    quantization: str | None
+    hardware: str | None
+    gpus: float | None
+    level: int | None
+
+
 class _Peer(NamedTuple):
     case: _Case
     speeds: Comparison
@@ -73,22 +87,35 @@ class _Peer(NamedTuple):
 FitRates = Callable[[Sequence[tuple[Evidence, Sequence[Cell]]]], Sequence[Work | None]]
 
 
-def diagnose(fleet: Sequence[Evidence], fit_rates: FitRates) -> list[Diagnosis]:
-    """A diagnosis for each, worst first."""
-    alike: defaultdict[tuple[str, str | None], list[_Case]] = defaultdict(list)
-    for evidence in fleet:
-        alike[evidence.model, evidence.quantization and evidence.quantization.casefold()].append(_Case(evidence))
-    cases = [case for group in alike.values() for case in group]
-    for group in alike.values():
-        for case in group:
-            case.meet(group)
+def diagnose(
+    fleet: Iterable[Evidence], fit_rates: FitRates, check_not_stopped: Callable[[], None], node: str | None = None
+) -> list[Diagnosis]:
+    """A diagnosis for each, or for those of one node, worst first."""
+    everyone = [_Case(evidence) for evidence in fleet]
+    leaders = _leaders(everyone)
+    cases = [case for case in everyone if node in (None, case.evidence.node)]
+    for case in cases:
+        check_not_stopped()
+        case.meet(dict.fromkeys(leader for field in case.fields(usual_level=True) for leader in leaders[field]))
     # Heavier calls slow a sound server too. Fitting reads calls one by one, so only those that look slow get it.
     suspects = [case for case in cases if case.looks_slow]
     for case, rates in zip(suspects, fit_rates([(case.evidence, case.cells_to_fit) for case in suspects]), strict=True):
+        check_not_stopped()
         if rates:
             case.allow_for_work(rates)
     diagnoses = (case.diagnosis() for case in cases)
     return sorted(diagnoses, key=lambda each: (VERDICTS.index(each.verdict), each.node, each.model))
+
+
+def _leaders(cases: Sequence[_Case]) -> dict[_Field, list[_Case]]:
+    fields: defaultdict[_Field, list[tuple[float, _Case]]] = defaultdict(list)
+    for case in cases:
+        for field, log_tps in case.fields().items():
+            fields[field].append((log_tps, case))
+    return {
+        field: [case for _, case in heapq.nlargest(LEADERS, members, key=itemgetter(0))]
+        for field, members in fields.items()
+    }
 
 
 class _Case:
@@ -110,13 +137,28 @@ class _Case:
             era if self.past else [cell for cell in evidence.cells if cell.period_us >= evidence.since_us]
         )
         self.knee = knee(self.curve) if self.curve.calls >= CALLS_MIN else None
-        # Fastest first: all of them, and those that are so much faster that this node is at fault.
+        # Fastest first: those that it has met, and those that are so much faster that this node is at fault.
         self.peers: list[_Peer] = []
         self.far_ahead: list[_Peer] = []
 
-    def meet(self, cases: Sequence[_Case]) -> None:
-        others = (case for case in cases if case is not self and min(case.curve.calls, self.curve.calls) >= CALLS_MIN)
-        self.peers = [_Peer(case, compare(self.curve, case.curve)) for case in others]
+    def fields(self, *, usual_level: bool = False) -> dict[_Field, float]:
+        """Those that it is in, each with the speed that it surely has there."""
+        evidence, curve = self.evidence, self.curve
+        if curve.calls < CALLS_MIN:
+            return {}
+        points = heapq.nlargest(1, curve.points, key=lambda point: point.calls) if usual_level else curve.points
+        speeds: dict[int | None, float] = {point.level: point.log_tps - curve.error(point.calls) for point in points}
+        speeds[None] = curve.log_tps - curve.error(curve.calls)
+        quantization, hardware = (name and name.casefold() for name in (evidence.quantization, evidence.hardware))
+        machines = [(None, None), *([(hardware, None), (hardware, evidence.gpus)] if hardware else [])]
+        return {
+            _Field(evidence.model, quantization, *machine, level): log_tps
+            for machine in machines
+            for level, log_tps in speeds.items()
+        }
+
+    def meet(self, cases: Iterable[_Case]) -> None:
+        self.peers = [_Peer(case, compare(self.curve, case.curve)) for case in cases if case is not self]
         self.peers.sort(key=lambda peer: math.log(peer.speeds.tps / peer.speeds.other_tps) + peer.speeds.error)
         self.far_ahead = [peer for peer in self.peers if peer.speeds.surely_below(self._ratio_to(peer))]
 

@@ -3,7 +3,7 @@
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files as package_files
@@ -22,6 +22,7 @@ from fleetmeter_warehouse.sql import literal, open_duckdb
 THREADS = min(pa.cpu_count(), 4)
 
 _ROWS_PER_FETCH = 16_384
+_ROWS_PER_TURN = 64
 
 
 class TooLarge(FleetmeterError):
@@ -124,6 +125,17 @@ class Reader:
         """For a report to call between long steps that are not SQL."""
         if self._stopped:
             raise duckdb.InterruptException
+
+    def until_stopped[Item](self, items: Iterable[Item]) -> Iterator[Item]:
+        """For a long loop in Python, so that the time limit ends it."""
+        for item in items:
+            self.check_not_stopped()
+            yield item
+
+    def rows_of(self, table: pa.Table) -> Iterator[dict[str, Any]]:
+        """Like `to_pylist`, which no other thread could interrupt."""
+        for batch in self.until_stopped(table.to_batches(_ROWS_PER_TURN)):
+            yield from batch.to_pylist()
 
     def stop(self) -> None:
         """From another thread. A statement that is just starting may miss it, so repeat it until the report ends."""

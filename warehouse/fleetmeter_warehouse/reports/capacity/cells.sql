@@ -14,7 +14,7 @@ WITH calls AS (
         outcome = 'error' AND coalesce(status, 500) NOT BETWEEN 400 AND 499 AS failed,
         server_wait_ms >= greatest($long_wait_min_ms, $long_wait_share * work_ms) AND server_wait_ms IS NOT NULL AS waited
     FROM {concurrent}
-    WHERE locality = 'local' AND {in_range} AND ($model IS NULL OR model = $model)
+    WHERE locality = 'local' AND {in_range} AND ($models::TEXT[] IS NULL OR model IN (SELECT unnest($models::TEXT[])))
 )
 SELECT
     node, model, quantization, hardware, period_us, level,

@@ -40,9 +40,8 @@ class Hardware:
         """The GPUs that records give this server, on its node and on any others that it spans."""
         claims = [
             claim
-            for claim in self._claims
-            if (claim.head or claim.node) == node
-            and (claim.model == model if claim.model else claim.upstream == upstream)
+            for claim in self._claims[node]
+            if (claim.model == model if claim.model else claim.upstream == upstream)
             and claim.from_us <= to_microseconds(at) < claim.to_us
         ]
         # On each node, a record for the upstream comes before one for the model.
@@ -50,8 +49,11 @@ class Hardware:
         return round(sum(by_node.values()), GPU_PLACES) or None
 
     @cached_property
-    def _claims(self) -> tuple[Claim, ...]:
-        return Layout.of(self._reader.snapshot).claims
+    def _claims(self) -> defaultdict[str | None, list[Claim]]:
+        claims = defaultdict[str | None, list[Claim]](list)
+        for claim in Layout.of(self._reader.snapshot).claims:
+            claims[claim.head or claim.node].append(claim)
+        return claims
 
     @cached_property
     def _cards(self) -> _Rows:

@@ -9,6 +9,7 @@ from functools import partialmethod
 from types import UnionType
 from typing import Any, NamedTuple
 
+import msgspec
 import pyarrow as pa
 
 from fleetmeter_core.events.fields import CLOCK_LEAD_MAX
@@ -62,11 +63,11 @@ def fetch(
 
 def fetch_file_groups(reader: Reader, name: str, period: TimeRange, **parameters: object) -> pa.Table:
     """Run it over each stretch of the range, so that a group may have several rows."""
-    snapshot = reader.snapshot
-    return pa.concat_tables(
-        group.fetch(reader, _sql(snapshot, name, group.calls, in_range=group.in_range), parameters)
-        for group in file_groups(snapshot, period)
-    )
+    parts, size_bytes = [], 0
+    for group in file_groups(reader.snapshot, period):
+        parts.append(group.fetch(reader, _sql(reader.snapshot, name, group.calls, in_range=group.in_range), parameters))
+        reader.check_memory(size_bytes := size_bytes + parts[-1].get_total_buffer_size())
+    return pa.concat_tables(parts)
 
 
 def fetch_windows(
@@ -80,7 +81,8 @@ def fetch_windows(
     if not windows:
         return pa.table({})
     snapshot = reader.snapshot
-    files = {file for window in windows for file in snapshot.files("call", window.since, window.until + MICROSECOND)}
+    spans = reader.until_stopped({(window.since, window.until + MICROSECOND) for window in windows})
+    files = {file for span in spans for file in snapshot.files("call", *span)}
     rows = [{"server": index, **window._asdict()} for index, window in enumerate(windows)]
     return fetch(reader, name, list(files), parameters, parts, windows=pa.Table.from_pylist(rows))
 
@@ -117,7 +119,9 @@ class _Term:
 
 def table_of(row_type: type, rows: Sequence[Any]) -> pa.Table:
     """Dataclasses as a table, which has their columns even if there are none."""
-    return pa.Table.from_pylist([dataclasses.asdict(row) for row in rows], pa.schema(_arrow_type(row_type)))
+    return pa.Table.from_pylist(
+        msgspec.to_builtins(rows, builtin_types=(datetime, Decimal)), pa.schema(_arrow_type(row_type))
+    )
 
 
 def _arrow_type(annotation: Any) -> pa.DataType:
