@@ -15,6 +15,7 @@ from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.kind import EventKind
 from fleetmeter_core.events.observations import OBSERVATION
 from fleetmeter_core.events.traffic import CALL
+from fleetmeter_core.times import from_microseconds
 from fleetmeter_streams.dropped import is_near_sums, were_dropped
 from fleetmeter_streams.reassign import sent_tenants, with_tenants
 from fleetmeter_streams.rejects import LINE, Unusable, known_fields, unusable_rows
@@ -79,7 +80,9 @@ class RepeatFinder:
         return sifted
 
     def _sift_by_rows(self, snapshot: Snapshot, voided_imports: Collection[str]) -> Sifted:
-        stored = [rows for file in snapshot.files(self.kind.name) for rows in self._suspects_in(snapshot, file)]
+        since, until = (from_microseconds(int(at_us)) for at_us in (self._times_us[0], self._times_us[-1] + 1))
+        files = snapshot.files(self.kind.name, since, until)
+        stored = [rows for file in files for rows in self._suspects_in(snapshot, file)]
         both = pa.concat_tables([*stored, self.events.select(self._columns)])
         stored_count = len(both) - len(self.events)
         live = ~is_voided(both, voided_imports)

@@ -36,13 +36,11 @@ from fleetmeter_streams.observed import amendment_for
 from fleetmeter_streams.price import price
 from fleetmeter_streams.rejects import Reject, Unusable
 from fleetmeter_streams.restate import Restated, Restatement, Rules
-from fleetmeter_streams.speed import fold_speed
-from fleetmeter_streams.summaries import write_day
+from fleetmeter_streams.summaries import write_new_calls
 from fleetmeter_warehouse.columns import Flags, Integers
-from fleetmeter_warehouse.kinds import all_kinds, call, cap, control, node_speed, reject, spool_count
+from fleetmeter_warehouse.kinds import all_kinds, cap, control, reject, spool_count
 from fleetmeter_warehouse.ledger import Change, DataFile, Ledger, Snapshot
 from fleetmeter_warehouse.ledger.controls import control_rows
-from fleetmeter_warehouse.ledger.files import split_by_day
 
 # Names a line's origin, given its record (from 0) and its number in that record (from 1).
 Locate = Callable[[int, int], str]
@@ -242,10 +240,7 @@ def _write_as_sent(snapshot: Snapshot, kind: EventKind, events: pa.Table, rules:
 
 
 def _write_priced(snapshot: Snapshot, kind: EventKind, calls: pa.Table, rules: Rules) -> list[DataFile]:
-    files = []
-    for day, priced in split_by_day(call.KIND, price(calls, rules.book, rules.moves)):
-        files += write_day(snapshot.store, day, priced, {node_speed.KIND: fold_speed(priced)})
-    return files
+    return write_new_calls(snapshot.store, price(calls, rules.book, rules.moves))
 
 
 # The kinds of event that later stages add to. Any other is stored as it was sent.

@@ -21,7 +21,7 @@ from fleetmeter_core.key_lines import key_lines
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_streams.dropped import dropped_rows
 from fleetmeter_streams.forget import with_column, with_nulls
-from fleetmeter_streams.summaries import summarizers, write_day
+from fleetmeter_streams.summaries import summarize, summarized_kinds, write_day
 from fleetmeter_warehouse.columns import (
     DAY_US,
     MINUTE_US,
@@ -33,6 +33,7 @@ from fleetmeter_warehouse.columns import (
     group_rows,
     integers,
 )
+from fleetmeter_warehouse.costs import PRICING_KEYS
 from fleetmeter_warehouse.kinds import call, dropped_call, gpu_split, summed_split
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.ledger.files import day_bounds_us
@@ -43,11 +44,11 @@ from fleetmeter_warehouse.summed import midnights
 # These have no bound on their number. One stays only where a budget for all time must go on counting its spend.
 _UNBOUNDED = ("job", "user", "key_id")
 _BOUNDED = tuple(name for name in DIMENSIONS if name not in _UNBOUNDED)
-_CALL_KEYS = (
-    *(*DIMENSIONS, "original_tenant", "locality", "credential", "tokens_estimated", "import_id", "operation"),
-    *("hardware", "quantization", "adapter", "served_model", "service_tier", "region", "advisor_model"),
-    *("requested_model", "reported_currency", "prompt_tokens_min", "summed_since", "ended_at"),
+_DESCRIBING = (
+    *("original_tenant", "credential", "tokens_estimated", "import_id", "operation"),
+    *("hardware", "quantization", "adapter", "requested_model", "summed_since"),
 )
+_CALL_KEYS = tuple(dict.fromkeys((*DIMENSIONS, *PRICING_KEYS, *_DESCRIBING)))
 _CALL_SUMS = (*TOKENS, "cost", "reported_cost", "summed_calls", "summed_microseconds")
 # Reports tell a call that lacks one of these from one that has 0.
 _MAY_LACK = ("input_tokens", "output_tokens", "cost", "reported_cost", "quantities", "sent_at")
@@ -70,7 +71,7 @@ class DaySums:
         """A file of sums, with summaries that are made of the calls and so keep the speeds and the jobs."""
         calls = calls.sort_by("ended_at")
         dated = self._dated_as_sums(calls)
-        summaries = {kind: summarize(dated) for kind, summarize in summarizers(compacted=True).items()}
+        summaries = summarize(dated, summarized_kinds(compacted=True))
         summaries[dropped_call.KIND] = dropped_rows(calls)
         return write_day(self._snapshot.store, self._day, self._sum_calls(dated), summaries, compacted=True)
 

@@ -17,7 +17,7 @@ from fleetmeter_streams.deduplicate import is_voided
 from fleetmeter_streams.observed import amendment_due, hours_observed
 from fleetmeter_streams.restate import FILES_AT_ONCE, Rules
 from fleetmeter_streams.step import GAP_REASON
-from fleetmeter_streams.summaries import summarizers
+from fleetmeter_streams.summaries import summarize, summarized_kinds
 from fleetmeter_warehouse.columns import differ, integers
 from fleetmeter_warehouse.costs import costs
 from fleetmeter_warehouse.gpu.stored import costed_days
@@ -66,8 +66,8 @@ def _check_file(snapshot: Snapshot, rules: Rules, file: DataFile) -> tuple[bool,
     if is_summed(snapshot, file):
         return True, [*_misfiled(file, calls), *_wrong_sums(snapshot, file, calls)]
     found = [*_misfiled(file, calls), *_wrong_costs(file, calls, rules)]
-    for kind, summarize in summarizers(compacted=file.compacted).items():
-        found += _wrong_summary(snapshot, file, kind, summarize(calls))
+    for kind, due in summarize(calls, summarized_kinds(compacted=file.compacted)).items():
+        found += _wrong_summary(snapshot, file, kind, due)
     return True, found
 
 
@@ -99,7 +99,7 @@ def _wrong_sums(snapshot: Snapshot, file: DataFile, sums: pa.Table) -> Iterator[
         rows = rows.rename_columns({"minute": START}) if "minute" in rows.column_names else rows
         return list(roll_up(rows, np.zeros(len(rows), np.int64), (), measures).to_pylist())
 
-    for kind in (*summarizers(compacted=True), dropped_call.KIND):
+    for kind in (*summarized_kinds(compacted=True), dropped_call.KIND):
         try:
             rows = snapshot.store.read(summary) if (summary := snapshot.summary(file, kind.name)) else None
         except OSError, pa.ArrowException:

@@ -14,6 +14,9 @@ MINUTE_US = 60_000_000
 DAY_US = 24 * 60 * MINUTE_US
 WEEK_US = 7 * DAY_US
 
+# A grid of all combinations of keys is quicker than a hash table, while it has no more cells than this for each row.
+_GRID_CELLS_PER_ROW_MAX = 4
+
 
 def integers(values: pa.ChunkedArray | pa.Array, *, null: int = 0) -> Integers:
     """A column of counts, or of times in microseconds."""
@@ -44,6 +47,13 @@ def billed_microseconds(calls: pa.Table) -> Integers:
     return duration_microseconds(calls) + summed
 
 
+def sorted_by_time(rows: pa.Table, time: str = "ended_at") -> pa.Table:
+    """Rows with equal times keep their order. Most columns of most calls are all null, and are not copied."""
+    order = pa.array(np.argsort(integers(rows[time]), kind="stable"))
+    columns = [it if it.null_count == len(it) else pc.take(it, order, boundscheck=False) for it in rows.columns]
+    return pa.table(columns, schema=rows.schema)
+
+
 def codes(values: pa.ChunkedArray | Integers) -> Integers:
     """Number the distinct values from 0, in the order of their first appearance."""
     encoded = pc.dictionary_encode(values, null_encoding="encode")
@@ -57,20 +67,34 @@ class Groups(NamedTuple):
 
 
 def group_rows(*keys: pa.ChunkedArray | Integers) -> Groups:
-    """Group the rows that are equal in every key."""
-    combined = codes(keys[0])
-    combinations = int(combined.max(initial=0)) + 1
-    for key in keys[1:]:
-        key_codes = codes(key)
+    """Group the rows that are equal in every key. A key that is dictionary-encoded needs no hashing."""
+    count = len(keys[0])
+    combined, combinations = np.zeros(count, np.int64), 1
+    for key_codes in map(_any_codes, keys):
         distinct = int(key_codes.max(initial=0)) + 1
         # Numbering anew is the costly part, so it waits until the next key would not fit.
         if combinations * distinct >= 2**63:
-            combined, combinations = codes(combined), len(combined)
-        combined, combinations = combined * distinct + key_codes, combinations * distinct
-    if len(keys) > 1:
+            combined, combinations = codes(combined).copy(), count
+        combined *= distinct
+        combined += key_codes
+        combinations *= distinct
+    if combinations > _GRID_CELLS_PER_ROW_MAX * count:
         combined = codes(combined)
-    # Codes rise by one at each first appearance.
-    return Groups(combined, np.flatnonzero(np.diff(np.maximum.accumulate(combined), prepend=-1)))
+        # Codes rise by one at each first appearance.
+        return Groups(combined, np.flatnonzero(np.diff(np.maximum.accumulate(combined), prepend=-1)))
+    grid = np.full(combinations, count)
+    np.minimum.at(grid, combined, np.arange(count))
+    first_rows = np.sort(grid[grid < count])
+    grid[combined[first_rows]] = np.arange(len(first_rows))
+    return Groups(grid[combined], first_rows)
+
+
+def _any_codes(values: pa.ChunkedArray | Integers) -> NDArray[np.integer]:
+    """Small numbers from 0, which are equal where the values are."""
+    if isinstance(values, np.ndarray) or not pa.types.is_dictionary(values.type):
+        values = pc.dictionary_encode(values)
+    whole = values if isinstance(values, pa.Array) else values.combine_chunks()
+    return np.asarray(whole.indices.fill_null(len(whole.dictionary)) if whole.null_count else whole.indices)
 
 
 def group_sums(groups: Integers, values: Integers, count: int) -> Integers:

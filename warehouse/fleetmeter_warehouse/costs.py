@@ -33,10 +33,10 @@ from fleetmeter_warehouse.columns import (
 from fleetmeter_warehouse.schema import MONEY
 
 _OPTIONS = ("service_tier", "region", "served_model", "advisor_model", "reported_currency")
-PRICING_COLUMNS = (
-    *(*Scope._fields, *_OPTIONS, "outcome", "locality", "sent_at", "ended_at", *TOKEN_COUNTS),
-    *("quantities", "reported_cost", "summed_calls", "summed_microseconds", "prompt_tokens_min"),
-)
+# These choose a call's rates, so only calls that agree in them may be added up into one row.
+PRICING_KEYS = (*Scope._fields, *_OPTIONS, "outcome", "locality", "ended_at", "prompt_tokens_min")
+_AMOUNTS = ("sent_at", *TOKEN_COUNTS, "quantities", "reported_cost", "summed_calls", "summed_microseconds")
+PRICING_COLUMNS = (*PRICING_KEYS, *_AMOUNTS)
 
 _WHOLE_PICOS = pa.decimal128(MONEY.precision, 0)
 # Stands for all the quantities that no price has a rate for, so that a batch needs no column for each name in it.

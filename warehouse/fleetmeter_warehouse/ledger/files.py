@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +19,12 @@ from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.columns import DAY_US, duration_microseconds, integers
 from fleetmeter_warehouse.kinds import all_kinds, schema_id
 from fleetmeter_warehouse.ledger.storage import Storage
-from fleetmeter_warehouse.schema import Kind
+from fleetmeter_warehouse.schema import TIME, Kind
 
 # Stored files have this in their names.
 _COMPACTED_PREFIX = "packed"
+# With fewer rows, setting up the dictionaries costs more than they save.
+_DICTIONARY_ROWS_MIN = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,19 +157,36 @@ class FileStore:
 
     def _write_parquet(self, kind: Kind, path: str, rows: pa.Table, *, compacted: bool) -> int:
         """Return the file's size."""
-        with self.storage.filesystem.open_output_stream(f"{self.storage.root}/{path}") as output:
+        if not rows.schema.equals(kind.schema):
+            rows = rows.select(kind.schema.names)
+            rows = rows if rows.schema.equals(kind.schema) else rows.cast(kind.schema)
+        # Parquet writes each column in several small pieces.
+        with self.storage.filesystem.open_output_stream(f"{self.storage.root}/{path}", buffer_size=2**16) as output:
             pq.write_table(
-                rows.select(kind.schema.names).cast(kind.schema),
+                rows,
                 output,
                 row_group_size=kind.rows_per_group,
-                # A loose file is soon replaced, and its ids and times hardly compress.
-                compression="zstd" if compacted else "none",
-                use_dictionary=kind.dictionary_columns is None or list(kind.dictionary_columns),
                 write_statistics=[kind.time_column] if kind.time_column else False,
                 write_batch_size=8192,
                 store_schema=False,
+                **_encodings(kind, compacted=compacted, is_tiny=len(rows) < _DICTIONARY_ROWS_MIN),
             )
             return int(output.tell())
+
+
+@cache
+def _encodings(kind: Kind, *, compacted: bool, is_tiny: bool) -> dict[str, object]:
+    # A loose file is soon replaced, and its ids and times hardly compress.
+    compression = "zstd" if compacted else "none"
+    if is_tiny or kind.dictionary_columns is None:
+        return {"compression": compression, "use_dictionary": not is_tiny}
+    # As differences, times and counts come out as small as zstd alone makes them, in a third of the time.
+    numbers = {field.name for field in kind.schema if field.type in (TIME, pa.int64())} - {*kind.dictionary_columns}
+    return {
+        "compression": compression,
+        "use_dictionary": list(kind.dictionary_columns),
+        "column_encoding": dict.fromkeys(numbers if compacted else (), "DELTA_BINARY_PACKED"),
+    }
 
 
 def new_name(*, compacted: bool, note: str = "") -> str:
