@@ -19,10 +19,9 @@ from fleetmeter_streams.verify import gaps_ahead
 from fleetmeter_transport.spool import spool_partitions
 from fleetmeter_warehouse.ledger import Ledger, NoLedger, Snapshot
 from fleetmeter_warehouse.ledger.billing import check_billing
-from fleetmeter_warehouse.ledger.log import LOG_FOLDER, list_log
+from fleetmeter_warehouse.ledger.log import LOG_FOLDER, DamagedLedger, list_log
 from fleetmeter_warehouse.ledger.mirror import mirror
 from fleetmeter_warehouse.ledger.storage import LocalStorage, S3Storage, Storage, open_storage
-from fleetmeter_warehouse.ledger.torn import DamagedLedger
 from fleetmeter_warehouse.ledger.witness import LASTING_TYPES, Sighting, Witness
 lazy from fleetmeter_streams.kafka.losses import losses_ahead
 

@@ -52,7 +52,7 @@ def _follow(news):
 def _become(new):
     global machine
     machine = new
-    # With no file allowed a byte, the kernel fails every write, also those of Delta and DuckDB.
+    # With no file allowed a byte, the kernel fails every write, also those of Arrow and DuckDB.
     _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0 if new.disk_is_full else most, most))
 
@@ -85,9 +85,9 @@ def _publish_seldom():
 
 def _sabotage_commits(role):
     """Make the next commit go wrong whenever the run leaves an order, a file named ROLE.ACTION-MOMENT.order."""
-    from deltalake import DeltaTable
+    from fleetmeter_warehouse.ledger import Ledger
 
-    commit = DeltaTable.create_write_transaction
+    commit = Ledger.append
 
     def obey(moment):
         for order in Path().glob(f"{role}.*-{moment}.order"):
@@ -101,7 +101,7 @@ def _sabotage_commits(role):
         commit(*arguments, **options)
         obey("after")
 
-    DeltaTable.create_write_transaction = sabotaged
+    Ledger.append = sabotaged
 
 
 def _command(arguments):

@@ -31,7 +31,7 @@ from tests.formats.write_imported import IMPORT
 from tests.support import processes
 from tests.support.books import Books, call
 
-# It dies as its Nth commit begins or as that ends, before the commit is flushed.
+# It dies as its Nth commit begins or as that ends.
 KILLED_MIGRATION = """
 import os, signal, sys
 from fleetmeter.config import load_settings
@@ -47,8 +47,7 @@ def dying(function):
         return function(*arguments)
     return run
 
-table.Ledger.alter, table.Ledger.commit = dying(table.Ledger.alter), dying(table.Ledger.commit)
-table.finish_commit = dying(table.finish_commit)
+table.Ledger.append, table._checkpoint_interval = dying(table.Ledger.append), dying(table._checkpoint_interval)
 Step(load_settings())
 """
 
@@ -88,7 +87,7 @@ def assert_whole():
 
 
 def stored_format():
-    return Ledger(load_settings()).snapshot().delta.metadata().configuration["fleetmeter.format"]
+    return Ledger(load_settings()).snapshot().metadata.configuration["fleetmeter.format"]
 
 
 def test_reading_writes_nothing_to_the_ledger(old):

@@ -20,7 +20,7 @@ from fleetmeter_transport.spool import SpoolWriter
 from fleetmeter_warehouse import catalog as catalog_module
 from fleetmeter_warehouse.catalog import connect, views
 from fleetmeter_warehouse.columns import group_rows
-from fleetmeter_warehouse.ledger import DataFile
+from fleetmeter_warehouse.ledger import DataFile, checkpoint
 from tests.support.books import Books, call, ndjson, price
 
 
@@ -123,7 +123,8 @@ def test_a_commit_that_a_power_cut_left_empty_is_no_commit(books, tmp_path):
     assert restarted.value("SELECT count(*) FROM calls") == 2
 
 
-def test_files_go_a_day_after_they_were_replaced_or_abandoned(books, tmp_path):
+def test_files_go_a_day_after_they_were_replaced_or_abandoned(books, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "SHORT_LIFE_MS", 0)
     books.store(call(output_tokens=1))
     [replaced] = books.snapshot().files("call")
     books.store(price(per_million_output=1))

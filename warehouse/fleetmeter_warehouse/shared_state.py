@@ -10,7 +10,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore, S3Store
 
 from fleetmeter_core.errors import FleetmeterError
-from fleetmeter_warehouse.ledger.storage import LocalStorage, Storage
+from fleetmeter_warehouse.ledger.storage import LocalStorage, S3Storage, Storage
 
 # Delta leaves alone a folder whose name starts with an underscore.
 STATE_FOLDER = "_fleet"
@@ -24,7 +24,7 @@ class SharedState:
     def __init__(self, storage: Storage) -> None:
         self._url = f"{storage.url}/{STATE_FOLDER}"
         self.can_append = isinstance(storage, LocalStorage)
-        self._store = LocalStore(storage.root) if self.can_append else _s3_store(storage)
+        self._store = _s3_store(storage) if isinstance(storage, S3Storage) else LocalStore(storage.root)
 
     def read(self, name: str) -> bytes | None:
         with self._naming_failures(), contextlib.suppress(FileNotFoundError):
@@ -73,15 +73,6 @@ class SharedState:
             raise FleetmeterError(f"Cannot use {self._url}: {str(error).partition('\n')[0]}") from error
 
 
-def _s3_store(storage: Storage) -> S3Store:
-    options = dict(storage.delta_options)
-    return S3Store.from_url(
-        storage.delta_uri,
-        client_options={
-            "allow_http": options.pop("allow_http", "") == "True",
-            "connect_timeout": _S3_SILENCE_MAX,
-            "read_timeout": _S3_SILENCE_MAX,
-        },
-        retry_config={"max_retries": 1, "retry_timeout": _S3_SILENCE_MAX},
-        config=options,  # type: ignore[arg-type]
-    )
+def _s3_store(storage: S3Storage) -> S3Store:
+    timeouts = {"connect_timeout": _S3_SILENCE_MAX, "read_timeout": _S3_SILENCE_MAX}
+    return storage.object_store(timeouts, {"max_retries": 1, "retry_timeout": _S3_SILENCE_MAX})

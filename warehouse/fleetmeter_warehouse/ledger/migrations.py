@@ -9,25 +9,24 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-from deltalake import DeltaTable, Schema
-from deltalake.transaction import AddAction
 
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.events.registry import CONTROL_TYPES
 from fleetmeter_core.times import MICROSECOND
 from fleetmeter_warehouse.kinds import control
+from fleetmeter_warehouse.ledger.actions import NO_DAY, Action, AddFile, schema_with
 from fleetmeter_warehouse.ledger.billing import format_1_file
 from fleetmeter_warehouse.ledger.controls import control_rows
+from fleetmeter_warehouse.ledger.log import read_tail
 from fleetmeter_warehouse.ledger.snapshot import Snapshot
 from fleetmeter_warehouse.ledger.table import FORMAT_PROPERTY, Change, Conflict, Ledger, table_schema
 
-_FENCE_PATH = "kind=fence/day=__HIVE_DEFAULT_PARTITION__/format-2.parquet"
+_FENCE_PATH = f"kind=fence/day={NO_DAY}/format-2.parquet"
 
 # It makes its commit and returns True, or returns False if there is nothing left for it to do.
 MigrationStep = Callable[[Ledger, Snapshot], bool]
@@ -47,41 +46,35 @@ def _fence_off_format_1(ledger: Ledger, snapshot: Snapshot) -> bool:
 
     It checks the format only at its start, but cannot go on from a list of files in which one has no day.
     """
-    if not _is_format_1(snapshot) or _FENCE_PATH in pa.table(snapshot.delta.get_add_actions())["path"].to_pylist():
+    if not _is_format_1(snapshot):
+        return False
+    if _FENCE_PATH in read_tail(ledger.storage).summed_up(datetime.now(UTC)).adds.field("path").to_pylist():
         return False
     pq.write_table(pa.table({"id": pa.array([], pa.string())}), content := io.BytesIO())
     ledger.storage.write(_FENCE_PATH, content.getvalue())
     size = content.getbuffer().nbytes
-    fence = AddAction(
-        _FENCE_PATH, size, {"kind": "fence", "day": None}, time.time_ns() // 10**6, False, '{"numRecords":0}'
+    fence = AddFile(
+        _FENCE_PATH, {"kind": "fence", "day": None}, size, time.time_ns() // 10**6, False, '{"numRecords":0}'
     )
-
-    def add(delta: DeltaTable, **options: Any) -> None:
-        delta.create_write_transaction([fence], "append", delta.schema(), ["kind", "day"], **options)
-
-    ledger.alter(snapshot, add)
+    ledger.append(snapshot, [Action(add=fence)])
     return True
 
 
 def _raise_format(ledger: Ledger, snapshot: Snapshot) -> bool:
-    def set_format(delta: DeltaTable, **options: Any) -> None:
-        delta.alter.set_table_properties({FORMAT_PROPERTY: "2"}, raise_if_not_exists=False, **options)
-
     if needed := _is_format_1(snapshot):
-        ledger.alter(snapshot, set_format)
+        _alter(ledger, snapshot, configuration=snapshot.metadata.configuration | {FORMAT_PROPERTY: "2"})
     return needed
 
 
 def _add_columns(ledger: Ledger, snapshot: Snapshot) -> bool:
     """For other readers of Delta. No file is rewritten, so a new optional column needs no step of its own."""
-    known = {field.name for field in snapshot.delta.schema().fields}
-    missing = Schema.from_arrow(pa.schema([field for field in table_schema() if field.name not in known])).fields
-    if missing:
-        ledger.alter(
-            snapshot,
-            lambda delta, **options: delta.alter.add_columns(missing, **options),
-        )
-    return bool(missing)
+    if schema := schema_with(snapshot.metadata.schema_string, table_schema()):
+        _alter(ledger, snapshot, schema_string=schema)
+    return bool(schema)
+
+
+def _alter(ledger: Ledger, snapshot: Snapshot, **changes: object) -> None:
+    ledger.append(snapshot, [Action(meta_data=msgspec.structs.replace(snapshot.metadata, **changes))])
 
 
 def _store_billing(ledger: Ledger, snapshot: Snapshot) -> bool:
@@ -118,7 +111,7 @@ def _store_lasting_changes(ledger: Ledger, snapshot: Snapshot) -> bool:
 
 
 def _is_format_1(snapshot: Snapshot) -> bool:
-    return snapshot.delta.metadata().configuration[FORMAT_PROPERTY] == "1"
+    return snapshot.metadata.configuration[FORMAT_PROPERTY] == "1"
 
 
 STEPS: tuple[MigrationStep, ...] = (

@@ -17,7 +17,6 @@ from fleetmeter_warehouse.ledger.catch_up import RESTORED_AT
 from fleetmeter_warehouse.ledger.controls import control_rows
 from fleetmeter_warehouse.ledger.files import DataFile
 from fleetmeter_warehouse.ledger.home import HOME
-from fleetmeter_warehouse.ledger.log import logged_positions
 from fleetmeter_warehouse.ledger.migrations import controls_with_billing
 from fleetmeter_warehouse.ledger.snapshot import Snapshot
 from fleetmeter_warehouse.ledger.storage import Storage
@@ -36,8 +35,6 @@ def mirror(source: Snapshot, target: Ledger, *, restoring: bool) -> None:
     files = [file for file in source.all_files() if file.kind not in left_out]
     if unknown := {file.kind for file in files} - all_kinds().keys():
         raise FleetmeterError(f"A newer Fleetmeter wrote the ledger's {min(unknown)} files. Upgrade this one.")
-    with source.store.storage.naming_failures():
-        positions = logged_positions(source.store.storage, source.version)
     present = target.snapshot()
     wanted = [file for file in files if restoring or not (present.holds(file) and _is_there(target.storage, file))]
     with ThreadPoolExecutor(_COPIES_AT_ONCE) as threads:
@@ -45,8 +42,7 @@ def mirror(source: Snapshot, target: Ledger, *, restoring: bool) -> None:
     while True:
         present = target.snapshot()
         events = list(anew)
-        with target.storage.naming_failures():
-            moved = dict.fromkeys(logged_positions(target.storage, present.version), 0) | positions
+        moved = dict.fromkeys(present.contents.positions, 0) | dict(source.contents.positions)
         moved[RESTORED_AT] = present.version + 1 if restoring else 0
         if restoring:
             target.witness.note(present)

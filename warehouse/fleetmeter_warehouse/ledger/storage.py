@@ -7,15 +7,13 @@ import os
 import secrets
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import pyarrow.fs
-from deltalake.exceptions import DeltaError
 lazy import obstore.exceptions
 lazy import obstore.store
 
@@ -27,12 +25,10 @@ _CHECK_FILE = "_conditional_writes"
 
 
 class Storage:
-    # One place, as people and DuckDB, as Arrow and as Delta write it.
+    # One place, as people and DuckDB write it, and as Arrow does.
     url: str
     root: str
-    delta_uri: str
     filesystem: pyarrow.fs.FileSystem
-    delta_options: dict[str, str]
 
     @property
     def place(self) -> str:
@@ -53,9 +49,12 @@ class Storage:
 
     def times_in(self, folder: str, *, recursive: bool = False) -> dict[str, datetime]:
         """When each file in a folder was modified, by its path."""
-        wanted = pyarrow.fs.FileSelector(f"{self.root}/{folder}", allow_not_found=True, recursive=recursive)
-        listed = self.filesystem.get_file_info(wanted)
+        place = f"{self.root}/{folder}".removesuffix("/")
+        listed = self.filesystem.get_file_info(pyarrow.fs.FileSelector(place, True, recursive))
         return {file.path.removeprefix(f"{self.root}/"): file.mtime for file in listed if file.is_file}
+
+    def paths_in(self, folder: str) -> Iterable[str]:
+        return self.times_in(folder)
 
     def read(self, path: str) -> bytes:
         """Raises FileNotFoundError if there is no such file."""
@@ -92,7 +91,7 @@ class Storage:
     def naming_failures(self) -> Iterator[None]:
         try:
             yield
-        except (DeltaError, OSError) as error:
+        except OSError as error:
             cause = " ".join(str(error).split())
             raise FleetmeterError(f"Cannot use the ledger in {self.url}: {cause}") from error
 
@@ -102,9 +101,7 @@ class LocalStorage(Storage):
         self.url = self.root = str(folder.resolve())
         if "\\" in self.root and glob.escape(self.root) != self.root:
             raise FleetmeterError(f"DuckDB cannot read {self.root}, which has both a backslash and one of * ? [.")
-        self.delta_uri = folder.resolve().as_uri()
         self.filesystem = pyarrow.fs.LocalFileSystem()
-        self.delta_options = {}
 
     @cached_property
     def _whereabouts(self) -> object:
@@ -112,6 +109,11 @@ class LocalStorage(Storage):
         # above, so that a backup which is put in the ledger's place is no copy.
         machine = Path("/etc/machine-id")
         return self.root, Path(self.root).parent.stat().st_ino, machine.is_file() and machine.read_bytes()
+
+    def paths_in(self, folder: str) -> Iterable[str]:
+        with contextlib.suppress(FileNotFoundError):
+            return [f"{folder}/{name}" for name in os.listdir(f"{self.root}/{folder}")]  # noqa: PTH208
+        return ()
 
     def write(self, path: str, content: bytes) -> None:
         with self.naming_failures():
@@ -152,7 +154,7 @@ class LocalStorage(Storage):
             flush(folder.parent.parent)
 
     def make_durable(self, path: str) -> None:
-        # Neither Arrow nor Delta flushes to disk, and the spool is deleted on the strength of what they wrote.
+        # Arrow does not flush to disk, and the spool is deleted on the strength of what it wrote.
         file = Path(self.root, path)
         flush(file)
         flush(file.parent)
@@ -166,20 +168,17 @@ class S3Storage(Storage):
             raise FleetmeterError(f"DuckDB cannot read {url}, which has a question mark.")
         self.url = url.rstrip("/")
         self.root = self.url.removeprefix("s3://")
-        self.delta_uri = f"s3://{quote(self.root)}"
-        # Arrow writes the files and Delta the log. Left alone, they heed different variables.
+        # Arrow writes the files and obstore the log. Left alone, they heed different variables.
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         self.filesystem = pyarrow.fs.S3FileSystem(endpoint_override=endpoint, region=region)
-        self.delta_options = {}
-        if region:
-            self.delta_options["aws_region"] = region
-        if endpoint:
-            self.delta_options |= {"aws_endpoint_url": endpoint, "allow_http": str(endpoint.startswith("http://"))}
+        options = {"aws_region": region, "aws_endpoint_url": endpoint}
+        self._options: Any = {name: value for name, value in options.items() if value}
+        self._endpoint = endpoint or ""
 
     @property
     def _whereabouts(self) -> object:
-        return self.url, self.delta_options.get("aws_endpoint_url", "").rstrip("/")
+        return self.url, self._endpoint.rstrip("/")
 
     def write(self, path: str, content: bytes) -> None:
         with self.naming_failures(), self.filesystem.open_output_stream(f"{self.root}/{path}") as output:
@@ -187,7 +186,7 @@ class S3Storage(Storage):
 
     def create(self, path: str, content: bytes) -> bool:
         try:
-            self._bucket.put(f"{self.root}/{path}".partition("/")[2], content, mode="create")
+            self._creator.put(path, content, mode="create", use_multipart=False)
         except obstore.exceptions.AlreadyExistsError:
             return False
         except (obstore.exceptions.BaseError, OSError) as error:
@@ -203,15 +202,17 @@ class S3Storage(Storage):
                 "each other's commits. Use one that honours them, as Amazon S3 and SeaweedFS do."
             )
 
-    @cached_property
-    def _bucket(self) -> obstore.store.S3Store:
-        """Arrow has no conditional write. This is the client that Delta commits with, set up in the same way."""
-        options: Any = {name: value for name, value in self.delta_options.items() if name != "allow_http"}
+    def object_store(self, timeouts: Any = None, retries: Any = None) -> obstore.store.S3Store:
+        """A client that has conditional writes, which Arrow lacks."""
+        bucket, _, prefix = self.root.partition("/")
+        client: Any = {"allow_http": self._endpoint.startswith("http://"), **(timeouts or {})}
         return obstore.store.S3Store(
-            self.root.partition("/")[0],
-            config=options,
-            client_options={"allow_http": self.delta_options.get("allow_http") == "True"},
+            bucket, prefix=prefix or None, config=self._options, client_options=client, retry_config=retries
         )
+
+    @cached_property
+    def _creator(self) -> obstore.store.S3Store:
+        return self.object_store()
 
 
 def open_storage(settings: Settings) -> Storage:

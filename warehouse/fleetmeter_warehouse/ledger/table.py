@@ -1,44 +1,63 @@
-import json
 import re
 import threading
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
-from deltalake import DeltaTable
-from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
-from deltalake.transaction import AddAction, CommitProperties, PostCommitHookProperties, RemoveAction, Transaction
 
 from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.admission import KeyRevocation
 from fleetmeter_core.settings import Settings
-from fleetmeter_core.times import from_microseconds
 from fleetmeter_warehouse.kinds import all_kinds
+from fleetmeter_warehouse.ledger.actions import (
+    Action,
+    DeltaProtocol,
+    RemoveFile,
+    TableMetadata,
+    Transaction,
+    add_action,
+    encode_entry,
+    schema_with,
+)
 from fleetmeter_warehouse.ledger.billing import first_billing
+from fleetmeter_warehouse.ledger.checkpoint import SHORT_LIFE_MS
+from fleetmeter_warehouse.ledger.contents import Contents
 from fleetmeter_warehouse.ledger.files import DataFile, FileStore
-from fleetmeter_warehouse.ledger.log import LINES_KEY, LOG_FOLDER, LOG_KEPT_MINUTES, finish_commit, log_entry
+from fleetmeter_warehouse.ledger.log import (
+    LOG_KEPT_MINUTES,
+    REPLACED_FILES_KEPT,
+    DamagedLedger,
+    log_entry,
+    read_entry,
+    read_tail,
+    write_checkpoint,
+)
 from fleetmeter_warehouse.ledger.snapshot import Snapshot, checksum_name
 from fleetmeter_warehouse.ledger.storage import open_storage
-from fleetmeter_warehouse.ledger.torn import mend_log, name_damage
+from fleetmeter_warehouse.ledger.torn import mend_log
 from fleetmeter_warehouse.ledger.witness import Witness
 
 FORMAT_VERSION = 2
-REPLACED_FILES_KEPT_HOURS = 24
 
 FORMAT_PROPERTY = "fleetmeter.format"
-_PARTITIONS = ["kind", "day"]
-_CHECKPOINT_INTERVAL = 50
+_INTERVAL_PROPERTY = "delta.checkpointInterval"
 _PROPERTIES = {
     FORMAT_PROPERTY: str(FORMAT_VERSION),
-    "delta.checkpointInterval": str(_CHECKPOINT_INTERVAL),
+    _INTERVAL_PROPERTY: "50",
     "delta.dataSkippingStatsColumns": "ended_at",
-    "delta.deletedFileRetentionDuration": f"interval {REPLACED_FILES_KEPT_HOURS} hours",
+    "delta.deletedFileRetentionDuration": f"interval {REPLACED_FILES_KEPT // timedelta(hours=1)} hours",
     "delta.logRetentionDuration": f"interval {LOG_KEPT_MINUTES} minutes",
 }
-# `finish_commit` shortens the log, in an order that readers can rely on.
-_KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
+# A checkpoint lists every file, so for each time this many, it is written after one interval more.
+_FILES_PER_INTERVAL = 20_000
+_INTERVALS_MAX = 20
+# Its time is that of the last search for old files, by the store's own clock.
+SWEPT_FILE = "_swept"
 _DATA_FILE = re.compile(r"kind=\w+/day=[\d-]+/[^/]+\.parquet")
 
 
@@ -75,23 +94,32 @@ class Ledger:
             self.storage.check_conditional_writes()
         with self.storage.naming_failures():
             mend_log(self.storage)
-            try:
-                delta = self._open()
-            except TableNotFoundError:
-                if not create:
-                    raise NoLedger(f"There is no ledger in {self.storage.url}.") from None
-                self._create()
-                delta = self._open()
             self._first_billing = first_billing(settings)
-            self._newest = self._snapshot_of(delta, None)
+            try:
+                self._newest = self._load(None)
+            except NoLedger:
+                if not create:
+                    raise
+                self._create()
+                self._newest = self._load(None)
+        # The last entry that this process has written, and so knows to be on disk.
+        self._own_version = -1
 
     def snapshot(self) -> Snapshot:
-        """The newest snapshot: the same object as before if nothing was committed since."""
+        """The newest snapshot: the same object as before if nothing was committed since. It reads only new entries."""
         with self._lock, self.storage.naming_failures():
-            version = self._newest.version
-            # Old log entries are removed oldest first, so while this one is there a later one cannot be missing.
-            if self.storage.exists(log_entry(version + 1)) or not self.storage.exists(log_entry(version)):
-                self._newest = self._snapshot_of(self._open(), self._newest)
+            known, actions = self._newest, []
+            version, committed_at = known.version, known.committed_at
+            with suppress(FileNotFoundError):
+                while next_at := self.storage.modified_at(log_entry(version + 1)):
+                    actions += read_entry(self.storage, version + 1)
+                    version, committed_at = version + 1, next_at
+            # Old entries are removed oldest first, so while this one is there a later one cannot be missing. If it has
+            # another time, a different log has been put in this one's place.
+            if self.storage.modified_at(log_entry(known.version)) != known.committed_at:
+                self._newest = self._load(known)
+            elif actions:
+                self._newest = self._snapshot_of(version, committed_at, known.contents.after(actions), known)
             return self._newest
 
     def commit(self, base: Snapshot, change: Change) -> None:
@@ -100,112 +128,94 @@ class Ledger:
         Delta would let appends pass each other. Forbidding that makes all that a writer checked in `base` still true
         when it commits: no other writer has stored the same call, changed a price or read the same records.
         """
+        now_ms = _now_ms()
+        positions = change.positions | {checksum_name(log): checksum for log, checksum in change.checksums.items()}
+        actions = [add_action(file, change.changes_rows) for file in change.added]
+        actions += (Action(remove=RemoveFile(file.path, now_ms, change.changes_rows)) for file in change.removed)
+        actions += (Action(txn=Transaction(log, position)) for log, position in positions.items())
+        self.append(base, actions)
+
+    def append(self, base: Snapshot, actions: Sequence[Action]) -> None:
+        """As `commit`, in Delta's own terms."""
         if self.snapshot() is not base:
             raise Conflict
-        # A replaced file is deleted a day after this, so a slow clock would have it go at once, from under its readers.
-        now_ms = int(max(time.time(), fleet_clock.seconds()) * 1000)
-        actions: list[AddAction | RemoveAction] = [_add_action(file, change.changes_rows) for file in change.added]
-        actions += [
-            RemoveAction(file.path, change.changes_rows, now_ms, file.size, _partition(file)) for file in change.removed
-        ]
-        positions = change.positions | {checksum_name(log): checksum for log, checksum in change.checksums.items()}
-        properties = CommitProperties(
-            max_commit_retries=0,
-            app_transactions=[Transaction(log, position) for log, position in positions.items()],
-            custom_metadata={LINES_KEY: str(1 + len(actions) + len(positions))},
-        )
-        with self.storage.naming_failures():
-            # Its writer may not have got to that yet, and only the log's last entry can be done without.
-            self.storage.make_durable(log_entry(base.version))
-            try:
-                base.delta.create_write_transaction(
-                    actions,
-                    "append",
-                    base.delta.schema(),
-                    _PARTITIONS,
-                    commit_properties=properties,
-                    post_commithook_properties=_KEEP_LOG,
-                )
-            except CommitFailedError as error:
-                if (newest := self.snapshot()) is base:
-                    raise
-                # If S3's answer to a commit is lost, Delta sends it again, and takes its own for another writer's.
-                if not any(map(newest.holds, change.added)):
-                    raise Conflict from error
-            finish_commit(self.storage, base.version + 1)
-        base.note_next_commit(positions)
-
-    def alter(self, base: Snapshot, change: Callable[..., object]) -> None:
-        """Let `change` make the very next commit through Delta's own API, or raise Conflict.
-
-        It gets a table, and the options to pass on to the method that commits.
-        """
-        with self.storage.naming_failures():
-            # Delta moves a table on to what it commits, and a snapshot's must stay as it is.
-            delta = self._open()
-            if delta.version() != base.version:
+        storage, version, entry = self.storage, base.version + 1, encode_entry(actions, _now_ms())
+        with storage.naming_failures():
+            if base.version != self._own_version:
+                # Its writer may not have got to that yet, and only the log's last entry can be done without.
+                storage.make_durable(log_entry(base.version))
+            # If S3's answer is lost, the client sends the entry again, and is then told that there is one.
+            if not (storage.create(log_entry(version), entry) or self._is_logged(version, entry)):
                 raise Conflict
-            try:
-                change(
-                    delta,
-                    commit_properties=CommitProperties(max_commit_retries=0),
-                    post_commithook_properties=_KEEP_LOG,
-                )
-            except CommitFailedError as error:
-                if self.snapshot() is base:
-                    raise
-                raise Conflict from error
-            finish_commit(self.storage, base.version + 1)
+            # A writer that was frozen for long finds its number free again, since that part of the log is gone.
+            if not storage.exists(log_entry(base.version)):
+                raise Conflict
+            self._own_version = version
+            if (version + 1) % _checkpoint_interval(base) == 0:
+                self._write_checkpoint(version)
 
     def remove_old_files(self) -> int:
         """Delete files that were replaced a day ago, or written that long ago and never committed."""
-        with self.storage.naming_failures():
-            # Delta's own deletion would commit twice, and take whatever else is kept in the same folder or bucket.
-            doomed = list(filter(_DATA_FILE.fullmatch, self._open().vacuum(dry_run=True, full=True)))
+        storage = self.storage
+        storage.write(SWEPT_FILE, b"")
+        with storage.naming_failures():
+            # By a clock that runs fast, a file that is about to be committed would look abandoned.
+            now = storage.modified_at(SWEPT_FILE) or datetime.now(UTC)
+            old_at = now - REPLACED_FILES_KEPT - timedelta(milliseconds=SHORT_LIFE_MS)
+            # In this order, a file that is committed meanwhile is kept.
+            old = {path for path, written_at in storage.times_in("", recursive=True).items() if written_at < old_at}
+            if (tail := read_tail(storage)).version < 0:
+                return 0
+            kept = tail.summed_up(now)
+            old.difference_update(kept.adds.field("path").to_pylist(), kept.removes.field("path").to_pylist())
+            doomed = list(filter(_DATA_FILE.fullmatch, old))
             for path in doomed:
-                self.storage.delete(path)
+                storage.delete(path)
         return len(doomed)
 
-    def _snapshot_of(self, delta: DeltaTable, previous: Snapshot | None) -> Snapshot:
-        snapshot = Snapshot(delta, self.store, self._first_billing, previous)
+    def _is_logged(self, version: int, entry: bytes) -> bool:
+        with suppress(FileNotFoundError):
+            return self.storage.read(log_entry(version)) == entry
+        return False
+
+    def _write_checkpoint(self, version: int) -> None:
+        try:
+            write_checkpoint(self.storage, version)
+        except DamagedLedger:
+            mend_log(self.storage)
+            write_checkpoint(self.storage, version)
+
+    def _load(self, previous: Snapshot | None) -> Snapshot:
+        version, checkpoint, actions = read_tail(self.storage)
+        if not (committed_at := version >= 0 and self.storage.modified_at(log_entry(version))):
+            raise NoLedger(f"There is no ledger in {self.storage.url}.")
+        contents = Contents().after([*checkpoint.others, *actions], checkpoint.files())
+        return self._snapshot_of(version, committed_at, contents, previous)
+
+    def _snapshot_of(
+        self, version: int, committed_at: datetime, contents: Contents, previous: Snapshot | None
+    ) -> Snapshot:
+        # Checked each time, since a newer Fleetmeter may migrate the ledger while this one runs.
+        stored = contents.metadata and contents.metadata.configuration.get(FORMAT_PROPERTY)
+        if stored not in [str(known) for known in range(1, FORMAT_VERSION + 1)]:
+            raise FleetmeterError(
+                f"The ledger in {self.storage.url} has format {stored}, and this Fleetmeter reads formats up to "
+                f"{FORMAT_VERSION}. Upgrade Fleetmeter to open it."
+            )
+        snapshot = Snapshot(version, committed_at, contents, self.store, self._first_billing, previous)
         goes_on = previous and previous.table_id == snapshot.table_id and previous.version < snapshot.version
         if not (previous and goes_on) or previous.unstored_revocations:
             missing = self.witness.missing_from(snapshot)
             snapshot.unstored_revocations = [event for event in missing if isinstance(event, KeyRevocation)]
         return snapshot
 
-    def _open(self) -> DeltaTable:
-        try:
-            delta = DeltaTable(self.storage.delta_uri, storage_options=self.storage.delta_options)
-        except DeltaError, OSError:
-            name_damage(self.storage)
-            raise
-        # Checked each time, since a newer Fleetmeter may migrate the ledger while this one runs.
-        stored = delta.metadata().configuration.get(FORMAT_PROPERTY)
-        if stored not in [str(version) for version in range(1, FORMAT_VERSION + 1)]:
-            raise FleetmeterError(
-                f"The ledger in {self.storage.url} has format {stored}, and this Fleetmeter reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade Fleetmeter to open it."
-            )
-        return delta
-
     def _create(self) -> None:
-        self.storage.make_room_for(LOG_FOLDER)
-        try:
-            DeltaTable.create(
-                self.storage.delta_uri,
-                table_schema(),
-                partition_by=_PARTITIONS,
-                configuration=_PROPERTIES,
-                storage_options=self.storage.delta_options,
-                commit_properties=CommitProperties(max_commit_retries=0),
-                raise_if_key_not_exists=False,
-            )
-        except DeltaError:
-            # The processes of a first `up` all try at once, and one wins.
-            if not self.storage.exists(log_entry(0)):
-                raise
-        finish_commit(self.storage, 0)
+        schema, parquet = schema_with(None, table_schema()), {"provider": "parquet", "options": {}}
+        assert schema
+        metadata = TableMetadata(str(uuid.uuid4()), dict(parquet), schema, ["kind", "day"], _PROPERTIES, _now_ms())
+        entry = encode_entry([Action(protocol=DeltaProtocol(1, 2)), Action(meta_data=metadata)], _now_ms())
+        # The processes of a first `up` all try at once, and one wins.
+        self.storage.create(log_entry(0), entry)
 
 
 def table_schema() -> pa.Schema:
@@ -213,13 +223,13 @@ def table_schema() -> pa.Schema:
     return pa.unify_schemas([partitions, *(kind.schema for kind in all_kinds().values())])
 
 
-def _partition(file: DataFile) -> dict[str, str | None]:
-    return {"kind": file.kind, "day": file.day.isoformat()}
+def _now_ms() -> int:
+    # A replaced file is deleted a day after this, so a slow clock would have it go at once, from under its readers.
+    return int(max(time.time(), fleet_clock.seconds()) * 1000)
 
 
-def _add_action(file: DataFile, changes_rows: bool) -> AddAction:
-    statistics: dict[str, object] = {"numRecords": file.rows}
-    if "ended_at" in all_kinds()[file.kind].schema.names:
-        statistics["minValues"] = {"ended_at": from_microseconds(file.first_us).isoformat()}
-        statistics["maxValues"] = {"ended_at": from_microseconds(file.last_us).isoformat()}
-    return AddAction(file.path, file.size, _partition(file), file.written_at_ms, changes_rows, json.dumps(statistics))
+def _checkpoint_interval(snapshot: Snapshot) -> int:
+    files = sum(len(of_kind.by_name) for of_kind in snapshot.contents.kinds.values())
+    return int(snapshot.metadata.configuration[_INTERVAL_PROPERTY]) * min(
+        1 + files // _FILES_PER_INTERVAL, _INTERVALS_MAX
+    )
