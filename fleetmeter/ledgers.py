@@ -10,6 +10,7 @@ from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.settings import Settings
 from fleetmeter_transport.spool import spool_bytes, spool_partitions
 from fleetmeter_warehouse import catalog
+from fleetmeter_warehouse.catalog_file import Catalog
 from fleetmeter_warehouse.ledger import Ledger, NoLedger
 from fleetmeter_warehouse.ledger.billing import first_billing
 from fleetmeter_warehouse.reports.reader import spill_to_temporary_folder
@@ -46,7 +47,7 @@ def open_views(settings: Settings) -> duckdb.DuckDBPyConnection:
 def refresh_catalog(ledger: Ledger) -> None:
     """fleetmeter.duckdb names files by their whole paths. A folder that cannot be written can still be read."""
     with contextlib.suppress(OSError):
-        catalog.Catalog(ledger).publish()
+        Catalog(ledger).publish()
 
 
 def warn_of_unread_events(settings: Settings, ledger: Ledger) -> None:

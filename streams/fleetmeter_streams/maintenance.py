@@ -7,7 +7,7 @@ from functools import partial
 import pyarrow as pa
 
 from fleetmeter_streams.summaries import rewrite_calls
-from fleetmeter_warehouse.catalog import remove_abandoned_drafts
+from fleetmeter_warehouse.catalog_file import remove_abandoned_drafts
 from fleetmeter_warehouse.kinds import all_kinds, call
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.schema import Kind

@@ -27,7 +27,7 @@ from fleetmeter_streams.notices import Notices
 from fleetmeter_streams.pipeline import Pipeline, Result, Sender
 from fleetmeter_streams.rejects import Reject
 from fleetmeter_streams.retention import Retention
-from fleetmeter_warehouse.catalog import Catalog
+from fleetmeter_warehouse.catalog_file import Catalog
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.ledger.billing import check_billing
 from fleetmeter_warehouse.ledger.home import claim_home

@@ -12,8 +12,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-_CATALOG_INTERVAL_S = 4
-
 
 class Machine(NamedTuple):
     clock_offset_s: float = 0
@@ -33,7 +31,6 @@ def run(arguments, folder, first_machine, news, output):
         os.dup2(output.fileno(), stream.fileno())
         stream.reconfigure(line_buffering=True)
     _bend_clock()
-    _publish_seldom()
     _become(first_machine)
     threading.Thread(target=_follow, args=(news,), daemon=True).start()
     if arguments[0] in ("worker", "compactor"):
@@ -66,21 +63,6 @@ def _bend_clock():
     [attributes] = gc.get_referents(datetime.__dict__)
     attributes["now"] = classmethod(lambda cls, tz=None: cls.fromtimestamp(time.time(), tz))
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime))
-
-
-def _publish_seldom():
-    """Writing fleetmeter.duckdb takes most of an idle worker's CPU, which the faults need more."""
-    from fleetmeter_warehouse.catalog import Catalog
-
-    publish = Catalog.publish
-
-    def publish_if_old(catalog):
-        if time.time() - machine.clock_offset_s - catalog.path.stat().st_mtime > _CATALOG_INTERVAL_S:
-            # So that the other processes leave it to this one.
-            catalog.path.touch()
-            publish(catalog)
-
-    Catalog.publish = publish_if_old
 
 
 def _sabotage_commits(role):

@@ -17,7 +17,7 @@ from fleetmeter_streams.step import StalePosition
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_streams.verify import differences
 from fleetmeter_transport.spool import SpoolWriter
-from fleetmeter_warehouse import catalog as catalog_module
+from fleetmeter_warehouse import catalog_file
 from fleetmeter_warehouse.catalog import connect, views
 from fleetmeter_warehouse.columns import group_rows
 from fleetmeter_warehouse.ledger import DataFile, checkpoint
@@ -80,7 +80,7 @@ def test_reading_before_the_first_commit_points_at_the_spool(tmp_path):
 
 
 def test_a_slow_writer_never_puts_an_older_catalog_back(books, tmp_path, monkeypatch):
-    real_swap, seen_by_readers = catalog_module._swap, []
+    real_swap, seen_by_readers = catalog_file._swap, []
 
     def swap_after_another_writer(*arguments):
         monkeypatch.undo()
@@ -90,7 +90,7 @@ def test_a_slow_writer_never_puts_an_older_catalog_back(books, tmp_path, monkeyp
             seen_by_readers.extend(catalog.sql("SELECT count(*) FROM calls").fetchall())
         return swapped
 
-    monkeypatch.setattr(catalog_module, "_swap", swap_after_another_writer)
+    monkeypatch.setattr(catalog_file, "_swap", swap_after_another_writer)
     books.store(call())
     assert seen_by_readers == [(2,)]
 

@@ -30,9 +30,9 @@ UNSTORED_SPLIT = "unstored_gpu_split"
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
-def open_duckdb(storage: Storage) -> duckdb.DuckDBPyConnection:
+def open_duckdb(storage: Storage, **config: int) -> duckdb.DuckDBPyConnection:
     """An in-memory database that can read the ledger's files, keeps time in UTC and downloads nothing."""
-    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False, **config})
     connection.execute("SET GLOBAL TimeZone = 'UTC'")
     # It would hold no data of our file system, yet keep an entry for each file ever read: one a second.
     connection.execute("SET GLOBAL enable_external_file_cache = false")
@@ -75,11 +75,13 @@ def scan(snapshot: Snapshot, kind: str, files: Sequence[DataFile]) -> str:
     by_schema: dict[str, list[DataFile]] = {}
     for file in files:
         by_schema.setdefault(file.schema_id, []).append(file)
-    root = glob.escape(snapshot.store.storage.url)
+    root = literal(f"{glob.escape(snapshot.store.storage.url)}/")
 
     def parquet(alike: Sequence[DataFile]) -> str:
-        paths = ", ".join(literal(f"{root}/{file.path}") for file in alike)
-        return f"read_parquet([{paths}], hive_partitioning = false)"
+        # DuckDB parses and stores one long text many times faster than a list. No path has a NUL in it.
+        paths = literal(" ".join(file.path for file in alike))
+        joined = f"{root} || replace({paths}, ' ', chr(0) || {root})"
+        return f"read_parquet(string_split({joined}, chr(0)), hive_partitioning = false)"
 
     if by_schema.keys() == {schema_id()}:
         return parquet(files)
@@ -110,7 +112,8 @@ def label_parts(labels: Sequence[str]) -> dict[str, str]:
 def render(
     template: str, snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None, /, **parts: str
 ) -> str:
-    """Replace each `{name}` with the SQL in `parts` or `_RULES`, the rows of that kind, or `views/parts/name.sql`.
+    """Replace each `{name}` with the SQL in `parts`, `_RULES` or `CONTROL_ROWS`, the rows of that kind, or
+    `views/parts/name.sql`.
 
     The range only leaves out whole files, so the template must still filter by time.
     """
@@ -120,7 +123,9 @@ def render(
         if name in parts:
             return parts[name]
         if name in _RULES:
-            return _RULES[name](snapshot)
+            return _RULES[name]
+        if name in CONTROL_ROWS:
+            return CONTROL_ROWS[name](snapshot)
         if name not in all_kinds():
             return render(view_parts()[name], snapshot, since, until, **parts)
         dated = all_kinds()[name].time_column is not None
@@ -203,9 +208,12 @@ def _rows_sql(rows: Sequence[object], **types: str) -> str:
 
 
 # Placeholders whose SQL comes from a rule in `fleetmeter_core`, so that the rule is written once.
-_RULES: dict[str, Callable[[Snapshot], str]] = {
-    "served": lambda _: f"outcome NOT IN ({', '.join(map(literal, UNSERVED_OUTCOMES))})",
-    "dimensions": lambda _: ", ".join(map(identifier, DIMENSIONS)),
+_RULES = {
+    "served": f"outcome NOT IN ({', '.join(map(literal, UNSERVED_OUTCOMES))})",
+    "dimensions": ", ".join(map(identifier, DIMENSIONS)),
+}
+# The same, for tables that follow from the control events alone.
+CONTROL_ROWS: dict[str, Callable[[Snapshot], str]] = {
     "price_ends": _price_ends,
     "node_cost_periods": _node_cost_periods,
     "cost_center_periods": _cost_center_periods,

@@ -102,8 +102,8 @@ class Ledger:
                     raise
                 self._create()
                 self._newest = self._load(None)
-        # The last entry that this process has written, and so knows to be on disk.
-        self._own_version = -1
+        # The last entry that was written through this object.
+        self.own_version = -1
 
     def snapshot(self) -> Snapshot:
         """The newest snapshot: the same object as before if nothing was committed since. It reads only new entries."""
@@ -141,7 +141,7 @@ class Ledger:
             raise Conflict
         storage, version, entry = self.storage, base.version + 1, encode_entry(actions, _now_ms())
         with storage.naming_failures():
-            if base.version != self._own_version:
+            if base.version != self.own_version:
                 # Its writer may not have got to that yet, and only the log's last entry can be done without.
                 storage.make_durable(log_entry(base.version))
             # If S3's answer is lost, the client sends the entry again, and is then told that there is one.
@@ -150,7 +150,7 @@ class Ledger:
             # A writer that was frozen for long finds its number free again, since that part of the log is gone.
             if not storage.exists(log_entry(base.version)):
                 raise Conflict
-            self._own_version = version
+            self.own_version = version
             if (version + 1) % _checkpoint_interval(base) == 0:
                 self._write_checkpoint(version)
 
