@@ -1,12 +1,13 @@
 """What every report's route shares: the range, the format, and saying how fresh the answer is."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
+import pyarrow as pa
 from fastapi import Depends, Query, Request, Response
 from fastapi.dependencies.models import Dependant
 from pydantic import BaseModel, Field
@@ -97,6 +98,23 @@ async def _responder(
 
 
 Respond = Annotated[Responder, Depends(_responder)]
+
+
+async def _versioned_responder(
+    respond: Respond,
+    version: Annotated[
+        int | None,
+        Query(description="That of an answer of the last minute, for figures that add up with it, if it is still held"),
+    ] = None,
+) -> Callable[..., Awaitable[Response]]:
+    def as_then(report: Report, reader: Reader) -> pa.Table | Answer:
+        reader.go_back_to(version)
+        return report(reader)
+
+    return lambda report, *period: respond(partial(as_then, report), *period)
+
+
+RespondAsThen = Annotated[Callable[..., Awaitable[Response]], Depends(_versioned_responder)]
 
 
 def refuse_stray_parameters(request: Request) -> None:

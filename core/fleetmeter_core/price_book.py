@@ -71,6 +71,12 @@ class PriceBook:
         """The record of exactly this scope that holds at `at`, with or without rates."""
         return record_at(history, at) if (history := self.histories.get(scope)) else None
 
+    def narrowed(self, scope: Scope) -> Scope:
+        """Without a tenant or a node that no price names. It has the same prices, so one look-up serves many."""
+        tenants, nodes = self._named
+        provider, model, tenant, node = scope
+        return Scope(provider, model, tenant if tenant in tenants else None, node if node in nodes else None)
+
     def price_at(self, scope: Scope, at: datetime) -> Price | None:
         """The most specific of the prices that apply."""
         return next(self.prices_at(scope, at), None)
@@ -173,6 +179,10 @@ class PriceBook:
         names = {name for price in self._prices() for name in rates_in(price)}
         names |= {name for price in self._prices() for tier in price.tiers for name in rates_in(tier)}
         return frozenset(map(meter_of, names))
+
+    @cached_property
+    def _named(self) -> tuple[set[str | None], set[str | None]]:
+        return {scope.tenant for scope in self.histories}, {scope.node for scope in self.histories}
 
     def _prices(self) -> Iterator[Price]:
         return chain.from_iterable(self.histories.values())

@@ -16,7 +16,7 @@ from fleetmeter_core.tariff import Circumstances, from_picos
 from fleetmeter_producers.imports.list_prices import ListedModel, NotListed
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Database, Reader
-from fleetmeter_warehouse.reports.statements.charges import charge_rows
+from fleetmeter_warehouse.reports.statements.charges import charge_rows, charge_sums
 from tests.support.books import call, price, utc
 
 SMOL = Scope("local", "smol")
@@ -258,7 +258,8 @@ def test_adopted_prices_charge_what_the_provider_bills_and_leave_the_rest_unpric
 
     # A statement's meters, each times its rate, add up to what the calls cost.
     with Reader(Database(cli.books.ledger)) as reader:
-        rows = charge_rows(reader, TimeRange(utc("2026-08-01"), NOW), ["job"])
+        sums = charge_sums(reader, TimeRange(utc("2026-08-01"), NOW), ["job"])
+        rows = list(charge_rows(reader.snapshot.price_book, sums))
     for row in rows:
         picos = sum(rate.picos * quantity for rate, quantity in row["metered"].items())
         assert from_picos(picos // 10**6) == (costs[row["label_0"]] or 0), row["label_0"]

@@ -7,9 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from fleetmeter.cli import main
+from fleetmeter_warehouse.reports.statements import unstated
 from tests.query.fleet import client_of
 from tests.support.books import Books, call, mint_key, price
-from tests.support.statements import columns, exported, two_tenants
+from tests.support.statements import columns, exported, node_cost, two_tenants
 
 
 @pytest.fixture
@@ -107,3 +108,35 @@ def test_the_routes_answer_as_the_commands_do(books):
         assert download.headers["content-disposition"] == 'attachment; filename="fleetmeter-2026-10.csv"'
         for question in ("month=10", "month=2026-10&tennant=a", "month=2026-10&idle=hide"):
             assert api.get(f"/v1/export?{question}").status_code == 422
+
+
+def test_answers_of_one_version_add_up_while_calls_come_but_a_new_setting_shows_at_once(books):
+    now = datetime.now(UTC)
+    month, start = f"{now:%Y-%m}", f"{now:%Y-%m}-01T00:00:00Z"
+    times = {"sent_at": start, "ended_at": start.replace(":00Z", ":00.5Z")}
+    books.store(node_cost(start[:16], per_gpu_hour="100000"), call(job="first", **times))
+    with client_of(books) as api:
+
+        def ask(route="statement", **parameters):
+            return api.get(f"/v1/{route}", params={"month": month, **parameters}).json()
+
+        first = ask(idle="share")
+        books.store(call(job="second", **times))
+        by_job = ask(idle="share", by="job", version=first["version"])
+        assert (by_job["version"], by_job["total"]) == (first["version"], first["total"])
+        assert columns(by_job["data"], "job", "amount_due") == [("first", first["total"]["amount_due"])]
+        assert ask("explain", version=first["version"])["version"] == first["version"]
+
+        assert ask()["total"]["calls"] == ask(version=10**6)["total"]["calls"] == 2
+        books.store(price(per_second="2"))
+        assert ask(version=first["version"])["total"]["charges"] == "2.00"
+
+
+def test_a_past_month_is_added_up_once_until_it_changes(books, monkeypatch):
+    books.store(*two_tenants())
+    tallied, tally = [], unstated.tally
+    monkeypatch.setattr(unstated, "tally", lambda reader, book: tallied.append(book) or tally(reader, book))
+    with client_of(books) as api:
+        for ended_at, calls, tallies in (("2026-11-05", 2, 1), ("2026-11-06", 2, 1), ("2026-10-06", 3, 2)):
+            books.store(call(ended_at=f"{ended_at}T00:00:00Z"))
+            assert (api.get("/v1/statement?month=2026-10").json()["total"]["calls"], len(tallied)) == (calls, tallies)

@@ -11,6 +11,7 @@ from fleetmeter_api.answers import (
     Money,
     Range,
     Respond,
+    RespondAsThen,
     Rows,
     documented,
     freshness,
@@ -165,7 +166,7 @@ class AmountsDue(Rows[AmountDueRow]):
 @router.get("/gpu-cost", summary="What the hardware cost", responses=documented(Rows[GpuCostRow]))
 async def get_gpu_cost(
     period: Range,
-    respond: Respond,
+    respond: RespondAsThen,
     filters: AnyFilters,
     by: Annotated[str | None, Query(description=f"Any of day, {DIMENSION_LIST}. The default is node")] = None,
 ) -> Response:
@@ -186,7 +187,7 @@ async def get_gpu_work(
 
 @router.get("/statement", summary="What each tenant or cost centre owes", responses=documented(AmountsDue))
 async def get_statement(
-    respond: Respond,
+    respond: RespondAsThen,
     filters: ViewersFilters,
     month: Month,
     by: Annotated[str, Query(description=f"Any of {DIMENSION_LIST}")] = DEFAULT_BY,

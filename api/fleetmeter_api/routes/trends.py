@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
 from fleetmeter_api import auth
-from fleetmeter_api.answers import Money, Respond, Rows, documented
+from fleetmeter_api.answers import Money, RespondAsThen, Rows, documented
 from fleetmeter_warehouse.reports.explain import explain
 from fleetmeter_warehouse.reports.forecast import forecast
 
@@ -64,7 +64,7 @@ class Explanation(Rows[ChangeRow]):
 @router.get("/forecast", summary="What the month will come to", responses=documented(Forecast))
 async def get_forecast(
     viewer: auth.Viewer,
-    respond: Respond,
+    respond: RespondAsThen,
     tenant: Tenant = None,
     by: By = "tenant",
     on: Annotated[str | None, Query(description="A past date: the forecast as it was when that day began")] = None,
@@ -76,7 +76,7 @@ async def get_forecast(
 @router.get("/explain", summary="Why a month differs from the one before", responses=documented(Explanation))
 async def get_explanation(
     viewer: auth.Viewer,
-    respond: Respond,
+    respond: RespondAsThen,
     month: Annotated[str, Query(examples=["2026-12"])],
     tenant: Tenant = None,
     by: By = "tenant",

@@ -69,10 +69,9 @@ def explain(reader: Reader, month: str, tenant: str | None = None, by: str = "te
 
 def _bought(stated: Statement, tenant: str | None, places: int) -> defaultdict[Payer, _Bought]:
     found, scale = defaultdict[Payer, _Bought](_Bought), 10 ** (places - stated.closing.places)
-    for part in shown_parts(whole_lines(stated), None):
-        line = part.line
-        if tenant not in (None, line.payer.tenant):
-            continue
+    lines = whole_lines(stated)
+    chosen = [part for part in lines.parts if tenant in (None, part.line.payer.tenant)]
+    for line, *_ in shown_parts(lines._replace(parts=chosen), None):
         kind = "corrections" if line.month != stated.closing.month else "adjustments" if line.terms.entry else "usage"
         bought, cents = found[line.payer], cents_of(line)["amount_due"] * scale
         bought.cents[kind] += cents

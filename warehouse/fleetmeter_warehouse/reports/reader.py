@@ -3,8 +3,9 @@
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files as package_files
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 import duckdb
 import pyarrow as pa
+from cachetools import LRUCache, TTLCache, cachedmethod
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
@@ -22,6 +24,9 @@ from fleetmeter_warehouse.sql import literal, open_duckdb
 THREADS = min(pa.cpu_count(), 4)
 
 _ROWS_PER_FETCH = 16_384
+# A month's lines take a megabyte for each thousand.
+_RECENT_MAX = 6
+_MOMENTS_MAX, _MOMENT_KEPT_S = 8, 60
 _ROWS_PER_TURN = 64
 
 
@@ -54,6 +59,23 @@ class Database:
         self._swept_for: Snapshot | None = None
         self._connection: duckdb.DuckDBPyConnection | None = None
         self._opening = threading.Lock()
+        self._recent = LRUCache[Hashable, Any](_RECENT_MAX)
+        self._moments = TTLCache[int, tuple[Snapshot, datetime]](_MOMENTS_MAX, _MOMENT_KEPT_S)
+        self._keeping = threading.Condition()
+
+    @cachedmethod(lambda self: self._recent, lambda self, key, make: key, condition=lambda self: self._keeping)
+    def recent[Result](self, key: Hashable, make: Callable[[], Result]) -> Result:
+        """A result that is no table. A report that wants it while another is making it waits for that."""
+        return make()
+
+    def moment(self, version: int | None, snapshot: Snapshot, now: datetime) -> tuple[Snapshot, datetime]:
+        """What an earlier report of that version saw, if no setting has changed since. Otherwise these, now kept."""
+        with self._keeping:
+            then = None if version is None else self._moments.get(version)
+            if then and then[0].files("control") == snapshot.files("control"):
+                return then
+            self._moments[snapshot.version] = snapshot, now
+            return snapshot, now
 
     def snapshot(self) -> Snapshot:
         snapshot = self.ledger.snapshot()
@@ -85,10 +107,16 @@ class Reader:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.snapshot = database.snapshot()
+        # Nodes have cost money up to this moment, in all parts of the report alike.
+        self.now = datetime.now(UTC)
         self._cursor: duckdb.DuckDBPyConnection | None = None
         self._stopped = False
         # Results that two parts of one report both need.
         self.kept: dict[object, Any] = {}
+
+    def go_back_to(self, version: int | None) -> None:
+        """Before a report reads anything, so that several answers add up and share their work."""
+        self.snapshot, self.now = self.database.moment(version, self.snapshot, self.now)
 
     def query(self, sql: str, parameters: Mapping[str, object] | None = None, **tables: pa.Table) -> pa.Table:
         """Rows for the answer, within the limit. Users' text goes in `parameters`, as `$name`."""

@@ -32,8 +32,8 @@ def scaled(whole: int, places: int) -> Decimal:
 
 def apportion[Key](total: int, exact: Mapping[Key, int], unit: int) -> dict[Key, int]:
     """Each of `exact` in whole `unit`s, adding up to `total`. The largest remainders round up, the first in a tie."""
-    if not exact:
-        return {}
+    if len(exact) < 2:
+        return dict.fromkeys(exact, total)
     each, extra = divmod(total - sum(amount // unit for amount in exact.values()), len(exact))
     rounded_up = set(sorted(exact, key=lambda key: -(exact[key] % unit))[:extra])
     return {key: amount // unit + each + (key in rounded_up) for key, amount in exact.items()}

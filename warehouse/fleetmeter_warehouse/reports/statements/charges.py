@@ -1,8 +1,11 @@
 """A month's calls, added up by the rates that they were charged at."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
+
+import pyarrow as pa
 
 from fleetmeter_core.events.finance import Rate
 from fleetmeter_core.price_book import PriceBook, Scope, goes_by_report, of_advisor, own_counts, rates_of
@@ -13,6 +16,7 @@ from fleetmeter_warehouse.columns import MINUTE_US, WEEK_US
 from fleetmeter_warehouse.reports.file_groups import added_up, file_groups
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
+from fleetmeter_warehouse.reports.statements.tables import WHOLE, whole_rows
 from fleetmeter_warehouse.rollups import TOKENS
 from fleetmeter_warehouse.sql import floor_among, label_parts, render
 
@@ -21,7 +25,8 @@ METERS = (SECONDS, *TOKEN_COUNTS)
 # The meter of calls that cost what their provider reported. Its unit is a pico of the books' currency.
 REPORTED_COST = "reported_cost"
 
-_COUNTS = (*SUMMED, "billed_calls", "calls_with_quantities", "plain_input_tokens")
+_SUMS = (*SUMMED, "billed_calls", "calls_with_quantities", "plain_input_tokens", "cost", "quantity")
+_NO_QUANTITIES = pa.schema({"name": pa.string(), "quantity": WHOLE}).empty_table()
 # The two endings of charges.sql.
 _CALL_SUMS = """
 sum(coalesce(summed_calls, 1)) AS calls,
@@ -49,8 +54,8 @@ FROM (
 """
 
 
-def charge_rows(reader: Reader, period: TimeRange, labels: Sequence[str]) -> list[dict[str, Any]]:
-    """The rows of `charges.sql`, each with `metered`: its quantities by rate. `labels` are SQL."""
+def charge_sums(reader: Reader, period: TimeRange, labels: Sequence[str]) -> pa.Table:
+    """The rows of `charges.sql`. One with a `name` has only that further quantity. `labels` are SQL."""
     assert period.since and period.until
     book = reader.snapshot.price_book
     times, minutes, lengths = book.breaks
@@ -64,13 +69,35 @@ def charge_rows(reader: Reader, period: TimeRange, labels: Sequence[str]) -> lis
         "tier": floor_among("if(summed_calls IS NULL, input_tokens, prompt_tokens_min)", lengths),
         "advisor_tier": floor_among(advisor_prompt, lengths),
     }
-    return [row | {"metered": dict(_metered(book, row))} for row in _sums(reader, period, keys)]
+    parts = []
+    for group in file_groups(reader.snapshot, period):
+        sql = partial(
+            render, template("statements/charges"), reader.snapshot, call=group.calls, in_range=group.in_range
+        )
+        parts.append(part := group.fetch(reader, sql(sums=_CALL_SUMS, **keys)))
+        if any(part["calls_with_quantities"].to_pylist()):
+            parts.append(group.fetch(reader, sql(sums=_QUANTITY_SUMS, **keys)))
+    return added_up([pa.concat_tables([*parts, _NO_QUANTITIES], promote_options="default")], _SUMS)
 
 
-def _metered(book: PriceBook, row: Mapping[str, Any]) -> Iterator[tuple[Rate, int]]:
+def charge_rows(book: PriceBook, sums: pa.Table) -> Iterator[dict[str, Any]]:
+    """Those rows of `charge_sums` that count calls, each with `metered`: its quantities by rate."""
+    keys = [name for name in sums.column_names if name not in (*_SUMS, "name")]
+    quantities = defaultdict[tuple[Any, ...], dict[str, int]](dict)
+    for row in whole_rows(sums.filter(sums["name"].is_valid())):
+        quantities[tuple(map(row.get, keys))][row["name"]] = row["quantity"]
+    rates = cache(partial(_rates, book))
+    for row in whole_rows(sums.filter(sums["name"].is_null())):
+        row["metered"] = dict(_metered(book, rates, row, quantities.get(tuple(map(row.get, keys)), {})))
+        yield row
+
+
+def _metered(
+    book: PriceBook, rates: Callable[..., list[Rate]], row: Mapping[str, Any], quantities: Mapping[str, int]
+) -> Iterator[tuple[Rate, int]]:
     if not row["charged"]:
         return
-    scope = Scope(row["provider"], row["model"], row["tenant"], row["priced_node"])
+    scope = book.narrowed(Scope(row["provider"], row["model"], row["tenant"], row["priced_node"]))
     options = row["service_tier"], row["region"], row["served_model"], row["locality"] == "local"
     call = Circumstances(from_microseconds(row["epoch"]), row["tier"], *options, minute_of_week=row["minute"])
     if row["reports_only_cost"] or (row["reports_cost"] and goes_by_report(book.tariff(scope, call))):
@@ -78,41 +105,24 @@ def _metered(book: PriceBook, row: Mapping[str, Any]) -> Iterator[tuple[Rate, in
         return
     counts = {name: row[name] for name in TOKEN_COUNTS} | {SECONDS: row["microseconds"], CALLS: row["billed_calls"]}
     counts["input_tokens"] = row["plain_input_tokens"] + row["cached_tokens"] + row["cache_write_tokens"]
-    counts |= row["quantities"]
-    yield from _at_rates(book, scope, call, meters(own_counts(counts)))
-    if advice := advisors_counts(counts):
-        advised = of_advisor(scope, call, row["advisor_model"], row["advisor_tier"])
-        for rate, quantity in _at_rates(book, *advised, meters(advice)):
-            if quantity:
-                yield rate._replace(meter=ADVISOR + rate.meter), quantity
+    counts |= quantities
+    used = meters(own_counts(counts))
+    for rate in rates(scope, call, *used):
+        yield rate, used[rate.meter]
+    if advice := advisors_counts(quantities):
+        used = meters(advice)
+        for rate in rates(*of_advisor(scope, call, row["advisor_model"], row["advisor_tier"]), *used):
+            if used[rate.meter]:
+                yield rate._replace(meter=ADVISOR + rate.meter), used[rate.meter]
 
 
-def _at_rates(
-    book: PriceBook, scope: Scope, call: Circumstances, used: Mapping[str, int]
-) -> Iterator[tuple[Rate, int]]:
+def _rates(book: PriceBook, scope: Scope, call: Circumstances, *used: str) -> list[Rate]:
+    """Of those meters that are charged for."""
     tariff = book.tariff(scope, call)
-    rates = rates_of(tariff, used, is_local=call.is_local)
     listed = rates_of(book.tariff(scope._replace(tenant=None), call) or tariff, used, is_local=call.is_local)
-    for meter, picos in rates.items():
-        if picos != NO_RATE and (picos or meter not in (SECONDS, CALLS)):
-            list_picos = None if listed[meter] in (picos, NO_RATE) else listed[meter]
-            yield Rate(meter, picos, tariff.valid_from if tariff else None, list_picos), used[meter]
-
-
-def _sums(reader: Reader, period: TimeRange, keys: Mapping[str, str]) -> list[dict[str, Any]]:
-    parts = []
-    quantities: dict[frozenset[Any], dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    for group in file_groups(reader.snapshot, period):
-        values = {"call": group.calls, "in_range": group.in_range, **keys}
-        sql = render(template("statements/charges"), reader.snapshot, sums=_CALL_SUMS, **values)
-        parts.append(part := group.fetch(reader, sql))
-        if any(part["calls_with_quantities"].to_pylist()):
-            sql = render(template("statements/charges"), reader.snapshot, sums=_QUANTITY_SUMS, **values)
-            for row in group.fetch(reader, sql).to_pylist():
-                name, quantity = row.pop("name"), int(row.pop("quantity"))
-                quantities[frozenset(row.items())][name] += quantity
-    rows: list[dict[str, Any]] = added_up(parts, [*_COUNTS, "cost"]).to_pylist()
-    for row in rows:
-        key = frozenset((name, value) for name, value in row.items() if name not in (*_COUNTS, "cost"))
-        row |= {name: int(row[name]) for name in _COUNTS} | {"quantities": quantities.get(key, {})}
-    return rows
+    valid_from = tariff.valid_from if tariff else None
+    return [
+        Rate(meter, picos, valid_from, None if listed[meter] in (picos, NO_RATE) else listed[meter])
+        for meter, picos in rates_of(tariff, used, is_local=call.is_local).items()
+        if picos != NO_RATE and (picos or meter not in (SECONDS, CALLS))
+    ]

@@ -13,13 +13,12 @@ import pyarrow as pa
 
 from fleetmeter_core.dimensions import COST_CENTER, tag_name
 from fleetmeter_core.events.control import MONEY_PLACES
-from fleetmeter_core.events.finance import Idle, Line, Rate
+from fleetmeter_core.events.finance import Idle, Line, Payer, Rate
 from fleetmeter_core.price_book import MILLION
 from fleetmeter_warehouse.reports.formats import money_type
 from fleetmeter_warehouse.reports.statements.breakdown import Breakdown
 from fleetmeter_warehouse.reports.statements.cents import apportion, cent_picos, nearest, percent_of, scaled
 from fleetmeter_warehouse.reports.statements.charges import REPORTED_COST
-from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE
 from fleetmeter_warehouse.reports.statements.rows import Metered, cents_of, shown_parts
 from fleetmeter_warehouse.reports.statements.statement import Statement
 
@@ -174,7 +173,7 @@ def _lump_sum(category: str, description: str, amount: Decimal) -> Row:
 
 
 def _subject(line: Line) -> str:
-    return "idle" if line.payer == IDLE else f"{line.payer.provider}/{line.payer.model}"
+    return "idle" if line.payer == Payer() else f"{line.payer.provider}/{line.payer.model}"
 
 
 def _time(time: datetime) -> str:

@@ -1,10 +1,7 @@
 """The `gpu_cost` view over a range, with idle time shared out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import date
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,25 +9,22 @@ import pyarrow as pa
 from fleetmeter_core.dimensions import REPORTED
 from fleetmeter_core.events.finance import Payer
 from fleetmeter_core.price_book import MILLION, from_picos
-from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.gpu_readings import Readings, node_readings
-from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.reports.selection import Selection, parse_by
-from fleetmeter_warehouse.reports.statements.cents import in_proportion, scaled
-from fleetmeter_warehouse.reports.statements.node_days import fetch_split, node_costs
+from fleetmeter_warehouse.reports.statements.cents import scaled
+from fleetmeter_warehouse.reports.statements.node_days import fetch_split, node_shares
+from fleetmeter_warehouse.reports.statements.tables import label_names, whole_rows
 from fleetmeter_warehouse.reports.whole_days import check_ends
 from fleetmeter_warehouse.schema import MONEY
 from fleetmeter_warehouse.sql import dimension_sql, label_parts
 
 GROUPS = ("day", *REPORTED)
-IDLE = Payer()
 SECONDS = pa.decimal128(38, 6)
 
 # The columns that come from the cards' own readings.
 READINGS = ("measured_utilization", "unmetered_gpu_seconds", "kwh", "kwh_per_million_tokens")
 
-Labels = tuple[Any, ...]
 _KEYS = ("day", "node", *Payer._fields)
 _MEASURES = [
     ("gpu_seconds", SECONDS),
@@ -43,39 +37,6 @@ _MEASURES = [
     ("cost_per_million_tokens", MONEY),
     *((name, pa.float64()) for name in READINGS),
 ]
-
-
-@dataclass
-class NodeShare:
-    """A payer's own time on a node and its part of the idle time. Idle keeps what no user of the node can carry."""
-
-    day: date | None
-    node: str
-    payer: Payer
-    # Its values in the further dimensions that were asked for.
-    labels: Labels
-    microseconds: int
-    picos: int
-    tokens: int
-    idle_microseconds: int
-    idle_picos: int
-
-
-def node_shares(
-    reader: Reader, period: TimeRange, *, daily: bool = False, labels: Sequence[str] = ()
-) -> Iterator[NodeShare]:
-    """Each node's idle time goes to those who used that node in the range, or that day, by their GPU-seconds.
-
-    `labels` are SQL over the columns of the split.
-    """
-    check_ends(reader.snapshot, period)
-    idle = IDLE, (None,) * len(labels)
-    for (day, node), rows in groupby(_rows(reader, period, daily, labels), key=lambda row: row[:2]):
-        used = {(payer, values): sums for _, _, payer, values, *sums in rows}
-        weights = {user: time for user, (time, *_) in used.items() if time and user != idle} or {idle: 1}
-        times, costs = (in_proportion(total, weights) for total in used[idle][:2])
-        for user, (time, picos, tokens) in used.items():
-            yield NodeShare(day, node, *user, time, picos, tokens, times.get(user, 0), costs.get(user, 0))
 
 
 def gpu_cost_report(reader: Reader, selection: Selection, by: str | None) -> pa.Table:
@@ -97,23 +58,18 @@ def gpu_cost(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Tabl
     labels = sorted({*keys, *filters.columns}.difference(_KEYS))
     groups: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
     measured: dict[tuple[Any, ...], dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    shares, readings = (
-        list(node_shares(reader, period, daily=daily, labels=[dimension_sql(it, reader.snapshot) for it in labels])),
-        node_readings(reader, period, daily=daily),
-    )
-    whole_us = Counter[tuple[date | None, str]]()
-    for share in shares:
-        whole_us[share.day, share.node] += share.microseconds
-    for share in shares:
-        named = dict(zip((*_KEYS, *labels), (share.day, share.node, *share.payer, *share.labels), strict=True))
-        if (share.payer != IDLE or share.idle_microseconds) and filters.pass_one(named):
-            sums = groups[group := tuple(named[key] for key in keys)]
-            sums.update(idle_us=share.idle_microseconds, idle_picos=share.idle_picos)
-            if share.payer != IDLE:
-                sums.update(busy_us=share.microseconds, busy_picos=share.picos, tokens=share.tokens)
-            if (node := (share.day, share.node)) in readings:
-                own_us = share.idle_microseconds + share.microseconds * (share.payer != IDLE)
-                _add_readings(measured[group], readings[node], own_us / max(whole_us[node], 1), share.tokens)
+    shares = node_shares(reader, period, [dimension_sql(name, reader.snapshot) for name in labels], daily=daily)
+    shares = shares.rename_columns(dict(zip(label_names(labels), labels, strict=True)))
+    readings = node_readings(reader, period, daily=daily)
+    for share in reader.until_stopped(whole_rows(shares.filter(filters.passes(shares)))):
+        if (is_busy := share["tenant"] is not None) or share["idle_microseconds"]:
+            sums = groups[group := tuple(share[key] for key in keys)]
+            sums.update(idle_us=share["idle_microseconds"], idle_picos=share["idle_picos"])
+            if is_busy:
+                sums.update(busy_us=share["microseconds"], busy_picos=share["picos"], tokens=share["tokens"])
+            if (node := (share["day"], share["node"])) in readings:
+                own_us = share["idle_microseconds"] + share["microseconds"] * is_busy
+                _add_readings(measured[group], readings[node], own_us / max(share["node_us"], 1), share["tokens"])
     schema = pa.schema([*((key, pa.date32() if key == "day" else pa.string()) for key in keys), *_MEASURES])
     values = ((*key, *_measures(sums), *_readings(measured.get(key, {}))) for key, sums in groups.items())
     rows = [dict(zip(schema.names, row, strict=True)) for row in values]
@@ -133,20 +89,6 @@ def gpu_work(reader: Reader, selection: Selection, by: Sequence[str]) -> pa.Tabl
 
 def _keys(by: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name for key in by for name in (("provider", "model") if key == "model" else (key,))))
-
-
-def _rows(reader: Reader, period: TimeRange, daily: bool, labels: Sequence[str]) -> list[tuple[Any, ...]]:
-    """In order: the day if `daily`, the node, the payer, its labels, and then its microseconds, picos and tokens."""
-    if not (parts := list(node_costs(reader, period, tuple(labels)))):
-        return []
-    names = parts[0].column_names[0 if daily else 1 :]
-    keys, summed = names[:-3], names[-3:]
-    rows = added_up([part.select(names) for part in parts], summed).sort_by([(key, "ascending") for key in keys])
-    columns = [[None] * len(rows)] * (not daily) + [rows[name].to_pylist() for name in names]
-    return [
-        (day, node, Payer(tenant, provider, model), tuple(rest[:-3]), *map(int, rest[-3:]))
-        for day, node, tenant, provider, model, *rest in zip(*columns, strict=True)
-    ]
 
 
 def _add_readings(sums: dict[str, float], readings: Readings, part: float, tokens: int) -> None:

@@ -8,12 +8,14 @@ from itertools import groupby
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleetmeter_core.events.finance import ClosedMonth, NodeCost, ServerGpus
+from fleetmeter_core.events.finance import ClosedMonth, NodeCost, Payer, ServerGpus
 from fleetmeter_core.times import EPOCH, from_microseconds, to_microseconds
 from fleetmeter_warehouse.gpu.stored import Split, running_in
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.ranges import TimeRange, time_sql
 from fleetmeter_warehouse.reports.reader import Reader, template
+from fleetmeter_warehouse.reports.statements.tables import WHOLE, label_names
+from fleetmeter_warehouse.reports.whole_days import check_ends
 from fleetmeter_warehouse.rollups import HOUR_US
 from fleetmeter_warehouse.sql import UNSTORED_SPLIT, label_parts, literal, render, scan, split_sql
 
@@ -28,6 +30,15 @@ class _Day:
     period: TimeRange
     length: timedelta
     files: tuple[DataFile, ...]
+
+
+def node_shares(reader: Reader, period: TimeRange, labels: Sequence[str], *, daily: bool = False) -> pa.Table:
+    """The rows of `node_shares.sql`, for the range or each of its days. `labels` are SQL over the split's columns."""
+    check_ends(reader.snapshot, period)
+    parts = label_parts(labels)
+    days = list(node_costs(reader, period, tuple(labels))) or [_no_node_costs(labels)]
+    sql = render(template("statements/node_shares"), reader.snapshot, day="day" if daily else "NULL::DATE", **parts)
+    return reader.fetch(sql, node_days=pa.concat_tables(days))
 
 
 def node_costs(reader: Reader, period: TimeRange, labels: tuple[str, ...]) -> Iterator[pa.Table]:
@@ -51,6 +62,12 @@ def node_costs(reader: Reader, period: TimeRange, labels: tuple[str, ...]) -> It
             cache.keep(key(day), day.files, rows.filter(pc.equal(rows["day"], day.date)))
 
 
+def _no_node_costs(labels: Sequence[str]) -> pa.Table:
+    texts = dict.fromkeys(("node", *Payer._fields, *label_names(labels)), pa.string())
+    sums = dict.fromkeys(("gpu_microseconds", "picos", "tokens"), WHOLE)
+    return pa.schema({"day": pa.date32(), **texts, **sums}).empty_table()
+
+
 def fetch_split(
     reader: Reader,
     source: str,
@@ -60,8 +77,7 @@ def fetch_split(
     **tables: pa.Table,
 ) -> pa.Table:
     """Run SQL that reads the range's spans and its split, whether or not the ledger holds that yet."""
-    now = datetime.now(UTC)
-    snapshot, since, until = reader.snapshot, period.since or EPOCH, min(period.until or now, now)
+    snapshot, since, until = reader.snapshot, period.since or EPOCH, min(period.until or reader.now, reader.now)
     split = Split(snapshot, to_microseconds(since), to_microseconds(until))
     spans = span_parts(snapshot, TimeRange(period.since, until))
     days = since.astimezone(UTC).date(), until.astimezone(UTC).date()
@@ -80,7 +96,8 @@ def _days(reader: Reader, period: TimeRange) -> Iterator[_Day]:
     """As the view cuts them, so that the days of two queries never overlap."""
     snapshot = reader.snapshot
     if snapshot.controls(NodeCost):
-        sql = render(template("statements/cost_days"), snapshot, **span_parts(snapshot, period))
+        so_far = TimeRange(period.since, min(period.until or reader.now, reader.now))
+        sql = render(template("statements/cost_days"), snapshot, **span_parts(snapshot, so_far))
         for row in reader.fetch(sql).to_pylist():
             since, until = from_microseconds(row["from_us"]), from_microseconds(row["to_us"])
             files = tuple(files_running_in(snapshot, since, until))

@@ -1,14 +1,14 @@
 """A statement's lines as a reader sees them: with idle time apart or shared out."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
+from operator import add
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from fleetmeter_core.dimensions import COST_CENTER
-from fleetmeter_core.events.finance import Figures, Idle, Line
+from fleetmeter_core.events.finance import Figures, Idle, Line, Payer
 from fleetmeter_core.quantities import CALLS
 from fleetmeter_core.tariff import MILLION
 from fleetmeter_warehouse.reports.formats import money_type
@@ -16,6 +16,7 @@ from fleetmeter_warehouse.reports.statements.breakdown import Breakdown, Part
 from fleetmeter_warehouse.reports.statements.cents import nearest, scaled
 from fleetmeter_warehouse.reports.statements.charges import REPORTED_COST
 from fleetmeter_warehouse.reports.statements.gpu_cost import SECONDS
+from fleetmeter_warehouse.reports.statements.tables import in_smallest_units
 from fleetmeter_warehouse.reports.statements.tally import IDLE_ITEM
 from fleetmeter_warehouse.reports.statements.unstated import ADDED
 from fleetmeter_warehouse.rollups import TOKENS
@@ -93,34 +94,25 @@ def cents_of(line: Line) -> dict[str, int]:
 def statement_rows(breakdown: Breakdown, idle: Idle | None = None) -> pa.Table:
     """Lines that differ only in their basis or their markup are one row."""
     closing, rules = breakdown.statement.closing, breakdown.statement.idle_rules
-    named: dict[tuple[Any, ...], dict[str, Any]] = {}
-    sums = defaultdict[tuple[Any, ...], Counter[str]](Counter)
+    sums: dict[tuple[Any, ...], tuple[int, ...]] = {}
     for part in shown_parts(breakdown, idle):
-        line = part.line
-        names = {
-            "line": _kind(part, closing.month),
-            "corrects": None if line.month == closing.month else line.month,
-            **part.dimensions,
-            "entry": line.terms.entry,
-            "reason": line.terms.reason,
-        }
-        if (line.payer, line.terms) == IDLE_ITEM and (idle or rules[line.month]) == "share":
-            names["gpu_seconds"] = None
-        named[key := tuple(names.values())] = names
-        sums[key].update(line.figures._asdict() | cents_of(line))
-    rows = [
-        {
-            "month": closing.month,
-            "currency": closing.currency,
-            **figures,
-            "call_seconds": scaled(figures["microseconds"], 6),
-            "gpu_seconds": scaled(figures["gpu_microseconds"], 6),
-            **{name: scaled(figures[name], closing.places) for name in (*COSTS, *DUE)},
-            **named[key],
-        }
-        for key, figures in sums.items()
-    ]
-    return pa.Table.from_pylist(rows, _schema(breakdown))
+        month, payer, figures, _, terms = line = part.line
+        is_shared_out = (payer, terms) == IDLE_ITEM and (idle or rules[month]) == "share"
+        labels = {COST_CENTER: terms.cost_center, **part.labels}
+        corrects = None if month == closing.month else month
+        key = (_kind(part, closing.month), corrects, *payer, terms.entry, terms.reason, is_shared_out, *labels.values())
+        numbers = (*figures, *cents_of(line).values())
+        sums[key] = tuple(map(add, sums[key], numbers, strict=True)) if key in sums else numbers
+    schema = _schema(breakdown)
+    if not sums:
+        return schema.empty_table()
+    keys = ("line", "corrects", *Payer._fields, "entry", "reason", "is_shared_out", *labels)
+    texts = dict(zip(keys, zip(*sums, strict=True), strict=True))
+    wholes = dict(zip((*Figures._fields, *COSTS, *DUE), zip(*sums.values(), strict=True), strict=True))
+    gpu_us = [None if out else us for us, out in zip(wholes["gpu_microseconds"], texts["is_shared_out"], strict=True)]
+    columns = texts | wholes | {"month": [closing.month] * len(sums), "currency": [closing.currency] * len(sums)}
+    columns |= {"call_seconds": wholes["microseconds"], "gpu_seconds": gpu_us}
+    return pa.table([in_smallest_units(columns[field.name], field.type) for field in schema], schema=schema)
 
 
 def exported_rows(breakdown: Breakdown, idle: Idle | None = None) -> pa.Table:

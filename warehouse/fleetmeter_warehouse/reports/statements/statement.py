@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import count
 
 from fleetmeter_core.currencies import minor_places
@@ -81,7 +82,9 @@ def _draft(reader: Reader, month: str) -> Closing:
         book = terms_of(snapshot, of)
         digests[of] = digest(snapshot, of, book)
         if digests[of] != next((closing.digests[of] for closing in reversed(closings) if of in closing.digests), None):
-            lines += unstated_lines(reader, of, book, places)
+            # Its nodes go on costing money until the month is over.
+            key = "unstated", of, digests[of], snapshot.all_controls.files, min(reader.now, book.until)
+            lines += reader.database.recent(key, partial(unstated_lines, reader, of, book, places))
     period, taken = period_of(snapshot, month), {closing.id for closing in closings}
     assert period.since and period.until
     return Closing(

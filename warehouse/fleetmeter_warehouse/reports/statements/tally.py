@@ -1,78 +1,118 @@
 """What the ledger says of a month now, exactly, for each tenant, model and set of terms."""
 
 import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fleetmeter_core.events.chargeback import Adjustment, CostCenter, Markup
-from fleetmeter_core.events.finance import NodeCost, Payer, Rate, ServerGpus, Terms
+from fleetmeter_core.events.finance import Figures, NodeCost, Payer, Rate, ServerGpus, Terms
 from fleetmeter_core.events.prices import ExchangeRate, Price
 from fleetmeter_core.price_book import Scope, to_picos
 from fleetmeter_warehouse.ledger import Snapshot
+from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.reports.statements.adjustments import adjustments_of
 from fleetmeter_warehouse.reports.statements.cents import Item
-from fleetmeter_warehouse.reports.statements.charges import SUMMED, charge_rows
-from fleetmeter_warehouse.reports.statements.gpu_cost import IDLE, Labels, NodeShare, node_shares
+from fleetmeter_warehouse.reports.statements.charges import SUMMED, charge_rows, charge_sums
+from fleetmeter_warehouse.reports.statements.node_days import node_shares
+from fleetmeter_warehouse.reports.statements.tables import label_names, whole_rows
 from fleetmeter_warehouse.reports.statements.terms import TermsBook
 
-IDLE_ITEM: Item = IDLE, Terms()
+IDLE_ITEM: Item = Payer(), Terms()
 
 _DATED: tuple[Any, ...] = (Price, ExchangeRate, NodeCost, ServerGpus, Markup, CostCenter)
+_NO_FIGURES = Figures()._asdict()
+# Each of a line's figures that nodes' shares have, and its name there.
+_OF_SHARES = {"gpu_microseconds": "microseconds", "gpu_picos": "picos", "idle_picos": "idle_picos"}
+
+# A call's values in the further dimensions that were asked for.
+type Labels = tuple[Any, ...]
 
 
-@dataclass
 class LineTotals:
-    """A line in the making. `figures` has the names of `Figures`."""
+    """A line in the making. `figures` has the names of `Figures`, in their order."""
 
-    figures: Counter[str] = field(default_factory=Counter)
-    metered: Counter[Rate] = field(default_factory=Counter)
+    __slots__ = ("figures", "metered")
+
+    def __init__(self) -> None:
+        self.figures: dict[str, int] = _NO_FIGURES.copy()
+        self.metered: dict[Rate, int] = {}
+
+    def add(self, figures: Iterable[tuple[str, int]], metered: Iterable[tuple[Rate, int]] = (), sign: int = 1) -> None:
+        for name, figure in figures:
+            self.figures[name] += sign * figure
+        for rate, quantity in metered:
+            self.metered[rate] = self.metered.get(rate, 0) + sign * quantity
 
 
 TotalsByItem = defaultdict[Item, LineTotals]
-TotalsByLabels = defaultdict[tuple[Item, Labels], LineTotals]
+
+
+class MonthSums(NamedTuple):
+    """A month's `charge_sums` and `month_shares`. Both have a payer's columns, and these of the further labels."""
+
+    charges: pa.Table
+    shares: pa.Table
+    labels: list[str]
+
+    @classmethod
+    def of(cls, reader: Reader, book: TermsBook, labels: Sequence[str] = ()) -> MonthSums:
+        """`labels` are SQL."""
+        charges = charge_sums(reader, book.period, (*labels, book.stretch_sql()))
+        return cls(charges, month_shares(reader, book, labels), label_names(labels))
+
+    def only(self, tenants: Collection[str | None]) -> MonthSums:
+        wanted = pc.field("tenant").isin(pa.array(tenants, pa.string()))
+        return MonthSums(self.charges.filter(wanted), self.shares.filter(wanted), self.labels)
 
 
 def tally(reader: Reader, book: TermsBook) -> TotalsByItem:
-    return defaultdict(LineTotals, {item: totals for (item, _), totals in tally_by(reader, book, ()).items()})
+    lines = tally_by_labels(reader, MonthSums.of(reader, book), book)
+    return defaultdict(LineTotals, {item: totals for (item, _), totals in lines.items()})
 
 
-def tally_by(reader: Reader, book: TermsBook, labels: Sequence[str]) -> TotalsByLabels:
-    """For each line, and each set of values that its calls have in these further labels, which are SQL."""
-    lines: TotalsByLabels = defaultdict(LineTotals)
-    labelled, terms_of = (*labels, book.stretch_sql()), cache(book.of_calls)
-    for row in charge_rows(reader, book.period, labelled):
-        *values, stretch_us = (row[f"label_{number}"] for number in range(len(labelled)))
-        scope = Scope(row["provider"], row["model"], row["tenant"], row["priced_node"])
-        terms = terms_of(scope, stretch_us, local=row["locality"] == "local")
-        line = lines[(Payer(row["tenant"], row["provider"], row["model"]), terms), tuple(values)]
-        line.figures.update({name: row[name] for name in SUMMED}, charges_picos=to_picos(row["cost"]))
+def tally_by_labels(reader: Reader, sums: MonthSums, book: TermsBook) -> dict[tuple[Item, Labels], LineTotals]:
+    """For each line, and each set of values that its calls have in the further labels."""
+    lines = defaultdict[tuple[Item, Labels], LineTotals](LineTotals)
+    stretch, head = (f"label_{len(sums.labels) + place}" for place in range(2))
+
+    @cache
+    def item_of(provider: str, model: str, tenant: str, node: str | None, stretch_us: int | None, local: bool) -> Item:
+        terms = book.of_calls(Scope(provider, model, tenant, node), stretch_us, local=local)
+        return Payer(tenant, provider, model), terms
+
+    def line_of(row: dict[str, Any], *, local: bool) -> LineTotals:
+        scope = row["provider"], row["model"], row["tenant"], row.get("priced_node")
+        item = item_of(*scope, row[stretch], local) if row["model"] else IDLE_ITEM
+        return lines[item, tuple(map(row.get, sums.labels))]
+
+    for row in reader.until_stopped(charge_rows(book.prices, sums.charges)):
+        figures = [*((name, row[name]) for name in SUMMED), ("charges_picos", to_picos(row["cost"]))]
         if row["tokens_estimated"]:
             tokens = row["input_tokens"] + row["output_tokens"]
-            line.figures.update(estimated_calls=row["calls"], estimated_tokens=tokens)
-        for rate, quantity in row["metered"].items():
-            # A month that was closed without list prices must not get a correction for them.
-            line.metered[rate if book.local_calls else Rate(*rate[:3])] += quantity
-    for share in month_shares(reader, book, labels):
-        *values, stretch_us, head = share.labels
-        item, (tenant, provider, model) = IDLE_ITEM, share.payer
-        if provider and model:
-            item = share.payer, terms_of(Scope(provider, model, tenant, head or share.node), stretch_us, local=True)
-        lines[item, tuple(values)].figures.update(
-            gpu_microseconds=share.microseconds, gpu_picos=share.picos, idle_picos=share.idle_picos
-        )
+            figures += ("estimated_calls", row["calls"]), ("estimated_tokens", tokens)
+        # A month that was closed without list prices must not get a correction for them.
+        metered = ((rate if book.local_calls else Rate(*rate[:3]), it) for rate, it in row["metered"].items())
+        line_of(row, local=row["locality"] == "local").add(figures, metered)
+    shares = sums.shares.select([*Payer._fields, *sums.labels, stretch, *_OF_SHARES.values()])
+    if book.prices_by_node:
+        shares = shares.append_column("priced_node", pc.coalesce(sums.shares[head], sums.shares["node"]))
+    for row in reader.until_stopped(whole_rows(added_up([shares], [*_OF_SHARES.values()]))):
+        line_of(row, local=True).add((name, row[column]) for name, column in _OF_SHARES.items())
     return lines
 
 
-def month_shares(reader: Reader, book: TermsBook, labels: Sequence[str] = ()) -> list[NodeShare]:
+def month_shares(reader: Reader, book: TermsBook, labels: Sequence[str] = ()) -> pa.Table:
     """After `labels`, each has its stretch of terms and its server's head node. A workbook reads them a second time."""
     labelled = (*labels, book.stretch_sql(), "head")
     if (key := ("month_shares", book.period, labelled)) not in reader.kept:
-        reader.kept[key] = list(node_shares(reader, book.period, labels=labelled))
-    return list(reader.kept[key])
+        reader.kept[key] = node_shares(reader, book.period, labelled)
+    return reader.kept[key]
 
 
 def digest(snapshot: Snapshot, month: str, book: TermsBook) -> str:

@@ -21,13 +21,13 @@ class TermsBook:
     def __init__(self, snapshot: Snapshot, period: TimeRange, local_calls: LocalCalls | None) -> None:
         """`local_calls` is the month's own rule, as in `Closing`."""
         assert period.since and period.until
-        self.period, self.local_calls, self._since = period, local_calls, period.since
+        self.period, self.local_calls, self.since, self.until = period, local_calls, period.since, period.until
         self.files = files_running_in(snapshot, period.since, period.until)
         # A call that runs past the month's end has GPU cost in it, and the terms of the moment at which it ends.
         self.last_end = max([period.until, *(from_microseconds(file.last_us + 1) for file in self.files)])
-        self._prices = snapshot.price_book
-        self.prices_by_node = any(scope.node for scope in self._prices.histories)
-        self._price_at = cache(self._prices.price_at)
+        self.prices = snapshot.price_book
+        self.prices_by_node = any(scope.node for scope in self.prices.histories)
+        self._price_at = cache(self.prices.price_at)
         self._markups = timelines(snapshot.controls(Markup))
         self._cost_centers = timelines(snapshot.controls(CostCenter))
 
@@ -38,27 +38,26 @@ class TermsBook:
             *(("tenant", record.tenant, record.valid_from) for it in self._cost_centers.values() for record in it),
             *(
                 ("provider", price.provider, price.valid_from)
-                for history in self._prices.histories.values()
+                for history in self.prices.histories.values()
                 for before, price in pairwise([None, *history])
                 if self.local_calls == "auto" and price and price.has_rates != bool(before and before.has_rates)
             ),
         ]
-        within = [change for change in changes if self._since < change[2] < self.last_end]
+        within = [change for change in changes if self.since < change[2] < self.last_end]
         if not within:
             return "NULL::BIGINT"
         # Only the calls that a change may touch are divided, since dividing moves the last digit of a share.
         touched = (
             _among(column, {name for of, name, _ in within if of == column}) for column in ("tenant", "provider")
         )
-        starts_us = sorted(map(to_microseconds, {self._since, *(at for _, _, at in within)}))
+        starts_us = sorted(map(to_microseconds, {self.since, *(at for _, _, at in within)}))
         return f"CASE WHEN {' OR '.join(touched)} THEN {floor_among('epoch_us(ended_at)', starts_us)} END"
 
     def of_calls(self, scope: Scope, stretch_us: int | None, *, local: bool) -> Terms:
         """`stretch_us` is the calls' value of `stretch_sql`."""
-        at = self._since if stretch_us is None else from_microseconds(stretch_us)
+        at = self.since if stretch_us is None else from_microseconds(stretch_us)
         markup = record_at(self._markups.get((scope.tenant,), []), at)
-        scope = scope if self.prices_by_node else scope._replace(node=None)
-        unpriced = local and self.local_calls == "auto" and self._price_at(scope, at) is None
+        unpriced = local and self.local_calls == "auto" and self._price_at(self.prices.narrowed(scope), at) is None
         return Terms(
             "gpu_cost" if unpriced or (local and self.local_calls == "gpu-cost") else "price",
             self.cost_center(scope.tenant, at),

@@ -4,7 +4,7 @@ Statements may differ in their currency's minor unit. So until a line is made, i
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 
@@ -36,10 +36,10 @@ _ROUNDED = frozenset(name for name in Figures._fields if name.endswith("_cents")
 # A late call moves the last digit of its neighbours' shares. Up to these amounts, that makes no correction.
 _NOISE = {"gpu_microseconds": 100, "gpu_picos": 100_000, "idle_picos": 100_000}
 
-type FiguresByItem = Mapping[Item, Counter[str]]
+type FiguresByItem = Mapping[Item, dict[str, int]]
 
 
-def unstated_lines(reader: Reader, month: str, book: TermsBook, places: int) -> Iterator[Line]:
+def unstated_lines(reader: Reader, month: str, book: TermsBook, places: int) -> list[Line]:
     ledger, stated, cent = tally(reader, book), _stated(reader.snapshot, month), cent_picos(places)
     items = sorted({*ledger, *stated, IDLE_ITEM}, key=_item_order)
     now, then = ({item: totals[item].figures for item in items} for totals in (ledger, stated))
@@ -50,13 +50,16 @@ def unstated_lines(reader: Reader, month: str, book: TermsBook, places: int) -> 
     for idle, added in ADDED.items():
         for item, cents in _added(now, adjustments, book, idle, cent):
             ledger[item].figures[added] = cents * cent
+    lines = []
     for item in sorted(ledger, key=_item_order):
-        changes = {name: ledger[item].figures[name] - stated[item].figures[name] for name in Figures._fields}
-        changes |= {name: nearest(changes[name], cent) for name in _ROUNDED}
-        ledger[item].metered.subtract(stated[item].metered)
-        metered = metered_in_order(ledger[item].metered)
-        if metered or any(abs(change) > _NOISE.get(name, 0) for name, change in changes.items()):
-            yield Line(month, item[0], Figures(**changes), metered, item[1])
+        changes = ledger[item]
+        if any((before := stated[item]).figures.values()) or before.metered:
+            changes.add(before.figures.items(), before.metered.items(), -1)
+        figures = changes.figures | {name: nearest(changes.figures[name], cent) for name in _ROUNDED}
+        metered = metered_in_order(changes.metered)
+        if metered or any(abs(change) > _NOISE.get(name, 0) for name, change in figures.items()):
+            lines.append(Line(month, item[0], Figures._make(figures.values()), metered, item[1]))
+    return lines
 
 
 def metered_in_order(quantities: Mapping[Rate, int]) -> tuple[tuple[Rate, int], ...]:
@@ -69,9 +72,9 @@ def _stated(snapshot: Snapshot, month: str) -> TotalsByItem:
     for closing in map(snapshot.all_controls.closing, stating):
         cent = cent_picos(closing.places)
         for line in (line for line in closing.lines if line.month == month):
-            figures, totals = line.figures._asdict(), stated[line.payer, line.terms]
-            totals.figures.update(figures | {name: figures[name] * cent for name in _ROUNDED})
-            totals.metered.update(dict(line.metered))
+            figures = line.figures._asdict()
+            figures |= {name: figures[name] * cent for name in _ROUNDED}
+            stated[line.payer, line.terms].add(figures.items(), line.metered)
     return stated
 
 
@@ -87,7 +90,7 @@ def _round(amount: str, total_picos: int, now: FiguresByItem, then: FiguresByIte
 
 
 def _added(
-    now: FiguresByItem, adjustments: Iterable[Adjustment], book: TermsBook, idle: Idle, cent: int
+    now: FiguresByItem, adjustments: Sequence[Adjustment], book: TermsBook, idle: Idle, cent: int
 ) -> Iterator[tuple[Item, int]]:
     """The cents of each line's markup, and of each adjustment's lines."""
     assert book.period.until
@@ -98,7 +101,7 @@ def _added(
             due[item] += cents * cent
             yield item, cents
     owed = Counter[Item]()
-    for (payer, terms), picos in due.items():
+    for (payer, terms), picos in due.items() if any(not it.tenant for it in adjustments) else ():
         owed[Payer(payer.tenant), Terms(cost_center=terms.cost_center)] += picos
     # If nobody owes anything, overhead stays on a line with no tenant.
     weights = +owed or {IDLE_ITEM: 1}

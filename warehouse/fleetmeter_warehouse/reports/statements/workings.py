@@ -13,6 +13,7 @@ from fleetmeter_core.events.finance import BudgetUse, NodeRate, NodeUse, Working
 from fleetmeter_core.history import latest
 from fleetmeter_core.price_book import to_picos
 from fleetmeter_warehouse.catalog import views
+from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
@@ -22,6 +23,7 @@ from fleetmeter_warehouse.reports.statements.cents import scaled
 from fleetmeter_warehouse.reports.statements.node_days import span_parts
 from fleetmeter_warehouse.reports.statements.rows import cents_of, shown_parts
 from fleetmeter_warehouse.reports.statements.statement import Statement, month_after, period_of, statement, terms_of
+from fleetmeter_warehouse.reports.statements.tables import whole_rows
 from fleetmeter_warehouse.reports.statements.tally import month_shares
 from fleetmeter_warehouse.sql import render
 
@@ -52,10 +54,11 @@ def _node_rates(reader: Reader, period: TimeRange) -> Iterator[NodeRate]:
 
 
 def _node_uses(reader: Reader, month: str) -> Iterator[NodeUse]:
-    nodes = defaultdict[str, defaultdict[str | None, Counter[str]]](lambda: defaultdict(Counter))
-    for share in month_shares(reader, terms_of(reader.snapshot, month)):
-        figures = {"gpu_microseconds": share.microseconds, "picos": share.picos, "idle_picos": share.idle_picos}
-        nodes[share.node][share.payer.tenant].update(figures)
+    nodes = defaultdict[str, dict[str | None, dict[str, int]]](dict)
+    shares = month_shares(reader, terms_of(reader.snapshot, month)).rename_columns({"microseconds": "gpu_microseconds"})
+    summed = ("gpu_microseconds", "picos", "idle_picos")
+    for share in whole_rows(added_up([shares.select(["node", "tenant", *summed])], summed).sort_by("node")):
+        nodes[share["node"]][share["tenant"]] = {name: share[name] for name in summed}
     for node, tenants in nodes.items():
         idle, rest = tenants.pop(None), Counter[str]()
         for place, (tenant, sums) in enumerate(sorted(tenants.items(), key=lambda item: (-item[1]["picos"], item[0]))):
