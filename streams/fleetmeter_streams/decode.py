@@ -28,6 +28,7 @@ _EVENT_BYTES_MIN = len(b'{"type":"timing","id":"1"}')
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 _SCHEMAS = {kind: pa.schema([*sent_columns(kind), (LINE, pa.int64())]) for kind in EVENT_KINDS}
+_NO_EVENTS = {kind: schema.empty_table() for kind, schema in _SCHEMAS.items()}
 _KIND_OF_EVENT = {kind.event: kind for kind in EVENT_KINDS}
 _KIND_OF_DETAIL = {kind.detail: kind for kind in EVENT_KINDS if kind.detail}
 # Stands in where an event came without its detail, and gives nulls.
@@ -72,13 +73,16 @@ class _Decoder:
     record_starts: list[int] = field(default_factory=list)
 
     def read(self, records: Sequence[bytes], *, any_names: bool) -> Batch:
-        columns = {kind: Columns(schema, any_names=any_names) for kind, schema in _SCHEMAS.items()}
+        columns: dict[EventKind, Columns] = {}
         for events, start, record_starts in self._passes(records):
             self.record_starts += record_starts
             by_kind = _in_pairs(events, start, record_starts) or self._sort_by_kind(events, start, set(record_starts))
             for kind, found in by_kind.items():
-                columns[kind].add({LINE: found.lines}, found.events, found.details)
-        tables = {kind: gathered.table() for kind, gathered in columns.items()}
+                if found.lines:
+                    if kind not in columns:
+                        columns[kind] = Columns(_SCHEMAS[kind], any_names=any_names)
+                    columns[kind].add({LINE: found.lines}, found.events, found.details)
+        tables = _NO_EVENTS | {kind: gathered.table() for kind, gathered in columns.items()}
         return Batch(tables, self.controls, self.unusable, self.record_starts)
 
     def _passes(self, records: Sequence[bytes]) -> Iterator[tuple[list[Any], int, list[int]]]:

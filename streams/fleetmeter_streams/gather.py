@@ -7,13 +7,14 @@ costs more than filling it, so each column gathers plain bytes and becomes an ar
 import struct
 from collections.abc import Sequence
 from decimal import Decimal
-from functools import reduce
+from functools import cache, partial, reduce
 from operator import iadd
 from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fleetmeter_core.events.control import AMOUNT_MAX, MONEY_PLACES
 from fleetmeter_core.events.fields import Event
@@ -33,9 +34,11 @@ class SeparatorInName(Exception):
 class Columns:
     def __init__(self, schema: pa.Schema, *, any_names: bool) -> None:
         self._schema = schema
-        kinds: dict[pa.DataType, type[_Column]] = {TIME: _Times, pa.string(): _Anything if any_names else _Names}
-        kinds |= {TAGS: _Maps, COUNTS: _Maps, MONEY: _Amounts}
-        self._columns = {column.name: kinds.get(column.type, _Numbers)(column.type) for column in schema}
+        self._kinds: dict[pa.DataType, type[_Column]] = {TIME: _Times, TAGS: _Maps, COUNTS: _Maps, MONEY: _Amounts}
+        self._kinds[pa.string()] = _Anything if any_names else _Names
+        self._count = 0
+        # Most fields are never sent. A column is made when its first value comes.
+        self._columns: dict[str, _Column] = {}
 
     def add(self, values: dict[str, list[Any]], *sides: Sequence[Event]) -> None:
         """Add rows that have these values and the fields of each side, whose events are all of one type."""
@@ -44,12 +47,21 @@ class Columns:
             # One flat list and a slice for each field take half the time of asking each event for each field.
             flat: list[Any] = reduce(iadd, map(msgspec.structs.astuple, events), [])
             values = {name: flat[index :: len(names)] for index, name in enumerate(names)} | values
+        nulls = [None] * len(sides[0])
         for name, column in values.items():
-            if column:
+            if name in self._columns:
                 self._columns[name].add(column)
+            elif column != nulls:
+                arrow_type = self._schema.field(name).type
+                self._columns[name] = self._kinds.get(arrow_type, _Numbers)(arrow_type)
+                self._columns[name].add([None] * self._count + column)
+        self._count += len(nulls)
 
     def table(self) -> pa.Table:
-        return pa.table([column.array() for column in self._columns.values()], schema=self._schema)
+        nulls = cache(partial(pa.nulls, self._count))
+        columns = self._columns
+        arrays = [columns[it.name].array() if it.name in columns else nulls(it.type) for it in self._schema]
+        return pa.Table.from_arrays(arrays, schema=self._schema)
 
 
 class _Column(Protocol):
@@ -63,7 +75,7 @@ class _Column(Protocol):
 class _Anything:
     def __init__(self, arrow_type: pa.DataType) -> None:
         self._type = arrow_type
-        self._parts: list[pa.Array] = [pa.nulls(0, arrow_type)]
+        self._parts: list[pa.Array] = []
 
     def add(self, values: list[Any]) -> None:
         self._parts.append(pa.array(values, self._type, from_pandas=False))
@@ -88,10 +100,7 @@ class _Amounts(_Anything):
     """Decoding cannot hold a decimal to a range. One that is no amount becomes -1, which the next stage rejects."""
 
     def add(self, values: list[Any]) -> None:
-        if _all_null(values):
-            self._parts.append(pa.nulls(len(values), MONEY))
-        else:
-            super().add([None if amount is None else self._rounded(amount) for amount in values])
+        super().add([None if amount is None else self._rounded(amount) for amount in values])
 
     @staticmethod
     def _rounded(amount: Decimal) -> Decimal:
@@ -109,9 +118,6 @@ class _Maps:
         self._numbers: list[int] = []
 
     def add(self, values: list[Any]) -> None:
-        if _all_null(values):
-            self._numbers += [0] * len(values)
-            return
         texts = msgspec.json.Encoder().encode_lines(values).splitlines()
         for text, tags in dict(zip(texts, values, strict=True)).items():
             if text not in self._numbers_by_json:
@@ -120,8 +126,6 @@ class _Maps:
         self._numbers += map(self._numbers_by_json.__getitem__, texts)
 
     def array(self) -> pa.Array:
-        if len(self._sets) == 1:
-            return pa.nulls(len(self._numbers), self._type)
         return pa.array(self._sets, self._type).take(np.array(self._numbers, np.int32))
 
 
@@ -132,9 +136,6 @@ class _Numbers:
         self._parts: list[bytes] = []
 
     def add(self, values: list[Any]) -> None:
-        if _all_null(values):
-            self._parts.append(self._pack([_NULL_NUMBER]) * len(values))
-            return
         try:
             self._parts.append(self._pack(values))
         except struct.error:
@@ -156,9 +157,6 @@ class _Names:
 
     def add(self, values: list[Any]) -> None:
         self._count += len(values)
-        if _all_null(values):
-            self._parts.append(_SEPARATOR * (len(values) - 1))
-            return
         try:
             self._parts.append(_SEPARATOR.join(values))
         except TypeError:
@@ -167,8 +165,6 @@ class _Names:
     def array(self) -> pa.Array:
         text = _SEPARATOR.join([*self._parts, ""]).encode()
         self._parts.clear()
-        if len(text) == self._count:
-            return pa.nulls(self._count, pa.string())
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(_SEPARATOR))
         if len(ends) != self._count:
             raise SeparatorInName
@@ -176,11 +172,7 @@ class _Names:
         offsets = np.zeros(2 * len(ends) + 1, np.int32)
         offsets[1::2], offsets[2::2] = ends, ends + 1
         both = pa.StringArray.from_buffers(2 * len(ends), pa.py_buffer(offsets), pa.py_buffer(text))
-        return both.take(_nullable(np.arange(0, len(both), 2), offsets[:-1:2] == ends))
-
-
-def _all_null(values: list[Any]) -> bool:
-    return values[0] is None and values.count(None) == len(values)
+        return pc.take(both, _nullable(np.arange(0, len(both), 2), offsets[:-1:2] == ends), boundscheck=False)
 
 
 def _nullable(values: np.ndarray, nulls: np.ndarray) -> pa.Array:
