@@ -83,11 +83,13 @@ def amendment_for(snapshot: Snapshot, observations: pa.Table, calls: pa.Table) -
     return Amendment(_away_from_sums(snapshot, stale), _away_from_sums(snapshot, fresh))
 
 
-def hours_observed(snapshot: Snapshot, since: datetime | None = None) -> Iterator[datetime]:
+def hours_observed(
+    snapshot: Snapshot, since: datetime | None = None, until: datetime | None = None
+) -> Iterator[datetime]:
     """Those that hold observations, or calls that were made of some."""
     hours: set[int] = set()
-    days = {file.day for file in snapshot.files(OBSERVATION.name, since)}
-    for file in (*snapshot.files(OBSERVATION.name, since), *snapshot.files(CALL.name, since)):
+    days = {file.day for file in snapshot.files(OBSERVATION.name, since, until)}
+    for file in (*snapshot.files(OBSERVATION.name, since, until), *snapshot.files(CALL.name, since, until)):
         if file.day in days:
             hours.update(np.unique(integers(snapshot.store.read(file, ["ended_at"])[0]) // _HOUR_US).tolist())
     return (from_microseconds(hour * _HOUR_US) for hour in sorted(hours))

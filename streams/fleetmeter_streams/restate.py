@@ -1,10 +1,11 @@
 """Stored calls under new rules. A price, a reassignment or a void commits with the files that it changes."""
 
+import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import partial
+from functools import cached_property, partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -42,6 +43,7 @@ class Rules:
         def both[Control: ControlEvent](kind: type[Control]) -> list[Control]:
             return [*snapshot.controls(kind), *(event for event in arriving if isinstance(event, kind))]
 
+        self._events = snapshot.billing.currency, *map(snapshot.controls, _RULE_TYPES), arriving
         self.book = snapshot.price_book
         self.voided_imports = {void.import_id for void in both(Void)}
         self.stored_moves = standing(snapshot.controls(Reassignment), snapshot.controls(ReassignmentUndone))
@@ -56,6 +58,11 @@ class Rules:
             self.book = PriceBook(both(Price), both(ExchangeRate), billing.currency)
             self._reach += [event.valid_from for event in arriving if isinstance(event, Price | ExchangeRate)]
             self._reach += [EPOCH] * (billing.currency != snapshot.price_book.currency)
+
+    @cached_property
+    def digest(self) -> str:
+        """Unlike `key`, this also tells apart the rules of two ledgers, or of a ledger before and after a restore."""
+        return hashlib.sha256(repr(self._events).encode()).hexdigest()
 
     def files_in_reach(self, snapshot: Snapshot) -> list[DataFile]:
         """The files of calls that the arriving events could change."""

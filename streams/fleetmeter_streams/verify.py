@@ -2,26 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_core.events.kind import EventKind
+from fleetmeter_core.events.observations import OBSERVATION
 from fleetmeter_core.events.registry import EVENT_KINDS
+from fleetmeter_core.events.traffic import CALL
 from fleetmeter_core.records import Log
 from fleetmeter_core.times import to_microseconds
 from fleetmeter_streams.deduplicate import is_voided
 from fleetmeter_streams.observed import amendment_due, hours_observed
+from fleetmeter_streams.passed_checks import PassedChecks
 from fleetmeter_streams.restate import FILES_AT_ONCE, Rules
 from fleetmeter_streams.step import GAP_REASON
 from fleetmeter_streams.summaries import summarize, summarized_kinds
 from fleetmeter_warehouse.columns import differ, integers
-from fleetmeter_warehouse.costs import costs
-from fleetmeter_warehouse.gpu.stored import costed_days
-from fleetmeter_warehouse.kinds import dropped_call, gpu_split, summary_kinds
+from fleetmeter_warehouse.costs import PRICING_COLUMNS, costs
+from fleetmeter_warehouse.gpu.stored import Stretch, costed_days
+from fleetmeter_warehouse.kinds import dropped_call, gpu_split, summary_kinds, summed_split
 from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.reports.gaps import lost_calls
 from fleetmeter_warehouse.rollups import START, USAGE, roll_up
@@ -30,24 +35,27 @@ from fleetmeter_warehouse.sql import identifier, open_duckdb, scan
 from fleetmeter_warehouse.summed import is_summed
 
 _REBUILD = "`fleetmeter rebuild` mends this."
+_DAY = timedelta(days=1)
 
 
-def differences(snapshot: Snapshot, since: datetime | None = None) -> Iterator[str]:
-    """A sentence for each thing that is wrong."""
-    all_readable = True
-    pool = ThreadPoolExecutor(FILES_AT_ONCE)
+def differences(snapshot: Snapshot, since: datetime | None = None, *, memory: Path | None = None) -> Iterator[str]:
+    """A sentence for each thing that is wrong. The file `memory` keeps which checks have passed, for the next run."""
+    passed, pool = PassedChecks(snapshot.store.storage, memory), ThreadPoolExecutor(FILES_AT_ONCE)
     try:
-        for readable, found in pool.map(partial(_check_file, snapshot, Rules(snapshot)), snapshot.files("call", since)):
+        all_readable, check_file = True, partial(_check_file, snapshot, Rules(snapshot), passed)
+        for readable, found in pool.map(check_file, snapshot.files("call", since)):
             all_readable &= readable
             yield from found
+        for file in stray_summaries(snapshot):
+            yield f"{file.path} sums up calls that the ledger does not hold. {_REBUILD}"
+        if all_readable:
+            yield from _repeats(snapshot, since, passed)
+            yield from _unlike_observations(snapshot, since, passed)
+            for found in pool.map(partial(_wrong_split, snapshot, passed), _stored_stretches(snapshot, since)):
+                yield from found
     finally:
         pool.shutdown(cancel_futures=True)
-    for file in stray_summaries(snapshot):
-        yield f"{file.path} sums up calls that the ledger does not hold. {_REBUILD}"
-    if all_readable:
-        yield from _repeats(snapshot, since)
-        yield from _unlike_observations(snapshot, since)
-        yield from _wrong_split(snapshot, since)
+        passed.save()
     yield from _recorded_gaps(snapshot, since)
     yield from map(str, lost_calls(snapshot, since))
 
@@ -57,17 +65,30 @@ def stray_summaries(snapshot: Snapshot) -> list[DataFile]:
     return [file for kind in summary_kinds() for file in snapshot.files(kind.name) if file.name not in names]
 
 
-def _check_file(snapshot: Snapshot, rules: Rules, file: DataFile) -> tuple[bool, list[str]]:
-    """Whether it can be read, and what is wrong with it."""
-    try:
+def _check_file(snapshot: Snapshot, rules: Rules, passed: PassedChecks, file: DataFile) -> tuple[bool, list[str]]:
+    """Whether it can be read, and what is wrong with it. After a new price, only its costs are checked again."""
+    calls: pa.Table | None = None
+
+    def wrong_contents() -> Iterator[str]:
+        nonlocal calls
         calls = snapshot.store.read(file)
+        yield from _misfiled(file, calls)
+        if is_summed(snapshot, file):
+            yield from _wrong_sums(snapshot, file, calls)
+        else:
+            for kind, due in summarize(calls, summarized_kinds(compacted=file.compacted)).items():
+                yield from _wrong_summary(snapshot, file, kind, due)
+
+    def wrong_costs() -> Iterator[str]:
+        columns = (*PRICING_COLUMNS, "import_id", "cost")
+        return _wrong_costs(file, snapshot.store.read(file, columns) if calls is None else calls, rules)
+
+    try:
+        found = passed.run("contents", snapshot.with_summaries(file), (), wrong_contents)
+        if not is_summed(snapshot, file):
+            found += passed.run("costs", [file], rules.digest, wrong_costs)
     except (OSError, pa.ArrowException) as error:
         return False, [f"{file.path} cannot be read, and held {file.rows:,} calls: {error}"]
-    if is_summed(snapshot, file):
-        return True, [*_misfiled(file, calls), *_wrong_sums(snapshot, file, calls)]
-    found = [*_misfiled(file, calls), *_wrong_costs(file, calls, rules)]
-    for kind, due in summarize(calls, summarized_kinds(compacted=file.compacted)).items():
-        found += _wrong_summary(snapshot, file, kind, due)
     return True, found
 
 
@@ -117,22 +138,39 @@ def _wrong_summary(snapshot: Snapshot, file: DataFile, kind: Kind, due: pa.Table
         yield from _wrong_rows(snapshot, summary, kind, due)
 
 
-def _unlike_observations(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:
-    for hour in hours_observed(snapshot, since):
-        if due := amendment_due(snapshot, hour):
-            yield (
-                f"{hour:%Y-%m-%d %H:%M}: the hour's observations give {len(due.calls):,} calls that are not stored, "
-                f"and not {len(due.stale):,} that are. {_REBUILD}"
-            )
+def _unlike_observations(snapshot: Snapshot, since: datetime | None, passed: PassedChecks) -> Iterator[str]:
+    def check(start: datetime, end: datetime) -> Iterator[str]:
+        for hour in hours_observed(snapshot, start, end):
+            if due := amendment_due(snapshot, hour):
+                yield (
+                    f"{hour:%Y-%m-%d %H:%M}: the hour's observations give {len(due.calls):,} calls that are not "
+                    f"stored, and not {len(due.stale):,} that are. {_REBUILD}"
+                )
+
+    for day in sorted({file.day for file in snapshot.files(OBSERVATION.name, since)}):
+        midnight = datetime.combine(day, time(), UTC)
+        start, end = max(midnight, since or midnight), midnight + _DAY
+        # The observations of one call may lie on both sides of a midnight.
+        kinds = OBSERVATION.name, CALL.name, summed_split.KIND.name
+        near = [file for kind in kinds for file in snapshot.files(kind, midnight - _DAY, end + _DAY)]
+        yield from passed.run("observations", near, start, partial(check, start, end))
 
 
-def _wrong_split(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:
+def _stored_stretches(snapshot: Snapshot, since: datetime | None) -> Iterator[tuple[Stretch, DataFile]]:
     """A file that is known to be stale is no fault: no report uses it, and a worker replaces it."""
     stored = by_day(snapshot.files("gpu_split"))
     for day in costed_days(snapshot, to_microseconds(since) if since else 0):
         for stretch in (day, *day.hours()):
             if file := stretch.file_among(stored.get(day.day, [])):
-                yield from _wrong_rows(snapshot, file, gpu_split.KIND, stretch.table())
+                yield stretch, file
+
+
+def _wrong_split(snapshot: Snapshot, passed: PassedChecks, stored: tuple[Stretch, DataFile]) -> list[str]:
+    stretch, file = stored
+    files = file, *stretch.files
+    return passed.run(
+        "split", files, stretch.digest, lambda: _wrong_rows(snapshot, file, gpu_split.KIND, stretch.table())
+    )
 
 
 def _wrong_rows(snapshot: Snapshot, file: DataFile, kind: Kind, due: pa.Table) -> Iterator[str]:
@@ -159,20 +197,21 @@ def _same(name: str, stored: pa.ChunkedArray, due: pa.ChunkedArray) -> bool:
     return bool(stored.equals(due))
 
 
-def _repeats(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:
+def _repeats(snapshot: Snapshot, since: datetime | None, passed: PassedChecks) -> Iterator[str]:
+    def check(kind: EventKind, day: date, files: list[DataFile]) -> Iterator[str]:
+        identity = ", ".join(map(identifier, (*kind.identity, kind.time)))
+        copies = (
+            f"SELECT {identifier(kind.identity[-1])} AS example, count(*) - 1 AS extra "
+            f"FROM {scan(snapshot, kind.name, files)} GROUP BY {identity}"
+        )
+        [(extra, example)] = connection.sql(f"SELECT sum(extra), min(example) FROM ({copies}) WHERE extra").fetchall()
+        if extra:
+            yield f"{day}: {extra:,} {kind.name}s are stored more than once, such as {example!r}."
+
     with open_duckdb(snapshot.store.storage) as connection:
         for kind in EVENT_KINDS:
-            identity = ", ".join(map(identifier, (*kind.identity, kind.time)))
             for day, files in by_day(snapshot.files(kind.name, since)).items():
-                copies = (
-                    f"SELECT {identifier(kind.identity[-1])} AS example, count(*) - 1 AS extra "
-                    f"FROM {scan(snapshot, kind.name, files)} GROUP BY {identity}"
-                )
-                [(extra, example)] = connection.sql(
-                    f"SELECT sum(extra), min(example) FROM ({copies}) WHERE extra"
-                ).fetchall()
-                if extra:
-                    yield f"{day}: {extra:,} {kind.name}s are stored more than once, such as {example!r}."
+                yield from passed.run("repeats", files, (), partial(check, kind, day, files))
 
 
 def _recorded_gaps(snapshot: Snapshot, since: datetime | None) -> Iterator[str]:

@@ -204,13 +204,14 @@ def test_a_burst_of_equal_calls_is_paired_off(intake):
     assert intake.value("SELECT count(*) FROM calls") == 100
 
 
-def test_verify_finds_a_lost_call_and_rebuild_brings_it_back(intake):
+def test_verify_finds_a_lost_call_and_rebuild_brings_it_back(intake, tmp_path):
     intake.store(*observed(*three_senders(1), *three_senders(2, 60)))
     right, snapshot = intake.rows(CALLS), intake.snapshot()
+    assert not list(differences(snapshot, memory=tmp_path / "verified"))
     [file] = snapshot.files("call")
     kept = snapshot.store.read(file).filter(pc.field("response_id") == reply_id(1))
     intake.ledger.commit(snapshot, Change(rewrite_calls(snapshot.store, kept), snapshot.with_summaries(file)))
-    [difference] = differences(intake.snapshot())
+    [difference] = differences(intake.snapshot(), memory=tmp_path / "verified")
     assert "give 1 calls that are not stored" in difference
     list(rebuild(intake.ledger))
     assert intake.rows(CALLS) == right

@@ -3,12 +3,15 @@ import pytest
 from click.testing import CliRunner
 
 from fleetmeter.cli import main
+from fleetmeter_core.events.registry import decode_event
 from fleetmeter_core.records import Chunk
+from fleetmeter_streams import passed_checks, verify
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_transport.spool import SpoolWriter
-from fleetmeter_warehouse.kinds import node_speed
+from fleetmeter_warehouse.kinds import all_kinds, control, node_speed
 from fleetmeter_warehouse.ledger import Change
-from tests.support.books import call, price
+from fleetmeter_warehouse.ledger.controls import control_rows
+from tests.support.books import call, ndjson, price
 
 
 @pytest.fixture
@@ -40,6 +43,18 @@ def wrong_aggregate(books, calls):
     books.ledger.store.write_file(node_speed.KIND, calls.day, calls.name, rows)
 
 
+def wrong_cost_in_place(books, calls):
+    rows = with_column(books.ledger.store.read(calls), "cost", 5)
+    books.ledger.store.write_file(all_kinds()["call"], calls.day, calls.name, rows)
+
+
+def price_that_changed_no_call(books):
+    rows = control_rows(
+        [decode_event(ndjson(price(id="new", per_million_output=3, set_at="2030-01-01T00:00:00Z")))], []
+    )
+    commit(books, books.ledger.store.write(control.KIND, rows))
+
+
 def missing_aggregate(books, calls):
     commit(books, removed=[books.snapshot().summary(calls, "node_speed")])
 
@@ -52,22 +67,42 @@ def stray_aggregate(books, calls):
     ("damage", "difference"),
     [
         (wrong_cost, "1 calls of tenant 'acme' are booked at 5.000000000000, but their prices give 2.000000000000"),
+        (wrong_cost_in_place, "are booked at 5.000000000000"),
         (wrong_aggregate, "node_speed.calls differs from the calls: 9 against 1"),
         (missing_aggregate, "1 calls are missing from node_speed"),
         (stray_aggregate, "sums up calls that the ledger does not hold"),
     ],
 )
 def test_verify_names_what_is_wrong_and_rebuild_mends_it(books, run, damage, difference):
+    assert run("verify")[0] == 0
     damage(books, *books.snapshot().files("call"))
-    code, output = run("verify")
-    assert code == 1
-    assert difference in output
+    for _ in range(2):
+        code, output = run("verify")
+        assert code == 1
+        assert difference in output
     assert run("rebuild")[0] == 0
     assert run("verify")[0] == 0
     assert books.rows("SELECT sum(cost), (SELECT sum(calls) FROM node_speed) FROM calls") == [(2, 1)]
 
 
+def test_a_file_that_passed_is_checked_again_under_other_prices(books, run):
+    assert run("verify")[0] == 0
+    price_that_changed_no_call(books)
+    code, output = run("verify")
+    assert code == 1
+    assert "are booked at 2.000000000000, but their prices give 3.000000000000" in output
+
+
+def test_what_passed_is_worked_out_again_only_after_an_upgrade(books, run, monkeypatch):
+    assert run("verify")[0] == 0
+    monkeypatch.setattr(verify, "_misfiled", lambda file, calls: ["a new check fails"])
+    assert run("verify")[0] == 0
+    monkeypatch.setattr(passed_checks, "_program_digest", lambda: b"a later release")
+    assert "a new check fails" in run("verify")[1]
+
+
 def test_a_call_stored_twice_is_found(books, run):
+    assert run("verify")[0] == 0
     commit(books, rewrite_calls(books.ledger.store, books.ledger.store.read(*books.snapshot().files("call"))))
     code, output = run("verify")
     assert code == 1
@@ -75,6 +110,7 @@ def test_a_call_stored_twice_is_found(books, run):
 
 
 def test_a_deleted_file_is_found(books, run, tmp_path):
+    assert run("verify")[0] == 0
     (tmp_path / "ledger" / books.snapshot().files("call")[0].path).unlink()
     code, output = run("verify")
     assert code == 1

@@ -35,7 +35,7 @@ def command(settings: Settings, since: str | None) -> None:
         gaps = list(gaps_ahead(ledger, spool_partitions(settings.spool_dir)))
     snapshot = ledger.snapshot()
     found = 0
-    for difference in chain(gaps, differences(snapshot, start)):
+    for difference in chain(gaps, differences(snapshot, start, memory=settings.data_dir / "verified")):
         found += 1
         say(difference)
     # One report may be on its way.
