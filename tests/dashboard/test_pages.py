@@ -42,7 +42,7 @@ def test_a_long_call_takes_one_slot_for_as_long_as_it_ran(dashboard):
     for _ in range(12):
         read[chart.locator(".tooltip strong").inner_text()] = chart.locator(".tooltip b").inner_text()
         dashboard.page.keyboard.press("ArrowRight")
-    assert read == {f"Nov 30, 08:{minute} UTC": "1" for minute in range(20, 30)}
+    assert read == {f"Nov 30, 2026, 08:{minute} UTC": "1" for minute in range(20, 30)}
 
 
 def test_a_first_429_is_a_step_down_from_where_the_cap_began(dashboard):
@@ -180,7 +180,7 @@ def test_dragging_across_a_chart_zooms_in(dashboard):
 
 def test_times_are_the_billing_zones_and_say_so(fleet, new_tab):
     dashboard = new_tab(fleet.url, key=fleet.keys["admin"], timezone_id="Pacific/Kiritimati").open("calls", **DAY)
-    assert dashboard.column("Calls", "Ended")[0] == "Dec 1, 10:40:20 UTC"
+    assert dashboard.column("Calls", "Ended")[0] == "Dec 1, 2026, 10:40:20 UTC"
 
 
 def test_calls_are_searched_paged_and_shown_as_a_timeline(dashboard):
@@ -190,10 +190,10 @@ def test_calls_are_searched_paged_and_shown_as_a_timeline(dashboard):
     assert len(dashboard.loaded().rows("Calls")) == 25
     page.get_by_role("link", name="Next page").click()
     assert [row["Ended"] for row in dashboard.loaded().rows("Calls")] == [
-        f"Dec 1, 10:0{m}:10 UTC" for m in range(4, -1, -1)
+        f"Dec 1, 2026, 10:0{m}:10 UTC" for m in range(4, -1, -1)
     ]
 
-    page.get_by_role("link", name="Dec 1, 10:02:10 UTC").click()
+    page.get_by_role("link", name="Dec 1, 2026, 10:02:10 UTC").click()
     expect(dashboard.loaded().panel("One call")).to_contain_text("acme-02")
     track = page.locator(".track").first.bounding_box()
     queue, _, prompt, decode = (bar.bounding_box() for bar in page.locator(".track i").all())

@@ -25,7 +25,10 @@ const tenths = numbers({ style: "percent", maximumFractionDigits: 1 });
 export const percent = measured((share) => (share > 0 && share < 0.0005 ? "<0.1%" : tenths(share)));
 export const rate = measured((tokensPerSecond) => `${figure(tokensPerSecond)} tok/s`);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-export const words = (name) => name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " ");
+export function words(name) {
+  const spaced = name.replaceAll("_", " ").replace(/\b(gpu(?=s?\b)|kv\b)/g, (letters) => letters.toUpperCase());
+  return spaced.charAt(0).toUpperCase() + spaced.slice(1);
+}
 
 export const duration = measured((ms) => {
   if (ms === 0) return "0 s";
@@ -59,7 +62,15 @@ export const smallMoney = measured((amount) => (+amount && amount < 0.0001 ? fra
 export const moneyTick = (amount) => (amount && amount < 0.1 ? fractions(amount) : ticks(amount));
 
 const CLOCK = { hour: "2-digit", minute: "2-digit" };
-const DAY_AND_CLOCK = { month: "short", day: "numeric", ...CLOCK };
+
+/** A time names its year unless that is the present one. */
+const yearOf = (time) => (monthOf(time).slice(0, 4) === monthOf(Date.now()).slice(0, 4) ? undefined : "numeric");
+
+function dayAndClock(options) {
+  const parts = { month: "short", day: "numeric", ...CLOCK, timeZoneName: "short", ...options };
+  const [thisYear, anotherYear] = [times(parts), times({ ...parts, year: "numeric" })];
+  return measured((time) => (yearOf(new Date(time)) ? anotherYear : thisYear)(time));
+}
 
 export const clock = times(CLOCK);
 export const second = times({ ...CLOCK, second: "2-digit", timeZoneName: "short" });
@@ -68,17 +79,16 @@ export const date = times({ month: "short", day: "numeric", year: "numeric" });
 export const shortMonth = times({ month: "short", year: "numeric" });
 export const month = times({ month: "long", year: "numeric" });
 export const billingMonth = (name) => month(fromClockText(`${name}-15`));
-export const minute = times({ ...DAY_AND_CLOCK, timeZoneName: "short" });
-export const instant = times({ ...DAY_AND_CLOCK, second: "2-digit", timeZoneName: "short" });
+export const minute = dayAndClock();
+export const instant = dayAndClock({ second: "2-digit" });
 export const weekday = times({ weekday: "short", month: "short", day: "numeric" });
 
 export function between({ since, until }) {
   const wholeDays = [since, until].every((time) => bucketStart("day", time) === +time);
   const short = !wholeDays && until - since < 2 * DAY_MS;
-  const year = monthOf(since).slice(0, 4) === monthOf(Date.now()).slice(0, 4) ? undefined : "numeric";
   const parts = {
     timeZone,
-    year,
+    year: yearOf(since),
     month: "short",
     day: "numeric",
     ...(short && { hour: "2-digit", minute: "2-digit", hourCycle: "h23" }),

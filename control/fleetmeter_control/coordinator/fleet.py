@@ -120,7 +120,9 @@ class _Member:
         if self.peer is None:
             return None
         port = urlsplit(self.peer.url).netloc.rpartition(":")[2]
-        return f"{min(self.nodes, default=self.heartbeat.machine or self.addresses.proxy)}:{port}"
+        # A proxy in front of several nodes must not send an operator to one of them.
+        host = min(self.nodes) if len(self.nodes) == 1 else self.heartbeat.machine or self.addresses.proxy
+        return f"{host}:{port}"
 
 
 class Fleet:

@@ -3,12 +3,13 @@ import { DAY_MS } from "../calendar.js";
 import { barChart } from "../charts/kinds.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
-import { tenantLink } from "../names.js";
+import { serverName, tenantLink } from "../names.js";
 import { outages } from "../outages.js";
 import { FIRST_CALL } from "../panels/calls.js";
 import { amountDue, duesBy, dueTile, forecastTile } from "../panels/dues.js";
-import { liveNodes } from "../panels/servers.js";
-import { badge, prose, tiles, withCode } from "../parts.js";
+import { liveNodes, verdictBadge, verdictGravity } from "../panels/servers.js";
+import { badge, label, pair, prose, tiles, withCode } from "../parts.js";
+import { DEFAULT_SINCE } from "../range.js";
 import { ranked, stackedSeries } from "../series.js";
 import { extra, number, table, text } from "../table.js";
 import { callsTile, hasFailed, nodesTile } from "./fleet.js";
@@ -27,8 +28,15 @@ function leads({ kind, tenant, job, user, key_id, node, model }) {
   return tenant ? [["Tenant", "tenant", { tenant }], calls({ since: "24h", sort: "costliest" })] : [["Fleet", "fleet"]];
 }
 
+const links = (alert) =>
+  h(
+    "span.actions",
+    leads(alert).map(([name, page, settings]) =>
+      h("a.link", { href: pageAddress(page, { ...FRESH, ...settings }) }, name),
+    ),
+  );
+
 async function attention(view) {
-  const link = ([name, page, settings]) => h("a.link", { href: pageAddress(page, { ...FRESH, ...settings }) }, name);
   // One dead node must not be lost among hundreds of spent budgets.
   const urgency = ({ severity, tenant }) => 2 * (severity === "critical") + (tenant === null);
   const [{ alerts }, down] = await Promise.all([view.get("alerts"), outages(view.viewer)]);
@@ -38,8 +46,22 @@ async function attention(view) {
     text("Severity", "severity", (name) => badge(format.words(name), name === "critical" ? "bad" : "warn")),
     text("What", "text", (words) => prose(withCode(words))),
     text("Since", "since", format.ago),
-    extra("Look at", (alert) => h("span.actions", leads(alert).map(link))),
+    extra("Look at", links),
   ]);
+}
+
+/** Alerts judge the last hour and leave out busy nodes, so the Fleet page can show trouble that has no alert. */
+async function ailingNodes(view) {
+  const { data } = await view.get("diagnosis", { since: DEFAULT_SINCE });
+  return table(
+    data.filter((row) => verdictGravity(row.verdict)),
+    [
+      text("Node and model", serverName, (_, row) => pair(h("strong", label(row.node)), label(row.model))),
+      text("Verdict", "verdict", verdictBadge),
+      text("Why", "reason", (reason, { advice }) => prose([reason, " ", withCode(advice ?? "")])),
+      extra("Look at", links),
+    ],
+  );
 }
 
 const lastDay = (view) => view.get("usage", { since: "24h", by: "outcome", bucket: "hour" });
@@ -85,8 +107,9 @@ export default {
     {
       title: "Needs attention",
       show: attention,
-      empty: ["Nothing needs attention", "No budget is nearly spent, and nothing is down, slow, stuck or unpriced."],
+      empty: ["Nothing needs attention", "No budget is nearly spent, and nothing is down, stuck or unpriced."],
     },
+    { title: "Nodes to look at", note: "By the last 7 days", needs: "nodes", hidden: true, show: ailingNodes },
     { title: "Calls", note: "In the last 24 hours", width: 7, show: traffic, empty: ["No calls in 24 hours"] },
     {
       title: "Largest tenants",

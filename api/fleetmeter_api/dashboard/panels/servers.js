@@ -14,8 +14,7 @@ const VERDICT_TONES = { busy: "warn", prefill_bound: "warn", healthy: "good", no
 const GRAVITY = { bad: 2, warn: 1 };
 
 const verdictTone = (name) => VERDICT_TONES[name] ?? "bad";
-export const verdictText = (name) => format.words(name).replace("kv", "KV");
-export const verdictBadge = (name) => badge(verdictText(name), verdictTone(name));
+export const verdictBadge = (name) => badge(format.words(name), verdictTone(name));
 export const verdictGravity = (name) => (name ? (GRAVITY[verdictTone(name)] ?? 0) : 0);
 
 /** The nodes that the proxies report now. A tenant's key gets none. */

@@ -69,7 +69,7 @@ async function show(view) {
   const { data } = await view.get("prices");
   const rows = data.filter(({ valid_until }) => !valid_until || Date.parse(valid_until) > Date.now());
   return table(rows, [
-    text("Model", modelName, (name, price) => pair(label(name), label(scopeOf(price)))),
+    text("Model", modelName, (name, price) => pair(label(name), scopeOf(price) && label(scopeOf(price)))),
     ...Object.entries(RATES).map(([name, head]) => number(head, name, (rate) => exact(rate) ?? format.NOT_MEASURED)),
     text("Currency", (price) => price.currency ?? view.viewer.currency),
     text("From", "valid_from", format.minute),
