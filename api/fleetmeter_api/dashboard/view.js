@@ -48,12 +48,18 @@ export class View {
 
   /**
    * Like `get`, but later refreshes share the answer for a while, unless it failed. These are asked for one at a time:
-   * together they would be no quicker, and would hold up the other panels.
+   * together they would be no quicker, and would hold up the other panels. Each names the version of the books that the
+   * last one read, so that the panels add up to the cent while calls keep coming.
    */
   money(route, parameters) {
     const [kept, target] = [this.#money, url(route, parameters)];
     if (!kept.answers.has(target)) {
-      const answer = kept.last.then(() => (this.#isLeft ? Promise.reject(LEFT) : this.get(route, parameters)));
+      const answer = kept.last.then(async () => {
+        if (this.#isLeft) throw LEFT;
+        const found = await this.get(route, { ...parameters, version: kept.version });
+        kept.version = found.version;
+        return found;
+      });
       kept.answers.set(target, answer);
       kept.last = answer.catch(() => kept.answers.delete(target));
     }
