@@ -59,7 +59,7 @@ async function ailingNodes(view) {
       text("Node and model", serverName, (_, row) => pair(h("strong", label(row.node)), label(row.model))),
       text("Verdict", "verdict", verdictBadge),
       text("Why", "reason", (reason, { advice }) => prose([reason, " ", withCode(advice ?? "")])),
-      extra("Look at", links),
+      extra("Look at", ({ node, model }) => links({ kind: "bad_verdict", node, model })),
     ],
   );
 }
