@@ -1,6 +1,6 @@
-"""What a call costs through Fleetmeter, LiteLLM, the Portkey gateway and nginx: python -m benchmarks.proxy
+"""What a call costs through Fleetmeter, llama-swap, LiteLLM, the Portkey gateway and nginx: python -m benchmarks.proxy
 
-Needs Linux, nginx and npm. The contenders take turns in each round, and a figure is the median of the rounds.
+Needs Linux, micromamba and npm. The contenders take turns in each round, and a figure is the median of the rounds.
 """
 
 import argparse
@@ -15,13 +15,14 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 import uvloop
 
 from benchmarks.proxy.mock import HELD, HELD_TPS, MODEL, OUTPUT_TOKENS, PACED_TPS
-from benchmarks.proxy.peers import STARTERS, Contender, install
+from benchmarks.proxy.peers import PEERS, Contender, fleetmeter, llama_swap
 from tests.support.processes import Daemon, free_port
 from tests.support.proxies import eventually, spooled_calls
 
@@ -38,6 +39,10 @@ MEMORY = "MB holding the streams"
 
 # A figure of Fleetmeter's may be at most this many times the peer's or, without a peer, this much.
 TARGETS = (
+    (SMALL, "llama-swap", 0.67),
+    (ALONE, "llama-swap", 0.67),
+    (LARGE, "llama-swap", 0.5),
+    (CHUNK, "llama-swap", 0.9),
     (SMALL, "LiteLLM", 1 / 30),
     (ALONE, "LiteLLM", 1 / 30),
     (LARGE, "LiteLLM", 1 / 30),
@@ -154,7 +159,9 @@ async def measure(folder, options):
     async with contextlib.AsyncExitStack() as stack:
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
         direct = stack.enter_context(mock())
-        starters = [STARTERS[name] for name in ("fleetmeter", *options.peers)]
+        starters = [fleetmeter, *(PEERS[name] for name in options.peers)]
+        if options.llama_swap:
+            starters.insert(1, partial(llama_swap, program=options.llama_swap.resolve()))
         contenders = [stack.enter_context(start(folder, direct.url)) for start in starters]
         await measure_rounds(session, direct, contenders, options, figures)
         ours = contenders[0]
@@ -191,16 +198,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="the length of each measurement")
     parser.add_argument("--streams", type=int, default=1000, help="how many streams to hold for the memory figure")
-    parser.add_argument("--peers", nargs="*", choices=list(STARTERS)[1:], default=list(STARTERS)[1:])
-    parser.add_argument("--install", action="store_true", help="only install the peers")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="which of these take part")
+    parser.add_argument("--llama-swap", type=Path, metavar="PROGRAM", help="a llama-swap, which then takes part too")
     options = parser.parse_args()
-    if options.install or options.peers:
-        install()
-    if not options.install:
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        with tempfile.TemporaryDirectory() as folder:
-            report(uvloop.run(measure(Path(folder), options)))
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with tempfile.TemporaryDirectory() as folder:
+        report(uvloop.run(measure(Path(folder), options)))
 
 
 if __name__ == "__main__":

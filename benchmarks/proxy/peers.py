@@ -3,18 +3,18 @@
 import contextlib
 import json
 import secrets
-import sys
 import time
 from dataclasses import dataclass, field
 
 import psutil
 
 from benchmarks.proxy.mock import MODEL
-from tests.support.processes import FLEETMETER, Daemon, free_port, run
-from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached
+from tests.support import processes
+from tests.support.processes import Daemon, fleetmeter_daemon, free_port, run
+from tests.support.services import litellm as litellm_service
+from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached, conda_program
 
-LITELLM = "litellm[proxy]==1.108.22"
-PORTKEY = "@portkey-ai/gateway@1.15.2"
+PORTKEY_VERSION = "1.15.2"
 SLOTS = 4096
 
 # Portkey has no option for the address to listen on.
@@ -64,28 +64,6 @@ class Contender:
         return [process, *process.children(recursive=True)]
 
 
-def install():
-    def litellm(folder):
-        run(sys.executable, "-m", "venv", folder)
-        run(folder / "bin" / "pip", "install", "--quiet", LITELLM, timeout_s=DOWNLOAD_TIMEOUT_S)
-
-    def portkey(folder):
-        run(
-            "npm",
-            "install",
-            "--prefix",
-            folder,
-            "--ignore-scripts",
-            "--no-audit",
-            PORTKEY,
-            timeout_s=DOWNLOAD_TIMEOUT_S,
-        )
-
-    return cached(f"litellm-{LITELLM.rpartition('=')[2]}", litellm), cached(
-        f"portkey-{PORTKEY.rpartition('@')[2]}", portkey
-    )
-
-
 @contextlib.contextmanager
 def _started(name, port, health_path, command, *, cwd, env=None, headers=None):
     began, url = time.monotonic(), f"http://127.0.0.1:{port}"
@@ -94,34 +72,51 @@ def _started(name, port, health_path, command, *, cwd, env=None, headers=None):
         yield Contender(name, url, daemon.pid, headers or {}, time.monotonic() - began)
 
 
+def _bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+@contextlib.contextmanager
 def fleetmeter(folder, mock_url):
-    port = free_port()
+    """With keys on, and a coordinator to send heartbeats to."""
+    port, api_port = free_port(), free_port()
     (folder / "fleetmeter.toml").write_text(f'[[upstream]]\nname = "mock"\nurl = "{mock_url}"\nslots = {SLOTS}\n')
-    return _started("Fleetmeter", port, "/healthz", (*FLEETMETER, "proxy", "--port", port), cwd=folder)
+    key = processes.fleetmeter("key", "create", "--tenant", "acme", cwd=folder).stdout.strip()
+    with fleetmeter_daemon("api", "--port", api_port, cwd=folder) as api:
+        api.wait_for_port(api_port)
+        command = (*processes.FLEETMETER, "proxy", "--port", port)
+        with _started("Fleetmeter", port, "/healthz", command, cwd=folder, headers=_bearer(key)) as contender:
+            yield contender
+
+
+def llama_swap(folder, mock_url, *, program):
+    """With a key, as Fleetmeter has, and without the copies of prompts and replies that it keeps by default."""
+    port, key = free_port(), secrets.token_hex(32)
+    peers = {"mock": {"proxy": mock_url, "models": [MODEL]}}
+    config = {"peers": peers, "apiKeys": [key], "captureBuffer": 0, "logLevel": "warn"}
+    (folder / "llama-swap.yaml").write_text(json.dumps(config))
+    command = (program, "-config", "llama-swap.yaml", "-listen", f"127.0.0.1:{port}")
+    return _started("llama-swap", port, "/health", command, cwd=folder, headers=_bearer(key))
 
 
 def litellm(folder, mock_url):
-    port = free_port()
+    port, key = free_port(), f"sk-{secrets.token_hex(32)}"
     model = {"model": f"openai/{MODEL}", "api_base": f"{mock_url}/v1", "api_key": "none"}
     (folder / "litellm.yaml").write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": model}]}))
-    command = (install()[0] / "bin" / "litellm", "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", port)
-    # As its guide to production has it, and without the requests that it would make to the internet.
-    key = f"sk-{secrets.token_hex(32)}"
-    env = {
-        "LITELLM_MASTER_KEY": key,
-        "LITELLM_MODE": "PRODUCTION",
-        "LITELLM_LOG": "ERROR",
-        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-        "LITELLM_TELEMETRY_DISABLED": "true",
-    }
-    headers = {"authorization": f"Bearer {key}"}
-    return _started("LiteLLM", port, "/health/liveliness", command, cwd=folder, env=env, headers=headers)
+    command = (litellm_service.program(), "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", port)
+    # As its guide to production has it.
+    env = litellm_service.OFFLINE | {"LITELLM_MASTER_KEY": key, "LITELLM_LOG": "ERROR"}
+    return _started("LiteLLM", port, "/health/liveliness", command, cwd=folder, env=env, headers=_bearer(key))
 
 
 def portkey(folder, mock_url):
-    port = free_port()
+    def install(prefix):
+        options = ("--prefix", prefix, "--ignore-scripts", "--no-audit")
+        run("npm", "install", *options, f"@portkey-ai/gateway@{PORTKEY_VERSION}", timeout_s=DOWNLOAD_TIMEOUT_S)
+
+    port, installed = free_port(), cached(f"portkey-{PORTKEY_VERSION}", install)
     (folder / "loopback.cjs").write_text(_LOOPBACK_JS)
-    script = install()[1] / "node_modules" / "@portkey-ai" / "gateway" / "build" / "start-server.js"
+    script = installed / "node_modules" / "@portkey-ai" / "gateway" / "build" / "start-server.js"
     command = ("node", "--require", "./loopback.cjs", script, f"--port={port}", "--headless")
     headers = {"x-portkey-provider": "openai", "x-portkey-custom-host": f"{mock_url}/v1"}
     return _started("Portkey", port, "/", command, cwd=folder, env={"NODE_ENV": "production"}, headers=headers)
@@ -130,8 +125,9 @@ def portkey(folder, mock_url):
 def nginx(folder, mock_url):
     port = free_port()
     (folder / "nginx.conf").write_text(_NGINX_CONF.format(port=port, mock=mock_url.removeprefix("http://")))
-    command = ("nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr")
+    command = (conda_program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr")
     return _started("nginx", port, "/v1/models", command, cwd=folder)
 
 
-STARTERS = {"fleetmeter": fleetmeter, "litellm": litellm, "portkey": portkey, "nginx": nginx}
+# Those that are installed when first used.
+PEERS = {"litellm": litellm, "portkey": portkey, "nginx": nginx}

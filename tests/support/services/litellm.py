@@ -7,6 +7,8 @@ from tests.support.processes import Daemon, free_port, run
 from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached, conda_program
 
 VERSION = "1.116.0"
+# Without the requests that it would make to the internet.
+OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY_DISABLED": "true", "LITELLM_MODE": "PRODUCTION"}
 _FOR_SPANS = ("opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http")
 
 
@@ -24,12 +26,7 @@ def litellm_proxy(folder, config, env):
     """Run it with these settings, and give it as a Daemon with a `url`. It is ready once that answers."""
     port = free_port()
     (folder / "litellm.yaml").write_text(json.dumps(config))
-    offline = {
-        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-        "LITELLM_TELEMETRY_DISABLED": "true",
-        "LITELLM_MODE": "PRODUCTION",
-    }
     command = (program(), "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", port)
-    with Daemon(*command, cwd=folder, env=offline | env) as daemon:
+    with Daemon(*command, cwd=folder, env=OFFLINE | env) as daemon:
         daemon.url = f"http://127.0.0.1:{port}"
         yield daemon
