@@ -1,9 +1,10 @@
 """LiteLLM's `generic_api` callback, and the rules that its spans share with it."""
 
 from decimal import Decimal
+from functools import lru_cache
 from io import BytesIO
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -67,7 +68,7 @@ class _Error(msgspec.Struct, gc=False):
     error_code: Any = None
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _Entry[Metadata = dict[str, msgspec.Raw]](msgspec.Struct, gc=False):
     """The fields of a `StandardLoggingPayload` that are read. The prompt and the reply are skipped undecoded."""
 
     id: str
@@ -89,7 +90,7 @@ class _Entry(msgspec.Struct, gc=False):
     end_user: Any = None
     request_tags: list[Any] | None = None
     error_information: _Error | None = None
-    metadata: dict[str, msgspec.Raw] | None = None
+    metadata: Metadata | None = None
     # Only for the settings to name.
     session_id: Any = None
     model_id: Any = None
@@ -97,34 +98,46 @@ class _Entry(msgspec.Struct, gc=False):
 
 _decode_entries = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
-_decode_sound_entries = msgspec.json.Decoder(list[_Entry]).decode
-_decode_entry = msgspec.json.Decoder(_Entry).decode
 _decode_value = msgspec.json.Decoder().decode
+
+
+class _Reader:
+    """Reads entries, and of their metadata only what these attributes need."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        paths = {name: name.split(".") for name in names}
+        in_metadata = {name: path for name, path in paths.items() if name.startswith("metadata.")}
+        self.fields = [name for name in names if name in _Entry.__struct_fields__ and name != "metadata"]
+        self.paths = in_metadata | {name: [name] for name in self.fields}
+        self.metadata_keys = [*dict.fromkeys(path[1] for path in in_metadata.values())]
+        read = dict.fromkeys((*self.metadata_keys, "usage_object"), msgspec.Raw)
+        entry: Any = _Entry[TypedDict("Metadata", read, total=False)]  # type: ignore[misc, valid-type]
+        self.decode_one, self.decode_all = msgspec.json.Decoder(entry).decode, msgspec.json.Decoder(list[entry]).decode
+
+
+_reader_of = lru_cache(maxsize=1)(_Reader)
 
 
 def translate(body: bytes, observer: Observer) -> Translation:
     """A JSON array of entries, or one on each line."""
     translation = Translation()
-    names = (*observer.settings.attributes, *LABEL_NAMES.tenant, *LABEL_NAMES.user, KEY_ALIAS)
-    paths = {
-        name: name.split(".") for name in names if name.startswith("metadata.") or name in _Entry.__struct_fields__
-    }
-    for number, entry in enumerate(_entries(body), 1):
+    reader = _reader_of((*observer.settings.attributes, *LABEL_NAMES.tenant, *LABEL_NAMES.user, KEY_ALIAS))
+    for number, entry in enumerate(_entries(body, reader), 1):
         try:
-            if seen := _observe(entry if type(entry) is _Entry else _decode_entry(entry), paths, observer):
+            if seen := _observe(entry if type(entry) is _Entry else reader.decode_one(entry), reader, observer):
                 translation.observations.append(seen)
         except (UnusableEntry, *_UNDECODABLE) as error:
             translation.reject(f"entry {number}", error)
     return translation
 
 
-def _entries(body: bytes) -> list[Any]:
+def _entries(body: bytes, reader: _Reader) -> list[Any]:
     """Each is decoded already, or else is still JSON."""
     entries: list[Any]
     try:
         if body[:1024].lstrip().startswith(b"["):
             try:
-                entries = _decode_sound_entries(body)
+                entries = reader.decode_all(body)
             except msgspec.ValidationError:
                 entries = _decode_entries(body)
         else:
@@ -147,17 +160,17 @@ def _template(entry: _Entry, paths: dict[str, list[str]], observer: Observer) ->
     return seen
 
 
-def _observe(entry: _Entry, paths: dict[str, list[str]], observer: Observer) -> Observation | None:
+def _observe(entry: _Entry, reader: _Reader, observer: Observer) -> Observation | None:
     # It also logs what uses no model, such as a list of files.
     if not (entry.prompt_tokens or entry.response_cost or (entry.call_type or "completion") in OPERATIONS):
         return None
     if not name_in(call_id := entry.id[-256:]):
         raise UnusableEntry("its id is empty, or is not text")
     metadata = entry.metadata or {}
-    labels = [metadata.get(path[1]) if len(path) > 1 else _field(entry, path) for path in paths.values()]
+    labels = [*map(metadata.get, reader.metadata_keys), *map(entry.__getattribute__, reader.fields)]
     where = entry.call_type, entry.model, entry.model_group, entry.custom_llm_provider, entry.api_base
     if (template := observer.templates.get(key := _encode((where, labels, entry.request_tags)))) is None:
-        template = observer.templates[key] = _template(entry, paths, observer)
+        template = observer.templates[key] = _template(entry, reader.paths, observer)
     seen = observer.dated(template, call_id, entry.start_s, entry.end_s)
     seen.streamed, seen.gateway_call_id = bool(entry.stream), name_in(entry.litellm_call_id)
     if entry.id != seen.gateway_call_id:
@@ -165,7 +178,7 @@ def _observe(entry: _Entry, paths: dict[str, list[str]], observer: Observer) -> 
     if entry.status == "failure":
         seen.outcome = "error"
         seen.status = status_in(entry.error_information and entry.error_information.error_code)
-    usage = _field(entry, ["metadata", "usage_object"])
+    usage = _decode_value(metadata.get("usage_object", b"null"))
     usage = usage if type(usage) is dict else {}
     fill_usage(seen, named_counts(usage) | _totals(entry))
     if seen.locality == "remote":
@@ -185,7 +198,7 @@ def _totals(entry: _Entry) -> dict[str, int]:
 def _field(entry: _Entry, path: list[str]) -> Any:
     if path[0] != "metadata":
         return getattr(entry, path[0])
-    if len(path) == 1 or not entry.metadata or (text := entry.metadata.get(path[1])) is None:
+    if not entry.metadata or (text := entry.metadata.get(path[1])) is None:
         return None
     value = _decode_value(text)
     for name in path[2:]:

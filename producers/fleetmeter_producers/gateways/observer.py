@@ -3,10 +3,11 @@
 import base64
 import binascii
 from collections.abc import Hashable, Iterable
-from copy import copy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
+
+from msgspec.structs import replace
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.events.fields import DURATION_MAX, EARLIEST_TIME, WRONG_CLOCK_LEAD_MAX
@@ -22,6 +23,7 @@ from fleetmeter_producers.wire.figures import (
     DECODE_TOKENS_MIN,
     STREAM_DECODE_MIN_MS,
     STREAM_PROMPT_TOKENS_MIN,
+    thousandths,
     tokens_per_second,
 )
 
@@ -31,6 +33,7 @@ CALLS_PER_BODY_MAX = 100_000
 # How LiteLLM's ids for the Responses API begin. They are "litellm:...;response_id:ID" in base64.
 _WRAPPED_ID = "resp_bGl0ZWxsbT"
 _DURATION_MAX_S = DURATION_MAX.total_seconds()
+_NUMBERS = (int, float)
 _EARLIEST_S = EARLIEST_TIME.timestamp()
 
 
@@ -97,7 +100,7 @@ class Observer:
             raise UnusableEntry(f"it ends before {EARLIEST_TIME.year}, or over a year from now")
         if start_s is not None and not 0 <= end_s - start_s <= _DURATION_MAX_S:
             raise UnusableEntry(f"it begins after its end, or over {DURATION_MAX.days} days before it")
-        seen = copy(template)
+        seen = replace(template)
         seen.id, seen.ended_at = id, datetime.fromtimestamp(end_s, UTC)
         seen.sent_at = None if start_s is None else datetime.fromtimestamp(start_s, UTC)
         return seen
@@ -166,7 +169,7 @@ def status_in(value: object) -> int | None:
 
 
 def milliseconds_in(seconds: Any) -> float | None:
-    return round(seconds * 1000, 3) if type(seconds) in (int, float) and 0 <= seconds <= _DURATION_MAX_S else None
+    return round(seconds * 1e6) / 1000 if type(seconds) in _NUMBERS and 0 <= seconds <= _DURATION_MAX_S else None
 
 
 def fill_usage(seen: Observation, named: NamedCounts) -> None:
@@ -195,4 +198,4 @@ def fill_stream_speeds(seen: Observation, first_token_s: object) -> None:
         seen.prompt_tps = tokens_per_second(processed, first_ms) if processed >= STREAM_PROMPT_TOKENS_MIN else None
     decode_ms = (seen.ended_at - seen.sent_at).total_seconds() * 1000 - first_ms
     if decode_ms >= STREAM_DECODE_MIN_MS and (tokens := seen.output_tokens or 0) >= DECODE_TOKENS_MIN:
-        seen.decode_ms, seen.decode_tps = round(decode_ms, 3), tokens_per_second(tokens - 1, decode_ms)
+        seen.decode_ms, seen.decode_tps = thousandths(decode_ms), tokens_per_second(tokens - 1, decode_ms)

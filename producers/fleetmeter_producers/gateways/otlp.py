@@ -1,6 +1,10 @@
 """OTLP's two encodings of a batch of spans, and of the answer to it."""
 
-from collections.abc import Iterator
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import batched
 from typing import Annotated, Any
 
 import msgspec
@@ -34,8 +38,9 @@ from fleetmeter_producers.wire.charges import name_in
 type _Spans = Iterator[tuple[SpanHead, Attributes]]
 
 _SCALARS = frozenset(("string_value", "int_value", "double_value", "bool_value"))
-_RECURRING_BYTES_MAX = 1024
+_SPANS_READ_TOGETHER = 256
 _ERROR = Status.STATUS_CODE_ERROR
+_unpack_float = struct.Struct("<d").unpack_from
 
 
 def translate(body: bytes, observer: Observer, *, is_json: bool) -> Translation:
@@ -67,56 +72,72 @@ def refusal(message: str, *, is_json: bool) -> bytes:
     return msgspec.json.encode({"message": message}) if is_json else Status(message=message).SerializeToString()
 
 
-def _request_type() -> Any:
-    """OTLP's `TracesData`, which is what a request holds, but with each attribute of a span left as bytes.
+def _types() -> list[Any]:
+    """OTLP's `TracesData`, which is what a request holds, and its `Span`, but with each attribute left as bytes.
 
     Most attributes recur in every span, and finding their bytes in a dictionary is ten times as fast as reading them.
     """
     pool = DescriptorPool()
     for module in (common_pb2, resource_pb2, trace_pb2):
         file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
-        for field in (field for message in file.message_type if message.name == "Span" for field in message.field):
+        owners = (message for message in file.message_type if message.name in ("Span", "Resource"))
+        for field in (field for message in owners for field in message.field):
             if field.name in ("attributes", "events", "links"):
                 field.type = field.TYPE_BYTES
                 field.ClearField("type_name")
         pool.Add(file)
-    return GetMessageClass(pool.FindMessageTypeByName(trace_pb2.TracesData.DESCRIPTOR.full_name))
+    messages = (trace_pb2.TracesData, trace_pb2.Span)
+    return [GetMessageClass(pool.FindMessageTypeByName(message.DESCRIPTOR.full_name)) for message in messages]
 
 
-_Request = _request_type()
+_Request, _EncodedSpan = _types()
 
 
-class _KnownPairs(dict[bytes, tuple[str, Any] | None]):
-    """Encoded attributes, and the name and the value of each that is wanted."""
+@lru_cache(maxsize=1)
+def _float_heads(wanted: frozenset[str]) -> dict[bytes, str]:
+    """An attribute that is a float ends in its eight bytes. These are the bytes before them, and the name in those."""
+    return {KeyValue(key=name, value={"double_value": 0}).SerializeToString()[:-8]: name for name in wanted}
 
-    def __init__(self, wanted: frozenset[str]) -> None:
-        self._wanted = wanted
 
-    def __missing__(self, encoded: bytes) -> tuple[str, Any] | None:
-        pair = self.read(KeyValue.FromString(encoded))
-        if len(encoded) <= _RECURRING_BYTES_MAX:
-            self[encoded] = pair
-        return pair
-
-    def read(self, pair: KeyValue) -> tuple[str, Any] | None:
-        if (key := pair.key) in self._wanted and (kind := (value := pair.value).WhichOneof("value")) in _SCALARS:
-            return key, getattr(value, kind)
-        return None
+def _wanted_attributes(of_each: Iterable[list[bytes]], wanted: frozenset[str]) -> Iterator[Attributes]:
+    """Decode several lists of attributes, and each distinct one only once."""
+    # Each list stays empty, or gets a name and a value.
+    pairs: defaultdict[bytes, list[Any]] = defaultdict(list)
+    pairs_of_each = [[*map(pairs.__getitem__, encoded)] for encoded in of_each]
+    float_heads, others = _float_heads(wanted), {}
+    for encoded, pair in pairs.items():
+        # A server's timings are most of what differs between its spans, and protobuf takes four times as long on one.
+        if name := float_heads.get(encoded[:-8]):
+            pair += name, *_unpack_float(encoded, -8)
+        else:
+            others[encoded] = pair
+    # Parsing them together, as if one span had them all, takes half as long as one by one.
+    together = trace_pb2.Span.FromString(_EncodedSpan(attributes=others).SerializeToString())
+    for pair, parsed in zip(others.values(), together.attributes, strict=True):
+        if (name := parsed.key) in wanted and (kind := (value := parsed.value).WhichOneof("value")) in _SCALARS:
+            pair += name, getattr(value, kind)
+    return (dict(filter(None, each)) for each in pairs_of_each)
 
 
 def _protobuf_spans(body: bytes, wanted: frozenset[str]) -> _Spans:
-    known = _KnownPairs(wanted)
     try:
         for of_resource in _Request.FromString(body).resource_spans:
-            shared = dict(filter(None, map(known.read, of_resource.resource.attributes)))
+            [shared] = _wanted_attributes([of_resource.resource.attributes[:]], wanted)
             for of_scope in of_resource.scope_spans:
                 scope = name_in(of_scope.scope.name) or ""
-                for span in of_scope.spans:
-                    ids = span.trace_id[:16].hex(), span.span_id[:8].hex(), span.parent_span_id[:8].hex()
-                    head = SpanHead(
-                        scope, *ids, span.start_time_unix_nano, span.end_time_unix_nano, span.status.code == _ERROR
-                    )
-                    yield head, shared | dict(filter(None, map(known.__getitem__, span.attributes[:])))
+                for spans in batched(of_scope.spans, _SPANS_READ_TOGETHER, strict=False):
+                    decoded = _wanted_attributes((span.attributes[:] for span in spans), wanted)
+                    for span, attributes in zip(spans, decoded, strict=True):
+                        head = SpanHead(
+                            scope,
+                            span.trace_id[:16].hex(),
+                            span.span_id[:8].hex(),
+                            span.parent_span_id[:8].hex(),
+                            span.start_time_unix_nano,
+                            span.end_time_unix_nano,
+                            span.status.code == _ERROR,
+                        )
+                        yield head, shared | attributes
     except DecodeError:
         raise UnreadableBody("The body is not an OTLP trace request in protobuf.") from None
 

@@ -3,7 +3,8 @@ OpenLLMetry, LiteLLM, Envoy AI Gateway, vLLM and SGLang."""
 
 import re
 from datetime import timedelta
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from fleetmeter_core.events.fields import TOKENS_MAX
 from fleetmeter_core.events.observations import Observation
@@ -24,7 +25,7 @@ from fleetmeter_producers.gateways.observer import (
 )
 from fleetmeter_producers.wire.charges import name_in
 from fleetmeter_producers.wire.counts import NamedCounts
-from fleetmeter_producers.wire.figures import DECODE_TOKENS_MIN, PROMPT_TOKENS_MIN, tokens_per_second
+from fleetmeter_producers.wire.figures import DECODE_TOKENS_MIN, PROMPT_TOKENS_MIN, thousandths, tokens_per_second
 
 _USAGE = {
     "prompt": ("input_tokens", "prompt_tokens"),
@@ -85,7 +86,7 @@ _LABEL_NAMES = LabelNames(
     job=("fleetmeter.job", "traceloop.workflow.name"),
 )
 _ENVIRONMENT = ("deployment.environment.name", "deployment.environment")
-_, _FIRST_TOKEN, _, _, _WHOLE = _LATENCIES = tuple(
+_QUEUED, _FIRST_TOKEN, _PREFILL, _DECODE, _WHOLE = _LATENCIES = tuple(
     f"gen_ai.latency.{name}"
     for name in ("time_in_queue", "time_to_first_token", "time_in_model_prefill", "time_in_model_decode", "e2e")
 )
@@ -108,7 +109,7 @@ ATTRIBUTES = _OWN.union((
 _PART_OF_REQUEST = re.compile(r"([a-z]+-.{16,})[-_]\d{1,5}")
 
 
-class SpanHead(NamedTuple):
+class SpanHead(Struct, gc=False):
     # The instrumentation that made it.
     scope: str
     # In hex, or empty.
@@ -120,7 +121,7 @@ class SpanHead(NamedTuple):
     failed: bool
 
 
-class _Traits(NamedTuple):
+class _Traits(Struct, frozen=True, gc=False):
     scope: str
     failed: bool
     is_server: bool
@@ -136,9 +137,11 @@ def observe(span: SpanHead, attributes: Attributes, observer: Observer) -> Obser
     traits = _Traits(span.scope, span.failed, is_server, is_litellm, any(counts.values()))
     own = _OWN - observer.chosen if observer.chosen else _OWN
     key = traits, *[item for item in attributes.items() if item[0] not in own]
-    if key not in observer.templates:
-        observer.templates[key] = _template(traits, attributes, observer)
-    if (template := observer.templates[key]) is None:
+    try:
+        template = observer.templates[key]
+    except KeyError:
+        template = observer.templates[key] = _template(traits, attributes, observer)
+    if template is None:
         return None
     if not span.span_id:
         raise UnusableEntry("it has no id")
@@ -156,7 +159,8 @@ def observe(span: SpanHead, attributes: Attributes, observer: Observer) -> Obser
         _read_server(seen, attributes)
         return seen
     seen.response_id = response_id_in(attributes.get("gen_ai.response.id"))
-    fill_stream_speeds(seen, attributes.get(_FIRST_CHUNK))
+    if _FIRST_CHUNK in attributes:
+        fill_stream_speeds(seen, attributes[_FIRST_CHUNK])
     if is_litellm:
         _read_litellm(seen, attributes)
     return seen
@@ -231,12 +235,14 @@ def _read_server(seen: Observation, attributes: Attributes) -> None:
     request_id = name_in(attributes.get("gen_ai.request.id")) or ""
     part = _PART_OF_REQUEST.fullmatch(request_id) if request_id[-1:].isdigit() else None
     seen.response_id = part[1] if part else request_id or None
-    queued_ms, first_ms, seen.prompt_ms, seen.decode_ms = map(milliseconds_in, map(attributes.get, _LATENCIES[:4]))
+    get = attributes.get
+    queued_ms, first_ms = milliseconds_in(get(_QUEUED)), milliseconds_in(get(_FIRST_TOKEN))
+    seen.prompt_ms, seen.decode_ms = milliseconds_in(get(_PREFILL)), milliseconds_in(get(_DECODE))
     if queued_ms is not None and seen.sent_at:
         seen.queued_ms = seen.server_queued_ms = queued_ms
         seen.sent_at = min(seen.sent_at + timedelta(milliseconds=queued_ms), seen.ended_at)
     if first_ms is not None:
-        seen.first_token_ms = round(max(first_ms - (queued_ms or 0), 0), 3)
+        seen.first_token_ms = thousandths(max(first_ms - (queued_ms or 0), 0))
     seen.source = "server"
     # vLLM's span does not say how much of the prompt was cached.
     if seen.input_tokens and seen.cached_tokens is not None:
@@ -250,5 +256,5 @@ def _read_litellm(seen: Observation, attributes: Attributes) -> None:
     seen.gateway_call_id = name_in(attributes.get("litellm.call_id"))
     if seen.response_id == seen.gateway_call_id:
         seen.response_id = None
-    cost = next((attributes[name] for name in _LITELLM_COST if name in attributes), None)
+    cost = attributes.get(_LITELLM_COST[0], attributes.get(_LITELLM_COST[1]))
     litellm.settle(seen, cost, is_cache_hit=attributes.get("litellm.cache_hit") is True)
