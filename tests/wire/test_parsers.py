@@ -1,4 +1,6 @@
 import json
+import re
+from operator import attrgetter
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from fleetmeter_producers.wire.assembly import AssemblingParser
 from fleetmeter_producers.wire.errors import is_out_of_money, pushback_status
 from fleetmeter_producers.wire.formats import FORMATS
-from fleetmeter_producers.wire.meter import Meter, framing_of
+from fleetmeter_producers.wire.meter import DEFERRED_PIECES_MAX, Meter, framing_of
 from tests.wire.documented import CHAT, DOCUMENTED, sse
 from tests.wire.recorded import RECORDINGS, each_recording
 
@@ -52,6 +54,30 @@ def test_a_reply_gives_its_servers_counts_and_passes_unchanged(recording):
 def test_one_byte_at_a_time_gives_the_same(recording, hide_usage):
     body = recording["body"]
     assert replay(recording, [bytes([byte]) for byte in body], hide_usage) == replay(recording, [body], hide_usage)
+
+
+@each_recording
+@pytest.mark.parametrize("hide_usage", [False, True])
+def test_deferred_events_are_counted_and_timed_as_if_read_at_once(recording, hide_usage):
+    framing = framing_of(recording["content_type"].encode())
+    prompt, lazy = (Meter(FORMATS[recording["path"]].parser(), framing, hide_usage=hide_usage) for _ in range(2))
+    events = re.split(rb"(?<=\n\n)" if framing == "sse" else rb"(?<=\n)", recording["body"])
+    for now, event in enumerate(filter(None, events)):
+        assert prompt.feed(event, now) == (event if lazy.defer(event, now) else lazy.feed(event, now))
+        assert prompt.reading.closed == lazy.reading.closed
+    assert prompt.finish(99) == lazy.finish(99)
+    state = attrgetter("reading", "arrivals", "first_output_at", "last_output_at")
+    assert state(lazy) == state(prompt)
+
+
+def test_only_a_few_tokens_are_ever_unread():
+    meter, token = Meter(FORMATS[CHAT].parser(), "sse"), sse({"choices": [{"delta": {"content": " word"}}]})
+    meter.feed(token, 0)
+    assert all(meter.defer(token, now) for now in range(1, 100))
+    assert 100 - DEFERRED_PIECES_MAX < meter.reading.outputs < 100
+    assert not meter.defer(token + b"data: ", 100)
+    meter.catch_up()
+    assert (meter.reading.outputs, meter.last_output_at) == (100, 99)
 
 
 @settings(max_examples=200)

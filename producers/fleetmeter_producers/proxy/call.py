@@ -27,7 +27,7 @@ from fleetmeter_producers.proxy.upstreams import Server
 from fleetmeter_producers.wire.assembly import AssemblingParser
 from fleetmeter_producers.wire.charges import fill_charges, name_in
 from fleetmeter_producers.wire.errors import error_document, is_out_of_money, pushback_status, retry_after_s
-from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens
+from fleetmeter_producers.wire.figures import Observed, fill_speeds, fill_tokens, thousandths
 from fleetmeter_producers.wire.formats import Format
 from fleetmeter_producers.wire.meter import Framing, Meter
 from fleetmeter_producers.wire.reply import Reading
@@ -57,6 +57,10 @@ def _new_id() -> str:
     return os.urandom(12).hex()
 
 
+def _record_of(call: Call, *more: Event) -> Record:
+    return Record(call.credential or call.node, encode_lines((call, *more)))
+
+
 class MeteredCall:
     def __init__(self, books: Books, caller: Caller, format: Format, reply: ClientReply) -> None:
         self.id = caller.call_id or _new_id()
@@ -66,8 +70,9 @@ class MeteredCall:
         self.can_fail_over: Callable[[], bool] | None = None
         self._books, self._format, self._reply = books, format, reply
         self._is_forwarded = caller.call_id is not None
-        retries = reply.request.headers.get(b"x-stainless-retry-count", b"")
-        trace = _TRACEPARENT.match(reply.request.headers.get(b"traceparent", b""))
+        headers = reply.request.headers
+        retries = headers.get(b"x-stainless-retry-count", b"")
+        trace = _TRACEPARENT.match(headers[b"traceparent"]) if b"traceparent" in headers else None
         # What is known of the call however it ends.
         self._known = Call(
             id=self.id,
@@ -137,7 +142,8 @@ class MeteredCall:
 
     def note(self) -> bool:
         """Put the call in the journal. Return whether it is on disk."""
-        return self._books.recorder.open(self.id, self._interrupted(counted=False), self._interrupted)
+        call = self._call("interrupted", monotonic(), 0, counted=False)
+        return self._books.recorder.open(self.id, _record_of(call), self._interrupted)
 
     def hand_over(self) -> None:
         """Another proxy records this call."""
@@ -189,6 +195,8 @@ class MeteredCall:
         if meter is None:
             self._note_throttle(self._known.status, data)
             return data
+        if not (ended or self._assembler) and meter.defer(data, now):
+            return data
         data = meter.feed(data, now)
         if ended:
             data += meter.finish(now)
@@ -226,6 +234,7 @@ class MeteredCall:
         assert self._deployment and self._server
         if self._ended:
             return 0
+        self._catch_up()
         has_finished = self._meter is not None and self._meter.awaits_only_usage
         self._left_early = not (has_finished and self._known.streamed)
         wait_s = USAGE_WAIT_S if has_finished else 0
@@ -237,45 +246,51 @@ class MeteredCall:
 
     def end(self, outcome: Outcome, status: int | None = None) -> None:
         """Record the call. Only the first ending counts."""
+        self._attempt.ended_at = now = monotonic()
         if self._ended:
             return
         self._ended = True
-        now = monotonic()
+        self._catch_up()
         if self._meter and self._meter.reading.error:
             outcome = "error"
             error = self._meter.reading.error
             self._note_throttle(pushback_status(error), error_document(error))
-        if outcome != "ok":
-            self._attempt.failed_at = now
-        self.outcome = outcome
+        self.outcome, self._attempt.failed = outcome, outcome != "ok"
         try:
-            call = self._call(outcome, now)
+            server_queued_s = self._server_queued_s(now)
+            call = self._call(outcome, now, server_queued_s)
             if status and not self._reply.begun:
                 call.status = status
-            self._record(call, self._timing(call, now), self._ticket)
+            self._record(call, self._timing(call, now, server_queued_s), self._ticket)
         finally:
             if self._ticket:
                 self._ticket.finish()
+
+    def _catch_up(self) -> None:
+        if self._meter:
+            self._meter.catch_up()
 
     def _record(self, call: Call, timing: Timing, ticket: Ticket | None) -> None:
         throttle = self._throttle
         if throttle:
             throttle.id = call.id
-        events: list[Event] = [call, timing, throttle] if throttle else [call, timing]
+        record = _record_of(call, timing, throttle) if throttle else _record_of(call, timing)
         try:
-            self._books.recorder.record(self.id, Record(call.credential or call.node, encode_lines(events)))
+            self._books.recorder.record(self.id, record)
         finally:
             if ticket:
                 ticket.finish(call, throttle)
         self._books.metrics.observe(call, timing, listed=self._server is not None and call.model in self._server.models)
 
-    def _interrupted(self, *, counted: bool = True) -> Record:
-        call = self._call("interrupted", monotonic(), counted=counted)
+    def _interrupted(self) -> Record:
+        self._catch_up()
+        now = monotonic()
+        call = self._call("interrupted", now, self._server_queued_s(now))
         if self._request and self._reply.begun:
             self._request.forget_text()
-        return Record(call.credential or call.node, encode_lines([call]))
+        return _record_of(call)
 
-    def _call(self, outcome: Outcome, now: float, *, counted: bool = True) -> Call:
+    def _call(self, outcome: Outcome, now: float, server_queued_s: float, *, counted: bool = True) -> Call:
         call, meter = replace(self._known, outcome=outcome, ended_at=fleet_clock.now()), self._meter
         if meter and self._deployment and self._server and call.model not in self._server.models:
             self._server.describe(call, self._deployment, meter.reading.model)
@@ -284,7 +299,7 @@ class MeteredCall:
         if goes_elsewhere:
             call.id = _new_id()
         elif self._request and self._sent_at is not None:
-            call.sent_at = call.ended_at - timedelta(seconds=now - self._sent_at - self._server_queued_s(now))
+            call.sent_at = call.ended_at - timedelta(seconds=now - self._sent_at - server_queued_s)
             # A server that answers with an error has done no work to count.
             if counted and (meter or not call.status):
                 reading = meter.reading if meter else Reading()
@@ -294,15 +309,14 @@ class MeteredCall:
                     fill_charges(call, self._request, reading)
         return call
 
-    def _timing(self, call: Call, now: float) -> Timing:
+    def _timing(self, call: Call, now: float, server_queued_s: float) -> Timing:
         timing = Timing(id=call.id)
         if self._sent_at is None or self._ticket is None:
             if call.outcome in ("cancelled", "interrupted", "queue_timeout"):
-                timing.queued_ms = round((now - self.arrived_at) * 1000, 3)
+                timing.queued_ms = thousandths((now - self.arrived_at) * 1000)
             return timing
-        server_queued_s = self._server_queued_s(now)
-        timing.queued_ms = round((self._ticket.queued_s + server_queued_s) * 1000, 3)
-        timing.server_queued_ms = round(server_queued_s * 1000, 3) or None
+        timing.queued_ms = thousandths((self._ticket.queued_s + server_queued_s) * 1000)
+        timing.server_queued_ms = thousandths(server_queued_s * 1000) or None
         timing.concurrency = self._ticket.concurrency()
         if self._meter and self._server:
             if call.cached_tokens is not None and self._server.findings.kind != "ollama":

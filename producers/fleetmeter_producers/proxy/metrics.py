@@ -1,13 +1,17 @@
 """The proxy's /metrics."""
 
-from collections import defaultdict
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from math import inf
 from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from fleetmeter_core.clock import fleet_clock
 from fleetmeter_core.events.traffic import Call, Timing
@@ -24,58 +28,86 @@ _LABELS = ("node", "provider", "model")
 _SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 320)
 _PROMPT_RATES = (10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000)
 _DECODE_RATES = (1, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 250, 500, 1000)
-# The last of each is what its figure is divided by.
+
+
+class _Histogram(NamedTuple):
+    name: str
+    text: str
+    bounds: tuple[float, ...]
+    # Its figure is this field of a Timing, divided by this.
+    field: str
+    divisor: int = 1
+
+
 _HISTOGRAMS = (
-    ("fleetmeter_queue_seconds", "The wait before a server began on a call", _SECONDS, 1000),
-    ("fleetmeter_first_token_seconds", "From the send to the first output of a stream", _SECONDS, 1000),
-    ("fleetmeter_prompt_tokens_per_second", "Prompt speed, cached tokens left out", _PROMPT_RATES, 1),
-    ("fleetmeter_decode_tokens_per_second", "Decode speed", _DECODE_RATES, 1),
+    _Histogram("fleetmeter_queue_seconds", "The wait before a server began on a call", _SECONDS, "queued_ms", 1000),
+    _Histogram(
+        "fleetmeter_first_token_seconds", "From the send to a stream's first output", _SECONDS, "first_token_ms", 1000
+    ),
+    _Histogram("fleetmeter_prompt_tokens_per_second", "Prompt speed, without the cache", _PROMPT_RATES, "prompt_tps"),
+    _Histogram("fleetmeter_decode_tokens_per_second", "Decode speed", _DECODE_RATES, "decode_tps"),
 )
-_figures = attrgetter("queued_ms", "first_token_ms", "prompt_tps", "decode_tps")
 _TOKEN_KINDS = ("input", "cached", "cache_write", "output", "reasoning")
 _UNCOUNTED_CALLS_MAX = 64
+_bound_text: Callable[[float], str] = floatToGoString
 
 
-class Metrics:
+class _Totals:
+    """Of the calls with one node, provider and model."""
+
+    def __init__(self) -> None:
+        # Counting a few dozen calls together costs a tenth of what counting each as it ends does.
+        self.uncounted: list[tuple[Call, Timing]] = []
+        self.calls: Counter[str] = Counter()
+        self.tokens = dict.fromkeys(_TOKEN_KINDS, 0)
+        # By histogram: the sum of its figures, and how many were at most each bound.
+        self.sums = dict.fromkeys(_HISTOGRAMS, 0.0)
+        self.buckets = {histogram: dict.fromkeys((*histogram.bounds, inf), 0) for histogram in _HISTOGRAMS}
+
+    def count(self) -> None:
+        calls, timings = [call for call, _ in self.uncounted], [timing for _, timing in self.uncounted]
+        self.uncounted.clear()
+        self.calls.update(map(attrgetter("outcome"), calls))
+        for kind in _TOKEN_KINDS:
+            self.tokens[kind] += sum(filter(None, map(attrgetter(f"{kind}_tokens"), calls)))
+        for histogram, buckets in self.buckets.items():
+            measured = map(attrgetter(histogram.field), timings)
+            figures = sorted([figure / histogram.divisor for figure in measured if figure is not None])
+            self.sums[histogram] += sum(figures)
+            for bound in buckets:
+                buckets[bound] += bisect_right(figures, bound)
+
+
+class Metrics(Collector):
     def __init__(self, gauges: Gauges) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
-        registry.register(gauges)
-        self._histograms = [
-            (Histogram(name, text, _LABELS, buckets=buckets, registry=registry), divisor)
-            for name, text, buckets, divisor in _HISTOGRAMS
-        ]
-        self._tokens = Counter("fleetmeter_tokens", "Tokens, by kind", (*_LABELS, "kind"), registry=registry)
-        self._calls = Counter("fleetmeter_calls", "Calls, by outcome", (*_LABELS, "outcome"), registry=registry)
-        # Counting a few dozen calls together costs a third of what counting each as it ends does.
-        self._uncounted: defaultdict[tuple[str, ...], list[tuple[Call, Timing]]] = defaultdict(list)
+        self._gauges = gauges
+        self._totals: defaultdict[tuple[str, ...], _Totals] = defaultdict(_Totals)
 
     def observe(self, call: Call, timing: Timing, *, listed: bool) -> None:
-        key = (call.node, call.provider, call.model if listed else UNLISTED_MODEL, call.outcome)
-        self._uncounted[key].append((call, timing))
-        if len(self._uncounted[key]) >= _UNCOUNTED_CALLS_MAX:
-            self._count(key)
+        totals = self._totals[call.node, call.provider, call.model if listed else UNLISTED_MODEL]
+        totals.uncounted.append((call, timing))
+        if len(totals.uncounted) >= _UNCOUNTED_CALLS_MAX:
+            totals.count()
 
     def render(self) -> bytes:
-        for key in list(self._uncounted):
-            self._count(key)
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
-    def _count(self, key: tuple[str, ...]) -> None:
-        calls, timings = zip(*self._uncounted.pop(key), strict=True)
-        labels = key[: len(_LABELS)]
-        self._calls.labels(*key).inc(len(calls))
-        for kind in _TOKEN_KINDS:
-            self._tokens.labels(*labels, kind).inc(sum(filter(None, map(attrgetter(f"{kind}_tokens"), calls))))
-        columns = zip(*map(_figures, timings), strict=True)
-        for (histogram, divisor), figures in zip(self._histograms, columns, strict=True):
-            observe = histogram.labels(*labels).observe
-            for figure in figures:
-                if figure is not None:
-                    observe(figure / divisor)
+    def collect(self) -> Iterator[Metric]:
+        histograms = {each: HistogramMetricFamily(each.name, each.text, labels=_LABELS) for each in _HISTOGRAMS}
+        tokens = CounterMetricFamily("fleetmeter_tokens", "Tokens, by kind", labels=(*_LABELS, "kind"))
+        calls = CounterMetricFamily("fleetmeter_calls", "Calls, by outcome", labels=(*_LABELS, "outcome"))
+        for labels, totals in self._totals.items():
+            totals.count()
+            for histogram, family in histograms.items():
+                buckets = [(_bound_text(bound), count) for bound, count in totals.buckets[histogram].items()]
+                family.add_metric(labels, buckets, totals.sums[histogram])
+            for counter, counts in ((tokens, totals.tokens), (calls, totals.calls)):
+                for label, count in counts.items():
+                    counter.add_metric((*labels, label), count)
+        yield from (*self._gauges.collect(), *histograms.values(), tokens, calls)
 
 
-class Gauges(Collector):
+class Gauges:
     """What is read when Prometheus asks."""
 
     def __init__(self, loads: Callable[[], Sequence[ModelLoad]], upstreams: Upstreams, spool: Path) -> None:

@@ -5,8 +5,10 @@ import hashlib
 import os
 import secrets
 import zlib
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
+from math import inf
 from pathlib import Path
 
 import xxhash
@@ -16,7 +18,8 @@ from fleetmeter_core.events.traffic import RETRY_GAP_MAX
 
 KEY_VARIABLE = "FLEETMETER_FINGERPRINT_KEY"
 ATTEMPTS_KEPT = 10_000
-PREFIXES_KEPT = 50_000
+_RETRY_GAP_MAX_S = RETRY_GAP_MAX.total_seconds()
+PREFIXES_KEPT = 2**17
 PREFIX_STEP_BYTES_MIN = 64
 # Each prefix is longer than the last by this part of it, so a long prompt needs only a few hundred.
 PREFIX_STEP_DIVISOR = 64
@@ -24,7 +27,8 @@ PREFIX_STEP_DIVISOR = 64
 
 class Attempt(Struct, gc=False):
     call_id: str
-    failed_at: float | None = None
+    ended_at: float = inf
+    failed: bool = False
 
 
 class Fingerprints:
@@ -48,34 +52,35 @@ class Fingerprints:
         self._attempts[fingerprint] = attempt
         if len(self._attempts) > ATTEMPTS_KEPT:
             self._attempts.popitem(last=False)
-        if last and (
-            declared_retry or (last.failed_at is not None and now - last.failed_at < RETRY_GAP_MAX.total_seconds())
-        ):
+        if last and (declared_retry or (last.failed and now - last.ended_at < _RETRY_GAP_MAX_S)):
             return last.call_id
         return None
+
+    def forget_old(self, now: float) -> None:
+        """Drop the attempts that ended too long ago for a retry to follow."""
+        attempts = self._attempts
+        while attempts and now - next(iter(attempts.values())).ended_at >= _RETRY_GAP_MAX_S:
+            attempts.popitem(last=False)
 
 
 class RecentPrompts:
     """The prefixes that a server was sent lately, and so may have in its cache."""
 
     def __init__(self) -> None:
-        # Two generations: the older is dropped when the newer is full.
-        self._newer: set[int] = set()
-        self._older: set[int] = set()
+        # A hash takes the place of the last with its remainder, so the memory never grows.
+        self._prefixes = array("Q", [0]) * PREFIXES_KEPT
 
     def repeated_share(self, model: str, prompt: bytes) -> float:
         """Note a prompt, and return how much of its start is not new."""
-        if len(self._newer) > PREFIXES_KEPT:
-            self._newer, self._older = set(), self._newer
         view, checksum = memoryview(prompt), zlib.crc32(model.encode())
         end = repeated = 0
         while end < len(view):
             start, end = end, min(end + max(PREFIX_STEP_BYTES_MIN, end // PREFIX_STEP_DIVISOR), len(view))
             checksum = zlib.crc32(view[start:end], checksum)
-            prefix = end << 32 | checksum
-            if repeated == start and (prefix in self._newer or prefix in self._older):
+            prefix, place = end << 32 | checksum, checksum % PREFIXES_KEPT
+            if self._prefixes[place] == prefix:
                 repeated = end
-            self._newer.add(prefix)
+            self._prefixes[place] = prefix
         return repeated / end if end else 0
 
 

@@ -53,7 +53,8 @@ class Proxy:
             await self.admission.start()
             stack.push_async_callback(lambda: self.admission.close(leaving=not self._failed))
             metrics = Metrics(Gauges(self.admission.loads, self.upstreams, settings.spool_dir))
-            books = Books(settings.node, self.recorder, metrics, Fingerprints(settings.data_dir))
+            self._fingerprints = Fingerprints(settings.data_dir)
+            books = Books(settings.node, self.recorder, metrics, self._fingerprints)
             self._gateway = Gateway(settings.proxy, self.admission, self.upstreams, books)
             self._http = HttpServer(
                 self._gateway.handle,
@@ -97,6 +98,7 @@ class Proxy:
             self.upstreams.tend()
             self.admission.peers.close_idle()
             self._http.close_idle()
+            self._fingerprints.forget_old(monotonic())
             await self.recorder.beat()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), HEARTBEAT_S)

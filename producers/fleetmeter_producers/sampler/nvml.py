@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import pynvml
+lazy import pynvml
 
 from fleetmeter_producers.sampler.gpus import gpu_reading
 from fleetmeter_producers.sampler.windows import Read, Reading

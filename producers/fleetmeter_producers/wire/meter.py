@@ -10,6 +10,11 @@ Framing = Literal["sse", "ndjson", "whole"]
 # A longer body or line is relayed unread, and its tokens are estimated.
 DOCUMENT_BYTES_MAX = 256 * 2**20
 _ERROR_BYTES_MAX = 2**16
+DEFERRED_PIECES_MAX = 16
+_DEFERRED_PIECE_BYTES_MAX = 2**11
+# What is left of an event without these bytes is its outline.
+_FILLING = bytes(set(range(256)) - set(b'"{}[]\n'))
+_NEWLINE = ord("\n")
 
 
 def framing_of(content_type: bytes) -> Framing:
@@ -31,20 +36,52 @@ class Meter:
         self._unread: list[bytes] = []
         self._unread_bytes = 0
         self._hid_last_line = False
+        # Pieces that have passed unread, with their times, and the outline of the last piece that was only output.
+        self._deferred: list[tuple[bytes, float]] = []
+        self._output_outline: bytes | None = None
 
     @property
     def awaits_only_usage(self) -> bool:
         """Whether the model has finished, which it has once a whole reply begins to come."""
         return self.reading.finished if self.streamed else self._unread_bytes > 0
 
+    def defer(self, data: bytes, now: float) -> bool:
+        """Keep a piece for later and return True, if it looks like one more token. Otherwise it must be fed.
+
+        Between two tokens the parser drops out of the CPU's caches, so reading a dozen together costs far less.
+        """
+        deferred = self._deferred
+        if (
+            self._output_outline
+            and len(data) <= _DEFERRED_PIECE_BYTES_MAX
+            and data.translate(None, _FILLING) == self._output_outline
+            and data[-1] == _NEWLINE
+        ):
+            deferred.append((data, now))
+            if len(deferred) >= DEFERRED_PIECES_MAX:
+                self.catch_up()
+            return True
+        return False
+
+    def catch_up(self) -> None:
+        """Bring the reading up to date with the pieces that were deferred."""
+        for data, at in self._deferred:
+            self._read_lines(data, at)
+        self._deferred.clear()
+
     def feed(self, data: bytes, now: float) -> bytes:
         """Return what the client gets: `data` itself or, where usage is hidden, the other whole lines so far."""
         if not self.streamed:
             self._keep(data)
             return data
+        self.catch_up()
+        self._output_outline = None
         if not self._unread and data.endswith(b"\n"):
             # Nearly every piece of a stream is whole lines.
+            reading, arrivals = self.reading, self.arrivals
             shown = self._read_lines(data, now)
+            if self.arrivals > arrivals and shown == data and not (reading.finished or reading.error):
+                self._output_outline = data.translate(None, _FILLING)
         else:
             lines, newline, rest = data.rpartition(b"\n")
             shown = self._read_lines(self._take_unread() + lines + newline, now) if newline else b""
@@ -60,6 +97,7 @@ class Meter:
                 self.reading.error = error_in(rest)
             self.reading.complete = True
             return b""
+        self.catch_up()
         shown = self._read_lines(rest, now)
         return shown if self.hides_usage else b""
 

@@ -137,9 +137,8 @@ def parse_request(format: Format, body: bytes, content_type: bytes = b"", path_m
     streamed = format.generates and (format.streams_by_default if asked is None else asked)
     options = _control(fields, "stream_options") or {}
     added_usage = streamed and format.usage_on_request and options.get("include_usage") is not True
-    prompt = [fields[name] for name in _PROMPT_FIELDS if name in fields] or [
-        fields[name] for name in _OTHER_PROMPT_FIELDS if name in fields
-    ]
+    names = [*filter(fields.__contains__, _PROMPT_FIELDS)] or filter(fields.__contains__, _OTHER_PROMPT_FIELDS)
+    prompt = [fields[name] for name in names]
     if not prompt and not format.bounded:
         prompt = [msgspec.Raw(body)]
     request = ModelRequest(format, model, streamed, body, added_usage, prompt, _user(fields))

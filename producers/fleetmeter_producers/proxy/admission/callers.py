@@ -1,8 +1,9 @@
 """Who is calling, and what for."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from fleetmeter_core.deployments import Deployment, ServerId
 from fleetmeter_core.dimensions import DIMENSIONS, TAGS_HEADER
@@ -19,14 +20,14 @@ _LABEL_HEADERS = {name: dimension.header for name, dimension in DIMENSIONS.items
 Labels = dict[str, Any]
 
 
-class Caller(NamedTuple):
+class Caller(Struct, frozen=True, gc=False):
     tenant: str
     job: str | None = None
     # For a call that another proxy forwarded: the slot that it reserved here, and the wait until it did.
     lease: str | None = None
     waited_s: float = 0
     # Its other fields of `Call`, such as the key's id, the user and the tags.
-    labels: Labels = {}  # noqa: RUF012
+    labels: Labels = {}
     # Set if the proxy that forwarded the call does its failover: the id that it gave the client, and whether it
     # knows of another server.
     call_id: str | None = None
@@ -37,8 +38,7 @@ class Caller(NamedTuple):
         return self.labels.get("key_id")
 
 
-@dataclass(slots=True)
-class Ask:
+class Ask(Struct):
     request: ModelRequest
     # This proxy's own deployments of the model in the format, in the order of the settings. A reload changes them.
     deployments: Callable[[], Sequence[Deployment]]

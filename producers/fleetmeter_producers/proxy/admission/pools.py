@@ -15,6 +15,7 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.admission.credential import Credential
 from fleetmeter_producers.proxy.admission.queue import FairQueue, Gate, Limit, Waiter
 from fleetmeter_producers.proxy.admission.replicas import choose
+from fleetmeter_producers.wire.figures import thousandths
 
 # Units are counted in tiny parts, so that a seventh of 48 is as good as a whole number.
 UNIT = 10**12
@@ -248,7 +249,7 @@ class Slot:
     def concurrency(self) -> float:
         now = monotonic()
         call_seconds = self._occupancy.change(0, now) - self._call_seconds
-        return max(round(call_seconds / (now - self.since), 3), 1.0) if now > self.since else 1.0
+        return max(thousandths(call_seconds / (now - self.since)), 1.0) if now > self.since else 1.0
 
     def release(self) -> None:
         self._occupancy.change(-1, monotonic())

@@ -79,7 +79,8 @@ class SlotLeases:
                 503, "reservation_lapsed", "The slot that was kept for this call has lapsed.", retry_after_s=1
             )
         call_id = headers.get(CALL_ID_HEADER, b"")
-        return lease.caller._replace(
+        return msgspec.structs.replace(
+            lease.caller,
             waited_s=monotonic() - lease.arrived,
             call_id=call_id.decode() if _CALL_ID.fullmatch(call_id) else None,
             has_other_server=OTHER_SERVER_HEADER in headers,

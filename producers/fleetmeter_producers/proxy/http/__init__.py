@@ -20,14 +20,12 @@ def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     return b"\r\n".join([*map(b": ".join, headers), b""])
 
 
-def headers_from(names_and_values: list[bytes]) -> Headers:
+def headers_from(pairs: list[tuple[bytes, ...]]) -> Headers:
     """The values of a name that comes more than once are joined."""
-    names = list(map(bytes.lower, names_and_values[::2]))
-    values = list(map(bytes.rstrip, names_and_values[1::2]))
-    headers = dict(zip(names, values, strict=True))
-    if len(headers) == len(names):
+    headers = {name.lower(): value.rstrip() for name, value in pairs}
+    if len(headers) == len(pairs):
         return headers
     repeated: dict[bytes, list[bytes]] = {name: [] for name in headers}
-    for name, value in zip(names, values, strict=True):
-        repeated[name].append(value)
+    for name, value in pairs:
+        repeated[name.lower()].append(value.rstrip())
     return {name: b", ".join(each) for name, each in repeated.items()}

@@ -34,11 +34,13 @@ class ServerConnection(asyncio.Protocol):
     def __init__(self, idle: dict[ServerConnection, float]) -> None:
         self.reused = False
         self._idle = idle
+        self._parts: list[bytes] = []
+        # The parser's callback for each piece of the body.
+        self.on_body = self._parts.append
         self._parser = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
         self._headers: Headers = {}
-        self._names_and_values: list[bytes] = []
-        self._parts: list[bytes] = []
+        self._header_pairs: list[tuple[bytes, ...]] = []
         self._status = 0
         self._head_is_new = self._ended = self._keep_alive = self._held = False
 
@@ -96,17 +98,14 @@ class ServerConnection(asyncio.Protocol):
     def on_header(self, *name_and_value: bytes) -> None:
         # What follows a chunked body is a trailer.
         if not self._status:
-            self._names_and_values += name_and_value
+            self._header_pairs.append(name_and_value)
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
         if status >= 200 and not self._status:
             self._status, self._head_is_new = status, True
-            self._headers = headers_from(self._names_and_values)
-        self._names_and_values.clear()
-
-    def on_body(self, part: bytes) -> None:
-        self._parts.append(part)
+            self._headers = headers_from(self._header_pairs)
+        self._header_pairs.clear()
 
     def on_message_complete(self) -> None:
         self._ended = self._status > 0

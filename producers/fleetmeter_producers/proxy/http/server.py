@@ -5,6 +5,7 @@ import ssl
 from collections import deque
 from collections.abc import Callable, Coroutine
 from http.client import responses
+from itertools import chain
 from time import monotonic
 from typing import Any, cast
 
@@ -179,13 +180,13 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._request.target += part
 
     def on_header(self, *name_and_value: bytes) -> None:
-        self._names_and_values += name_and_value
+        self._header_pairs.append(name_and_value)
 
     def on_headers_complete(self) -> None:
-        if sum(map(len, self._names_and_values)) > HEAD_BYTES_MAX:
+        if sum(map(len, chain(*self._header_pairs))) > HEAD_BYTES_MAX:
             self._stop(_head_too_large())
         request = self._request
-        request.headers = headers_from(self._names_and_values)
+        request.headers = headers_from(self._header_pairs)
         request.method = self._parser.get_method()
         self.takes_chunks = self._parser.get_http_version() == "1.1"
         self._check_size(int(request.headers.get(b"content-length", 0)))
@@ -210,7 +211,7 @@ class ClientConnection(asyncio.BufferedProtocol):
     def _expect_request(self) -> None:
         self._request = Request(self)
         self._body = b""
-        self._names_and_values: list[bytes] = []
+        self._header_pairs: list[tuple[bytes, ...]] = []
         self._bytes_since_body = 0
 
     def _decline_upgrade(self, rest: bytes) -> None:
