@@ -17,6 +17,7 @@ from fleetmeter_producers.imports.list_prices import ListedModel, NotListed
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Database, Reader
 from fleetmeter_warehouse.reports.statements.charges import charge_rows, charge_sums
+from fleetmeter_warehouse.reports.statements.terms import TermsBook
 from tests.support.books import call, price, utc
 
 SMOL = Scope("local", "smol")
@@ -258,7 +259,7 @@ def test_adopted_prices_charge_what_the_provider_bills_and_leave_the_rest_unpric
 
     # A statement's meters, each times its rate, add up to what the calls cost.
     with Reader(Database(cli.books.ledger)) as reader:
-        sums = charge_sums(reader, TimeRange(utc("2026-08-01"), NOW), ["job"])
+        sums = charge_sums(reader, TermsBook(reader.snapshot, TimeRange(utc("2026-08-01"), NOW), "auto"), ["job"])
         rows = list(charge_rows(reader.snapshot.price_book, sums))
     for row in rows:
         picos = sum(rate.picos * quantity for rate, quantity in row["metered"].items())

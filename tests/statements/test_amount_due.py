@@ -25,11 +25,6 @@ CLAUDE = {"provider": "anthropic", "model": "claude"}
 START = "2026-10-01T00:00:00Z"
 
 
-@pytest.fixture
-def books(cli):
-    return cli.books
-
-
 def markup(tenant, percent, valid_from=START):
     return {"type": "markup", "tenant": tenant, "percent": percent, "valid_from": valid_from}
 

@@ -18,11 +18,6 @@ COSTS = "SELECT tenant, sum(cost) FROM gpu_cost GROUP BY tenant"
 EVERYTHING = "SELECT * FROM gpu_cost ORDER BY ALL"
 
 
-@pytest.fixture
-def books(tmp_path):
-    return Books(tmp_path)
-
-
 def test_overlap_is_split_and_the_rest_is_idle(books):
     books.store(*two_tenants())
     assert books.rows("SELECT day, tenant, model, gpu_seconds, cost FROM gpu_cost ORDER BY tenant") == [

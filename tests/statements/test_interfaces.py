@@ -9,14 +9,8 @@ from click.testing import CliRunner
 from fleetmeter.cli import main
 from fleetmeter_warehouse.reports.statements import unstated
 from tests.query.fleet import client_of
-from tests.support.books import Books, call, mint_key, price
+from tests.support.books import call, mint_key, price
 from tests.support.statements import columns, exported, node_cost, two_tenants
-
-
-@pytest.fixture
-def books(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Books(tmp_path / "fleetmeter-data")
 
 
 def run(command, exit_code=0):

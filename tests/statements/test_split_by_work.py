@@ -23,11 +23,6 @@ COST = node_cost("2026-10-01T00:00", "2026-10-02T00:00", "3.60")
 EVERYTHING = "SELECT * FROM gpu_cost ORDER BY ALL"
 
 
-@pytest.fixture
-def books(tmp_path):
-    return Books(tmp_path)
-
-
 def seconds_of(books, *events):
     assert not books.store(COST, *events).rejects
     return dict(books.rows("SELECT tenant, sum(gpu_seconds)::DOUBLE FROM gpu_cost WHERE tenant NOT NULL GROUP BY 1"))
@@ -209,12 +204,13 @@ def test_verify_finds_a_stored_split_that_is_wrong_and_rebuild_mends_it(cli):
     cli.books.store(*two_tenants())
     cli.books.step.settle()
     snapshot = cli.books.snapshot()
-    assert not list(differences(snapshot))
+    memory = cli.folder / "verified"
+    assert not list(differences(snapshot, memory=memory))
     [file] = snapshot.files("gpu_split")
     rows = snapshot.store.read(file)
     place = rows.column_names.index("picoseconds")
     snapshot.store.write_file(split_kind.KIND, file.day, file.name, rows.set_column(place, "picoseconds", [[1] * 4]))
-    [difference] = differences(snapshot)
+    [difference] = differences(snapshot, memory=memory)
     assert "gpu_split.picoseconds differs" in difference
     cli("rebuild")
     assert not list(differences(cli.books.snapshot()))

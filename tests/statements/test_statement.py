@@ -31,11 +31,6 @@ OCTOBER = "2026-10-05T10:00:00Z"
 CLAUDE = {"provider": "anthropic", "model": "claude"}
 
 
-@pytest.fixture
-def books(tmp_path):
-    return Books(tmp_path)
-
-
 def cents(amount):
     return (amount or Decimal(0)).quantize(Decimal("0.01"), ROUND_HALF_UP)
 

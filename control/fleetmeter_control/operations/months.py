@@ -1,7 +1,6 @@
 """Closing a month. Calls that arrive meanwhile are not in the stored lines, so they become corrections."""
 
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Annotated
 
 import msgspec
@@ -38,6 +37,9 @@ def close_month(
 
     It answers 409 if calls lack a price, a node's cost or their times, if calls are missing, or if estimates are large.
     """
+    if not writer.dry_run:
+        # Any split of GPU time that the statement lacks would else be worked out for it, and again to be stored.
+        writer.step.settle()
     with Reader(Database(writer.ledger)) as reader:
         stated = _ready_statement(reader, month)
         found = doubts(reader, stated.closing)
@@ -51,13 +53,11 @@ def close_month(
 
 def _ready_statement(reader: Reader, month: str) -> Statement:
     """The statement of a month that can be closed."""
-    # Taken first, since idle time is only counted up to the moment of the query.
-    now = datetime.now(UTC)
     stated = statement(reader, month)
     closing, zone = stated.closing, reader.snapshot.billing.zone
     if stated.closed:
         raise Conflict(f"{month} was already closed, on {closing.when.astimezone(zone):%Y-%m-%d at %H:%M}.")
-    if now < closing.until:
+    if reader.now < closing.until:
         raise Conflict(
             f"{month} has not ended. It can be closed from {closing.until.astimezone(zone):%Y-%m-%d %H:%M} ({zone})."
         )

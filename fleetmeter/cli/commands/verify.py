@@ -9,6 +9,7 @@ lazy from fleetmeter.ledgers import open_ledger
 lazy from fleetmeter_core.settings import Settings
 lazy from fleetmeter_core.spool_counts import REPORT_INTERVAL_S
 lazy from fleetmeter_core.text import counted
+lazy from fleetmeter_streams.day_sums import wrong_day_sums
 lazy from fleetmeter_streams.kafka.losses import losses_ahead
 lazy from fleetmeter_streams.verify import differences, gaps_ahead
 lazy from fleetmeter_transport.spool import spool_partitions
@@ -35,7 +36,8 @@ def command(settings: Settings, since: str | None) -> None:
         gaps = list(gaps_ahead(ledger, spool_partitions(settings.spool_dir)))
     snapshot = ledger.snapshot()
     found = 0
-    for difference in chain(gaps, differences(snapshot, start, memory=settings.data_dir / "verified")):
+    wrong = differences(snapshot, start, memory=settings.data_dir / "verified")
+    for difference in chain(gaps, wrong, wrong_day_sums(ledger, start)):
         found += 1
         say(difference)
     # One report may be on its way.

@@ -10,7 +10,7 @@ from fleetmeter_core.times import to_microseconds
 from fleetmeter_warehouse.gpu.split import QUARTER_US
 from fleetmeter_warehouse.ledger import Snapshot
 
-_NEVER_US = 2**62
+END_OF_TIME_US = 2**62
 
 
 class Claim(NamedTuple):
@@ -42,12 +42,12 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
-        costs, servers = _held(snapshot.controls(NodeCost)), _held(snapshot.controls(ServerGpus))
+        costs, servers = held(snapshot.controls(NodeCost)), held(snapshot.controls(ServerGpus))
         ends = {(at_us, record.node) for record, *times in (*costs, *servers) for at_us in times}
         closings = snapshot.controls(ClosedMonth)
         return cls(
             tuple(Claim(it.node, it.model, it.upstream, it.head, it.gpus, *times) for it, *times in servers),
-            tuple(Cut(*end) for end in sorted(ends) if end[0] % QUARTER_US and end[0] != _NEVER_US),
+            tuple(Cut(*end) for end in sorted(ends) if end[0] % QUARTER_US and end[0] != END_OF_TIME_US),
             tuple(_times(closing.since, closing.until) for closing in closings if closing.gpu_rule == "equal"),
         )
 
@@ -67,18 +67,18 @@ class Layout(NamedTuple):
 
 def cost_periods(snapshot: Snapshot) -> set[tuple[int, int]]:
     """The stretches in which some node has a cost. Others need no split."""
-    return {(from_us, to_us) for _, from_us, to_us in _held(snapshot.controls(NodeCost))}
+    return {(from_us, to_us) for _, from_us, to_us in held(snapshot.controls(NodeCost))}
 
 
 def overlaps(stretches: Iterable[tuple[int, int]], from_us: int, to_us: int) -> bool:
     return any(start_us < to_us and end_us > from_us for start_us, end_us in stretches)
 
 
-def _held(records: Sequence[Any]) -> list[tuple[Any, int, int]]:
+def held(records: Sequence[Any]) -> list[tuple[Any, int, int]]:
     """Each dated record that ever holds, with the start and the end of that time."""
-    held = [period for timeline in timelines(records).values() for period in periods(timeline)]
-    return [(record, *_times(record.valid_from, until)) for record, until in held if until != record.valid_from]
+    dated = [period for timeline in timelines(records).values() for period in periods(timeline)]
+    return [(record, *_times(record.valid_from, until)) for record, until in dated if until != record.valid_from]
 
 
 def _times(since: datetime, until: datetime | None) -> tuple[int, int]:
-    return to_microseconds(since), to_microseconds(until) if until else _NEVER_US
+    return to_microseconds(since), to_microseconds(until) if until else END_OF_TIME_US

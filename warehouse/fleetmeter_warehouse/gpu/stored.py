@@ -7,16 +7,16 @@ a new record makes it stale without any writer having to know.
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from functools import cached_property, lru_cache
 
 import pyarrow as pa
 
 from fleetmeter_core.events.fields import DURATION_MAX
-from fleetmeter_core.times import MICROSECOND, from_microseconds
+from fleetmeter_core.times import MICROSECOND, from_microseconds, to_microseconds
 from fleetmeter_warehouse.columns import DAY_US, integers
 from fleetmeter_warehouse.gpu.hour import CALL_COLUMNS, split_hours
-from fleetmeter_warehouse.gpu.layout import Cut, Layout, cost_periods, overlaps
+from fleetmeter_warehouse.gpu.layout import END_OF_TIME_US, Cut, Layout, cost_periods, overlaps
 from fleetmeter_warehouse.gpu.split import QUARTER_US
 from fleetmeter_warehouse.kinds import gpu_split
 from fleetmeter_warehouse.ledger import DataFile, Snapshot, by_day
@@ -25,10 +25,9 @@ from fleetmeter_warehouse.rollups import HOUR_US
 from fleetmeter_warehouse.summed import summed_days
 
 # Raise this when the same calls get other shares, so that the stored ones are made again.
-_RULE_VERSION = 1
+RULE_VERSION = 1
 # A day with more calls than this is worked on hour by hour, to bound the memory.
 DAY_ROWS_MAX = 400_000
-_END_OF_TIME_US = 2**62
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +50,7 @@ class Stretch:
 
     @cached_property
     def digest(self) -> str:
-        sources = _RULE_VERSION, gpu_split.SCHEMA.names, self.from_us, self.to_us, self.layout
+        sources = RULE_VERSION, gpu_split.SCHEMA.names, self.from_us, self.to_us, self.layout
         return hashlib.sha256(repr((sources, sorted(file.name for file in self.files))).encode()).hexdigest()[:24]
 
     def part(self, from_us: int, to_us: int) -> Stretch:
@@ -89,12 +88,12 @@ class Stretch:
 
     def _around_runs(self, calls: pa.Table) -> pa.Table:
         """From the first row that may have run in it to the last. Unlike a filter, this copies nothing."""
-        sent_us = integers(calls["sent_at"], null=_END_OF_TIME_US)
+        sent_us = integers(calls["sent_at"], null=END_OF_TIME_US)
         [rows] = ((sent_us < self.to_us) & (integers(calls["ended_at"]) > self.from_us)).nonzero()
         return calls[rows[0] : rows[-1] + 1] if len(rows) else calls[:0]
 
 
-def costed_days(snapshot: Snapshot, from_us: int = 0, to_us: int = _END_OF_TIME_US) -> Iterator[Stretch]:
+def costed_days(snapshot: Snapshot, from_us: int = 0, to_us: int = END_OF_TIME_US) -> Iterator[Stretch]:
     """Each UTC day of the range on which some node has a cost and some call may have run.
 
     Days that retention has summed up are left out, since their split is final.
@@ -126,13 +125,19 @@ def running_in(store: FileStore, files: Sequence[DataFile], from_us: int, to_us:
     ]
 
 
+def whole_hours_us(since: datetime, until: datetime) -> tuple[int, int]:
+    """The whole UTC hours of a range, since an hour's calls are split together."""
+    from_us, to_us = to_microseconds(since), to_microseconds(until)
+    return from_us - from_us % HOUR_US, to_us + -to_us % HOUR_US
+
+
 class Split:
     """The rows of a range: those in `files`, except for `skipped_hours_us`, and those that this gives as Arrow.
 
     It works the latter out each time that they are read, and never before.
     """
 
-    def __init__(self, snapshot: Snapshot, from_us: int = 0, to_us: int = _END_OF_TIME_US) -> None:
+    def __init__(self, snapshot: Snapshot, from_us: int = 0, to_us: int = END_OF_TIME_US) -> None:
         self.files: list[DataFile] = []
         self.skipped_hours_us: list[int] = []
         self._missing: list[tuple[Stretch, list[int]]] = []

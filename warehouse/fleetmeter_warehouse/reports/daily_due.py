@@ -53,9 +53,8 @@ def daily_due(reader: Reader, month: str) -> Iterator[tuple[date, Payer, Decimal
 
 def _gpu_costs(reader: Reader, period: TimeRange, keys: Sequence[str], *, with_idle: bool) -> list[dict[str, Any]]:
     """`picos` by day and keys. A month has too many shares to take one by one, and floats are exact enough."""
-    if not (parts := list(node_costs(reader, period, ()))):
+    if not len(rows := node_costs(reader, period)):
         return []
-    rows = pa.concat_tables(parts)
     picos, time_us = (rows[name].cast(pa.float64()).to_numpy() for name in ("picos", "gpu_microseconds"))
     busy = flags(rows["tenant"].is_valid())
     if with_idle:

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime, time, timedelta
 from functools import cache, partial
 from typing import Any
 
@@ -13,26 +15,31 @@ from fleetmeter_core.quantities import ADVISOR, CALLS, SECONDS, TOKEN_COUNTS, ad
 from fleetmeter_core.tariff import MILLION, NO_RATE, Circumstances, to_picos
 from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_warehouse.columns import MINUTE_US, WEEK_US
-from fleetmeter_warehouse.reports.file_groups import added_up, file_groups
+from fleetmeter_warehouse.kinds import day_charges
+from fleetmeter_warehouse.ledger import Snapshot, by_day
+from fleetmeter_warehouse.reports.file_groups import FileGroup, added_up, file_groups
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
-from fleetmeter_warehouse.reports.statements.tables import WHOLE, whole_rows
+from fleetmeter_warehouse.reports.statements.day_query import DayQuery, no_rows, sum_names
+from fleetmeter_warehouse.reports.statements.tables import whole_rows
+from fleetmeter_warehouse.reports.statements.terms import NO_STRETCH, TermsBook
 from fleetmeter_warehouse.rollups import TOKENS
-from fleetmeter_warehouse.sql import floor_among, label_parts, render
+from fleetmeter_warehouse.sql import floor_among, label_parts, render, scan
 
 SUMMED = ("calls", "unpriced_calls", *TOKENS, "microseconds")
 METERS = (SECONDS, *TOKEN_COUNTS)
 # The meter of calls that cost what their provider reported. Its unit is a pico of the books' currency.
 REPORTED_COST = "reported_cost"
 
-_SUMS = (*SUMMED, "billed_calls", "calls_with_quantities", "plain_input_tokens", "cost", "quantity")
-_NO_QUANTITIES = pa.schema({"name": pa.string(), "quantity": WHOLE}).empty_table()
 # The two endings of charges.sql.
 _CALL_SUMS = """
 sum(coalesce(summed_calls, 1)) AS calls,
 -- A sum of an unknown number of calls must still show as unpriced, and pays a fee for one.
 sum(greatest(summed_calls, 1)) AS billed_calls,
 coalesce(sum(greatest(summed_calls, 1)) FILTER (cost IS NULL), 0) AS unpriced_calls,
+count(*) FILTER (
+    sent_at IS NULL AND summed_microseconds IS NULL AND (outcome = 'ok' OR input_tokens > 0 OR output_tokens > 0)
+) AS untimed_calls,
 count(quantities) AS calls_with_quantities,
 coalesce(sum(input_tokens), 0) AS input_tokens,
 coalesce(sum(cached_tokens), 0) AS cached_tokens,
@@ -47,47 +54,82 @@ FROM keyed
 _QUANTITY_SUMS = """
 sum(quantities) AS quantity
 FROM (
-    SELECT * REPLACE (unnest(map_values(quantities)) AS quantities), unnest(map_keys(quantities)) AS name
+    SELECT * REPLACE (unnest(map_values(quantities)) AS quantities), unnest(map_keys(quantities)) AS quantity_name
     FROM keyed
     WHERE quantities IS NOT NULL
 )
 """
+_SUMS = sum_names(day_charges.KIND)
+# A time that has the terms of all the calls in a stored row.
+_STORED_END_US = "coalesce(stretch_us, epoch_us)"
 
 
-def charge_sums(reader: Reader, period: TimeRange, labels: Sequence[str]) -> pa.Table:
-    """The rows of `charges.sql`. One with a `name` has only that further quantity. `labels` are SQL."""
-    assert period.since and period.until
-    book = reader.snapshot.price_book
-    times, minutes, lengths = book.breaks
-    starts = [period.since, *(at for at in times if period.since < at < period.until)]
-    advisor_prompt = f"if(advisor_model IS NULL, 0, quantities['{ADVISOR}input_tokens'])"
-    keys = {
-        "node": "node" if any(scope.node for scope in book.histories) else "NULL",
+def charge_sums(reader: Reader, book: TermsBook, labels: Sequence[str]) -> pa.Table:
+    """The rows of `charges.sql`. One with a `quantity_name` has only that further quantity. `labels` are SQL."""
+    snapshot, keys = reader.snapshot, _keys(book, book.since, book.until, book.stretch_sql(), labels)
+    found = {} if labels else {query: query.stored_rows(reader) for query in charge_days(snapshot, book)}
+    stored = {query: rows for query, rows in found.items() if rows is not None}
+    parts, summed_up = [], {file for query in stored for file in query.files}
+    for group in file_groups(snapshot, book.period):
+        files = tuple(file for file in group.files if file not in summed_up)
+        if files or not (group.lasting or stored):
+            parts.append(_of_group(replace(group, files=files, calls=scan(snapshot, "call", files)), keys, reader))
+    if stored:
+        # Each day has cut its rows at its own start, which the month need not.
+        epoch, stretch = _epoch_sql(book, book.since, book.until, "epoch_us"), book.stretch_sql(_STORED_END_US)
+        sql = f"SELECT * REPLACE ({epoch} AS epoch_us, {stretch} AS stretch_us) FROM days"
+        parts.append(reader.fetch(sql, days=pa.concat_tables(stored.values())))
+    return added_up([pa.concat_tables(parts, promote_options="default")], _SUMS)
+
+
+def charge_days(snapshot: Snapshot, book: TermsBook) -> Iterator[DayQuery]:
+    """One for the month's part of each UTC day. A change of terms on another day leaves its digest as it is."""
+    compacted = (file for file in snapshot.files("call", book.since, book.until) if file.compacted)
+    for day, files in by_day(compacted).items():
+        midnight = datetime.combine(day, time(), UTC)
+        since, until = max(midnight, book.since), min(midnight + timedelta(days=1), book.until)
+        keys = _keys(book, since, until, book.stretch_sql() if book.divides(since, until) else NO_STRETCH, ())
+        group = FileGroup(tuple(files), scan(snapshot, "call", files), TimeRange(since, until).sql(), lasting=False)
+        yield DayQuery(day_charges.KIND, day, until, files, (keys, group.in_range), partial(_of_group, group, keys))
+
+
+def _keys(book: TermsBook, since: datetime, until: datetime, stretch: str, labels: Sequence[str]) -> dict[str, str]:
+    _, minutes, lengths = book.prices.breaks
+    return {
         "labels": label_parts(labels)["labels"],
-        "epoch": floor_among("epoch_us(ended_at)", list(map(to_microseconds, starts))),
+        "stretch": stretch,
+        "node": "node" if book.prices_by_node else "NULL::VARCHAR",
+        "epoch": _epoch_sql(book, since, until, "epoch_us(ended_at)"),
         "minute": floor_among(f"epoch_us(ended_at) % {WEEK_US} // {MINUTE_US}", minutes),
         "tier": floor_among("if(summed_calls IS NULL, input_tokens, prompt_tokens_min)", lengths),
-        "advisor_tier": floor_among(advisor_prompt, lengths),
+        "advisor_tier": floor_among(f"if(advisor_model IS NULL, 0, quantities['{ADVISOR}input_tokens'])", lengths),
     }
-    parts = []
-    for group in file_groups(reader.snapshot, period):
-        sql = partial(
-            render, template("statements/charges"), reader.snapshot, call=group.calls, in_range=group.in_range
-        )
-        parts.append(part := group.fetch(reader, sql(sums=_CALL_SUMS, **keys)))
-        if any(part["calls_with_quantities"].to_pylist()):
-            parts.append(group.fetch(reader, sql(sums=_QUANTITY_SUMS, **keys)))
-    return added_up([pa.concat_tables([*parts, _NO_QUANTITIES], promote_options="default")], _SUMS)
+
+
+def _epoch_sql(book: TermsBook, since: datetime, until: datetime, ended_us: str) -> str:
+    starts = [since, *(at for at in book.prices.breaks.times if since < at < until)]
+    return floor_among(ended_us, list(map(to_microseconds, starts)))
+
+
+def _of_group(group: FileGroup, keys: Mapping[str, str], reader: Reader) -> pa.Table:
+    def fetch(sums: str) -> pa.Table:
+        parts = {"call": group.calls, "in_range": group.in_range, "sums": sums, **keys}
+        return group.fetch(reader, render(template("statements/charges"), reader.snapshot, **parts))
+
+    parts = [no_rows(day_charges.KIND), calls := fetch(_CALL_SUMS)]
+    if any(calls["calls_with_quantities"].to_pylist()):
+        parts.append(fetch(_QUANTITY_SUMS))
+    return pa.concat_tables(parts, promote_options="permissive")
 
 
 def charge_rows(book: PriceBook, sums: pa.Table) -> Iterator[dict[str, Any]]:
     """Those rows of `charge_sums` that count calls, each with `metered`: its quantities by rate."""
-    keys = [name for name in sums.column_names if name not in (*_SUMS, "name")]
+    keys = [name for name in sums.column_names if name not in (*_SUMS, "quantity_name")]
     quantities = defaultdict[tuple[Any, ...], dict[str, int]](dict)
-    for row in whole_rows(sums.filter(sums["name"].is_valid())):
-        quantities[tuple(map(row.get, keys))][row["name"]] = row["quantity"]
+    for row in whole_rows(sums.filter(sums["quantity_name"].is_valid())):
+        quantities[tuple(map(row.get, keys))][row["quantity_name"]] = row["quantity"]
     rates = cache(partial(_rates, book))
-    for row in whole_rows(sums.filter(sums["name"].is_null())):
+    for row in whole_rows(sums.filter(sums["quantity_name"].is_null())):
         row["metered"] = dict(_metered(book, rates, row, quantities.get(tuple(map(row.get, keys)), {})))
         yield row
 
@@ -99,7 +141,9 @@ def _metered(
         return
     scope = book.narrowed(Scope(row["provider"], row["model"], row["tenant"], row["priced_node"]))
     options = row["service_tier"], row["region"], row["served_model"], row["locality"] == "local"
-    call = Circumstances(from_microseconds(row["epoch"]), row["tier"], *options, minute_of_week=row["minute"])
+    call = Circumstances(
+        from_microseconds(row["epoch_us"]), row["tier"], *options, minute_of_week=row["minute_of_week"]
+    )
     if row["reports_only_cost"] or (row["reports_cost"] and goes_by_report(book.tariff(scope, call))):
         yield Rate(REPORTED_COST, MILLION, None), to_picos(row["cost"])
         return

@@ -12,7 +12,7 @@ doubtful AS (
     UNION ALL
     SELECT tenant, provider, model, node, locality, ended_at, weight, 'no_times'
     FROM calls
-    WHERE NOT has_times
+    WHERE {any_untimed} AND NOT has_times
     UNION ALL
     SELECT tenant, provider, model, node, locality, ended_at, weight, 'no_node_cost'
     FROM (FROM calls WHERE locality = 'local' AND {on_uncosted_node}) AS calls

@@ -13,6 +13,7 @@ from fleetmeter_core.history import periods, timelines
 from fleetmeter_core.price_book import Scope
 from fleetmeter_core.text import counted
 from fleetmeter_core.times import to_microseconds
+from fleetmeter_warehouse.gpu.layout import END_OF_TIME_US
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.gaps import gaps_in
 from fleetmeter_warehouse.reports.planner import totals
@@ -20,6 +21,7 @@ from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.statements.statement import terms_of
+from fleetmeter_warehouse.reports.statements.tally import MonthSums
 from fleetmeter_warehouse.sql import literal, render
 
 # Estimates count as large above this part of a tenant's tokens.
@@ -79,6 +81,7 @@ def _doubtful_calls(reader: Reader, closing: Closing) -> Iterator[_Finding]:
     # Each of these that is false spares a pass over the month's calls.
     parts["all_by_price"] = str(closing.local_calls == "price")
     parts["any_unpriced"] = str(any(line.figures.unpriced_calls for line in lines))
+    parts["any_untimed"] = str(any(MonthSums.of(reader, book).charges["untimed_calls"].to_pylist()))
     nodes = _uncosted_nodes(reader, book.period, lines, costed)
     parts["on_uncosted_node"] = f"node IN ({', '.join(map(literal, nodes))})" if nodes else "false"
     sql = render(template("statements/doubtful_calls"), snapshot, closing.since, closing.until, **parts)
@@ -129,7 +132,7 @@ def _costed(snapshot: Snapshot) -> Iterator[dict[str, object]]:
     for (node,), timeline in timelines(snapshot.controls(NodeCost)).items():
         spans: list[tuple[int, int]] = []
         for cost, until in periods(timeline):
-            from_us, to_us = to_microseconds(cost.valid_from), to_microseconds(until) if until else 2**62
+            from_us, to_us = to_microseconds(cost.valid_from), to_microseconds(until) if until else END_OF_TIME_US
             spans.append((spans.pop()[0] if spans and spans[-1][1] == from_us else from_us, to_us))
         for from_us, to_us in spans:
             yield {"node": node, "from_us": from_us, "to_us": to_us}

@@ -2,7 +2,7 @@
 -- The row of idle time itself has no tenant, and keeps what there is nobody to give to.
 WITH used AS (
     SELECT
-        {day} AS day, node, tenant, provider, model, {label_names}
+        {day} AS day, node, tenant, provider, model, {labels}stretch_us, head,
         sum(gpu_microseconds::HUGEINT) AS microseconds, sum(picos::HUGEINT) AS picos, sum(tokens::HUGEINT) AS tokens
     FROM node_days
     GROUP BY ALL
@@ -31,13 +31,13 @@ floors AS (
     FROM used JOIN nodes ON used.node = nodes.node AND used.day IS NOT DISTINCT FROM nodes.day
 )
 SELECT
-    day, node, tenant, provider, model, {label_names}microseconds, picos, tokens, node_us,
+    day, node, tenant, provider, model, {label_names}stretch_us, head, microseconds, picos, tokens, node_us,
     us_floor + CAST(
-        row_number() OVER (of_node ORDER BY us_rest DESC, tenant, provider, model, {label_names}node)
+        row_number() OVER (of_node ORDER BY us_rest DESC, tenant, provider, model, {label_names}stretch_us, head)
         <= idle_us - sum(us_floor) OVER of_node AS INTEGER
     ) AS idle_microseconds,
     picos_floor + CAST(
-        row_number() OVER (of_node ORDER BY picos_rest DESC, tenant, provider, model, {label_names}node)
+        row_number() OVER (of_node ORDER BY picos_rest DESC, tenant, provider, model, {label_names}stretch_us, head)
         <= idle_cost - sum(picos_floor) OVER of_node AS INTEGER
     ) AS idle_picos
 FROM floors

@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -54,7 +54,7 @@ TotalsByItem = defaultdict[Item, LineTotals]
 
 
 class MonthSums(NamedTuple):
-    """A month's `charge_sums` and `month_shares`. Both have a payer's columns, and these of the further labels."""
+    """A month's `charge_sums` and `node_shares`. Both have a payer's columns, and these of the further labels."""
 
     charges: pa.Table
     shares: pa.Table
@@ -62,9 +62,11 @@ class MonthSums(NamedTuple):
 
     @classmethod
     def of(cls, reader: Reader, book: TermsBook, labels: Sequence[str] = ()) -> MonthSums:
-        """`labels` are SQL."""
-        charges = charge_sums(reader, book.period, (*labels, book.stretch_sql()))
-        return cls(charges, month_shares(reader, book, labels), label_names(labels))
+        """`labels` are SQL. A closing asks for the same sums three times."""
+        if (key := (cls, book.period, *labels)) not in reader.kept:
+            shares = node_shares(reader, book.period, labels, book)
+            reader.kept[key] = cls(charge_sums(reader, book, labels), shares, label_names(labels))
+        return cast(MonthSums, reader.kept[key])
 
     def only(self, tenants: Collection[str | None]) -> MonthSums:
         wanted = pc.field("tenant").isin(pa.array(tenants, pa.string()))
@@ -79,7 +81,6 @@ def tally(reader: Reader, book: TermsBook) -> TotalsByItem:
 def tally_by_labels(reader: Reader, sums: MonthSums, book: TermsBook) -> dict[tuple[Item, Labels], LineTotals]:
     """For each line, and each set of values that its calls have in the further labels."""
     lines = defaultdict[tuple[Item, Labels], LineTotals](LineTotals)
-    stretch, head = (f"label_{len(sums.labels) + place}" for place in range(2))
 
     @cache
     def item_of(provider: str, model: str, tenant: str, node: str | None, stretch_us: int | None, local: bool) -> Item:
@@ -88,7 +89,7 @@ def tally_by_labels(reader: Reader, sums: MonthSums, book: TermsBook) -> dict[tu
 
     def line_of(row: dict[str, Any], *, local: bool) -> LineTotals:
         scope = row["provider"], row["model"], row["tenant"], row.get("priced_node")
-        item = item_of(*scope, row[stretch], local) if row["model"] else IDLE_ITEM
+        item = item_of(*scope, row["stretch_us"], local) if row["model"] else IDLE_ITEM
         return lines[item, tuple(map(row.get, sums.labels))]
 
     for row in reader.until_stopped(charge_rows(book.prices, sums.charges)):
@@ -99,20 +100,12 @@ def tally_by_labels(reader: Reader, sums: MonthSums, book: TermsBook) -> dict[tu
         # A month that was closed without list prices must not get a correction for them.
         metered = ((rate if book.local_calls else Rate(*rate[:3]), it) for rate, it in row["metered"].items())
         line_of(row, local=row["locality"] == "local").add(figures, metered)
-    shares = sums.shares.select([*Payer._fields, *sums.labels, stretch, *_OF_SHARES.values()])
+    shares = sums.shares.select([*Payer._fields, *sums.labels, "stretch_us", *_OF_SHARES.values()])
     if book.prices_by_node:
-        shares = shares.append_column("priced_node", pc.coalesce(sums.shares[head], sums.shares["node"]))
+        shares = shares.append_column("priced_node", pc.coalesce(sums.shares["head"], sums.shares["node"]))
     for row in reader.until_stopped(whole_rows(added_up([shares], [*_OF_SHARES.values()]))):
         line_of(row, local=True).add((name, row[column]) for name, column in _OF_SHARES.items())
     return lines
-
-
-def month_shares(reader: Reader, book: TermsBook, labels: Sequence[str] = ()) -> pa.Table:
-    """After `labels`, each has its stretch of terms and its server's head node. A workbook reads them a second time."""
-    labelled = (*labels, book.stretch_sql(), "head")
-    if (key := ("month_shares", book.period, labelled)) not in reader.kept:
-        reader.kept[key] = node_shares(reader, book.period, labelled)
-    return reader.kept[key]
 
 
 def digest(snapshot: Snapshot, month: str, book: TermsBook) -> str:

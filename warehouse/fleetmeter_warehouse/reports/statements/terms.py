@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from decimal import Decimal
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 
 from fleetmeter_core.events.chargeback import CostCenter, Markup
@@ -11,10 +11,12 @@ from fleetmeter_core.events.finance import Idle, LocalCalls, Terms
 from fleetmeter_core.history import record_at, timelines
 from fleetmeter_core.price_book import Scope
 from fleetmeter_core.times import from_microseconds, to_microseconds
+from fleetmeter_warehouse.gpu.stored import running_in, whole_hours_us
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.ranges import TimeRange
-from fleetmeter_warehouse.reports.statements.node_days import files_running_in
 from fleetmeter_warehouse.sql import floor_among, literal
+
+NO_STRETCH = "NULL::BIGINT"
 
 
 class TermsBook:
@@ -22,7 +24,7 @@ class TermsBook:
         """`local_calls` is the month's own rule, as in `Closing`."""
         assert period.since and period.until
         self.period, self.local_calls, self.since, self.until = period, local_calls, period.since, period.until
-        self.files = files_running_in(snapshot, period.since, period.until)
+        self.files = running_in(snapshot.store, snapshot.files("call"), *whole_hours_us(period.since, period.until))
         # A call that runs past the month's end has GPU cost in it, and the terms of the moment at which it ends.
         self.last_end = max([period.until, *(from_microseconds(file.last_us + 1) for file in self.files)])
         self.prices = snapshot.price_book
@@ -31,8 +33,24 @@ class TermsBook:
         self._markups = timelines(snapshot.controls(Markup))
         self._cost_centers = timelines(snapshot.controls(CostCenter))
 
-    def stretch_sql(self) -> str:
+    def stretch_sql(self, ended_us: str = "epoch_us(ended_at)") -> str:
         """A label in which two calls of one tenant, model and node are equal only if they have the same terms."""
+        if not self._changes:
+            return NO_STRETCH
+        # Only the calls that a change may touch are divided, since dividing moves the last digit of a share.
+        touched = (
+            _among(column, {name for of, name, _ in self._changes if of == column}) for column in ("tenant", "provider")
+        )
+        starts_us = sorted(map(to_microseconds, {self.since, *(at for _, _, at in self._changes)}))
+        return f"CASE WHEN {' OR '.join(touched)} THEN {floor_among(ended_us, starts_us)} END"
+
+    def divides(self, since: datetime, until: datetime) -> bool:
+        """Whether that label can tell apart two calls of one tenant that ended in this time."""
+        return any(column != "tenant" or since < at < until for column, _, at in self._changes)
+
+    @cached_property
+    def _changes(self) -> list[tuple[str, str, datetime]]:
+        """Each with the column and the value of the calls that it may touch."""
         changes = [
             *(("tenant", record.tenant, record.valid_from) for it in self._markups.values() for record in it),
             *(("tenant", record.tenant, record.valid_from) for it in self._cost_centers.values() for record in it),
@@ -43,15 +61,7 @@ class TermsBook:
                 if self.local_calls == "auto" and price and price.has_rates != bool(before and before.has_rates)
             ),
         ]
-        within = [change for change in changes if self.since < change[2] < self.last_end]
-        if not within:
-            return "NULL::BIGINT"
-        # Only the calls that a change may touch are divided, since dividing moves the last digit of a share.
-        touched = (
-            _among(column, {name for of, name, _ in within if of == column}) for column in ("tenant", "provider")
-        )
-        starts_us = sorted(map(to_microseconds, {self.since, *(at for _, _, at in within)}))
-        return f"CASE WHEN {' OR '.join(touched)} THEN {floor_among('epoch_us(ended_at)', starts_us)} END"
+        return [change for change in changes if self.since < change[2] < self.last_end]
 
     def of_calls(self, scope: Scope, stretch_us: int | None, *, local: bool) -> Terms:
         """`stretch_us` is the calls' value of `stretch_sql`."""

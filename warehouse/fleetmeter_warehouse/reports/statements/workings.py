@@ -24,7 +24,7 @@ from fleetmeter_warehouse.reports.statements.node_days import span_parts
 from fleetmeter_warehouse.reports.statements.rows import cents_of, shown_parts
 from fleetmeter_warehouse.reports.statements.statement import Statement, month_after, period_of, statement, terms_of
 from fleetmeter_warehouse.reports.statements.tables import whole_rows
-from fleetmeter_warehouse.reports.statements.tally import month_shares
+from fleetmeter_warehouse.reports.statements.tally import MonthSums
 from fleetmeter_warehouse.sql import render
 
 # A node's further tenants are kept as one sum, since every closing is held in memory.
@@ -55,7 +55,8 @@ def _node_rates(reader: Reader, period: TimeRange) -> Iterator[NodeRate]:
 
 def _node_uses(reader: Reader, month: str) -> Iterator[NodeUse]:
     nodes = defaultdict[str, dict[str | None, dict[str, int]]](dict)
-    shares = month_shares(reader, terms_of(reader.snapshot, month)).rename_columns({"microseconds": "gpu_microseconds"})
+    shares = MonthSums.of(reader, terms_of(reader.snapshot, month)).shares
+    shares = shares.rename_columns({"microseconds": "gpu_microseconds"})
     summed = ("gpu_microseconds", "picos", "idle_picos")
     for share in whole_rows(added_up([shares.select(["node", "tenant", *summed])], summed).sort_by("node")):
         nodes[share["node"]][share["tenant"]] = {name: share[name] for name in summed}
