@@ -14,6 +14,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import duckdb
@@ -26,6 +27,7 @@ from fleetmeter_core.events.prices import Price
 from fleetmeter_core.events.traffic import CALL, Call, Timing
 from fleetmeter_core.settings import BillingSettings, Settings
 from fleetmeter_core.times import to_microseconds
+from fleetmeter_streams.day_rollups import runs_due, write_rollups
 from fleetmeter_streams.forget import with_column
 from fleetmeter_streams.maintenance import COMPACTED_ROWS_MAX
 from fleetmeter_streams.price import price
@@ -125,6 +127,11 @@ def _build(folder, calls, days, vary):
     with ThreadPoolExecutor(2) as pool:
         files = [file for written in pool.map(write, _slots(calls, COMPACTED_ROWS_MAX, days)) for file in written]
     step.ledger.commit(snapshot, Change(files))
+    # As a worker would, some minutes after each day.
+    snapshot = step.ledger.snapshot()
+    with ThreadPoolExecutor(2) as pool:
+        rollups = pool.map(partial(write_rollups, snapshot), runs_due(snapshot, now_ms=10**14))
+        step.ledger.commit(snapshot, Change([file for written in rollups for file in written]))
 
 
 def _slots(calls, rows_max, days=DAYS):

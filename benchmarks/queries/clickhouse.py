@@ -16,6 +16,9 @@ VERSION = "4.4.0"
 COLUMNS = {
     **dict.fromkeys(("tenant", "node", "provider", "model", "outcome"), "LowCardinality(String)"),
     "job": "String",
+    # ClickHouse advises LowCardinality up to 10,000 values, and says that it may do harm from 100,000.
+    "user": "String",
+    "tags": "Map(LowCardinality(String), LowCardinality(String))",
     "ended_at": "DateTime64(6, 'UTC')",
     **dict.fromkeys(("input_tokens", "cached_tokens", "output_tokens", "microseconds"), "UInt32"),
     "cost": "Decimal64(12)",

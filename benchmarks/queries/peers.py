@@ -1,6 +1,8 @@
 """The dashboard's 30-day questions: Fleetmeter over HTTP, beside ClickHouse in process, on the same calls.
 
-python -m benchmarks.queries.peers [--calls 50000000] [--rounds 5] [--only PATTERN]
+python -m benchmarks.queries.peers [--calls 50000000] [--rounds 3] [--only PATTERN]
+
+Each question goes to a newly started API. ClickHouse runs throughout, and both find their files in the page cache.
 """
 
 import argparse
@@ -16,7 +18,7 @@ import httpx
 
 from benchmarks import traffic
 from benchmarks.queries.clickhouse import clickhouse_of
-from benchmarks.queries.questions import COST_PAGE, FLEET_PAGE, SINGLE_FIGURES, a_range
+from benchmarks.queries.questions import QUESTIONS, a_range
 from tests.support.processes import fleetmeter_daemon, free_port
 
 PERCENTILE_ERROR_MAX = 0.02
@@ -55,12 +57,12 @@ def compare(question, ours, theirs, *, percentiles):
     return worst
 
 
-def race(question, client, clickhouse, rounds):
+def race(question, client, clickhouse, rounds, days):
     """Each round has a new range, and the contenders take turns. The first round is told apart."""
     ranges = random.Random(question.title)
     our_times, their_times = [], []
     for _ in range(1 + rounds):
-        period = a_range(ranges)
+        period = a_range(ranges, days)
         our_s, ours = ask_api(client, question, period)
         their_s, theirs = clickhouse.ask(question.sql(*period))
         compare(question, ours, theirs, percentiles=False)
@@ -70,32 +72,27 @@ def race(question, client, clickhouse, rounds):
     if question.route == "speed":
         exact = clickhouse.ask(question.sql(*period, exact=True))[1]
         error = f"{compare(question, ours, exact, percentiles=True):.1%}"
-    our_ms, their_ms = statistics.median(our_times[1:]), statistics.median(their_times[1:])
-    cells = (
-        f"{our_ms:.0f}",
-        f"{their_ms:.0f}",
-        f"{their_ms / our_ms:.1f}x",
-        f"{our_times[0]:.0f}",
-        f"{their_times[0]:.0f}",
-    )
+    pairs = (our_times[0], their_times[0]), (statistics.median(our_times[1:]), statistics.median(their_times[1:]))
+    cells = (f"{our_ms:,.0f} | {their_ms:,.0f} | {their_ms / our_ms:.1f}" for our_ms, their_ms in pairs)
     print("", question.title, *cells, error, "", sep=" | ", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=50_000_000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--days", type=int, default=traffic.DAYS)
     parser.add_argument("--only", default="", help="Only the questions whose title matches this pattern")
     options = parser.parse_args()
-    settings = traffic.ledger_of(options.calls)
-    with clickhouse_of(settings) as clickhouse, api_of(settings.data_dir) as url:
+    settings = traffic.ledger_of(options.calls, options.days)
+    with clickhouse_of(settings) as clickhouse:
         print(f"{options.calls:,} calls, median ms. ClickHouse {clickhouse.ask('SELECT version() AS v')[1][0]['v']}")
-        print(" | question | Fleetmeter | ClickHouse | ratio | Fleetmeter, first | ClickHouse, first | answers |")
-        print(" | --- | ---: | ---: | ---: | ---: | ---: | ---: |")
-        with httpx.Client(base_url=url, timeout=60) as client:
-            for question in (*FLEET_PAGE, *COST_PAGE, *SINGLE_FIGURES):
-                if re.search(options.only, question.title):
-                    race(question, client, clickhouse, options.rounds)
+        print(" | question | first ask | ClickHouse's | ratio | later asks | ClickHouse's | ratio | answers |")
+        print(" | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |")
+        for question in QUESTIONS:
+            if re.search(options.only, question.title):
+                with api_of(settings.data_dir) as url, httpx.Client(base_url=url, timeout=60) as client:
+                    race(question, client, clickhouse, options.rounds, options.days)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,6 @@ from benchmarks import traffic
 from fleetmeter_warehouse.rollups import FIGURES
 
 SERVERS = "node,provider,model"
-# A browser's zone is seldom UTC, where days would coincide with the ledger's partitions.
-ZONE = "Europe/Budapest"
 
 # Calls of this traffic have no other tokens and none is unpriced, so ClickHouse is spared those columns.
 USAGE = {
@@ -26,6 +24,9 @@ for figure in FIGURES:
             f"quantiles{{exact}}(0.5{{less}}, 0.95{{less}}, 0.99{{less}})({figure})[{place}]"
         )
 
+# The dashboard asks in the billing zone.
+_COLUMNS = {"bucket": f"toDate(ended_at, '{traffic.ZONE}')", "tag.project": "tags['project']"}
+
 
 @dataclass(frozen=True)
 class Question:
@@ -41,18 +42,18 @@ class Question:
         return ["bucket"] * ("bucket" in self.options) + self.by.split(",")
 
     def parameters(self, since, until):
-        return {"by": self.by, "since": since.isoformat(), "until": until.isoformat(), "tz": ZONE, **self.options}
+        return {"by": self.by, "since": since.isoformat(), "until": until.isoformat(), **self.options}
 
     def sql(self, since, until, *, exact=False):
         """Percentiles come from ClickHouse's default sample, which is quicker, unless `exact`."""
-        keys = [f"toDate(ended_at, '{ZONE}') AS bucket" if key == "bucket" else key for key in self.keys]
+        keys = [f"{_COLUMNS[key]} AS `{key}`" if key in _COLUMNS else key for key in self.keys]
         # Where a percentile falls right between two calls, ClickHouse takes the upper and Fleetmeter the lower.
         way = {"exact": "Exact" * exact, "less": " - 1e-12" * exact}
         values = [f"{sql.format(**way)} AS _{name}" for name, sql in self.columns.items()]
         where = f"ended_at >= '{since:%F %T.%f}' AND ended_at < '{until:%F %T.%f}'"
-        if tenant := self.options.get("tenant"):
-            where += f" AND tenant = '{tenant}'"
-        order = f"_cost DESC LIMIT {self.options['top']}" if "top" in self.options else ", ".join(self.keys)
+        for name in self.options.keys() & {"user", "tag.project"}:
+            where += f" AND {_COLUMNS.get(name, name)} = '{self.options[name]}'"
+        order = f"_cost DESC LIMIT {self.options['top']}" if "top" in self.options else f"`{'`, `'.join(self.keys)}`"
         return f"SELECT {', '.join(keys + values)} FROM calls WHERE {where} GROUP BY ALL ORDER BY {order}"
 
 
@@ -74,9 +75,21 @@ SINGLE_FIGURES = [
     Question("cost alone, by tenant and day", "usage", "tenant", COST, BY_DAY),
     Question("one p95 alone, by node and model", "speed", SERVERS, P95, {"figures": "first_token_ms"}),
 ]
+# Every user by day would be millions of rows, and every user's percentiles more than a report may hold.
+USERS_AND_TAGS = [
+    Question("usage by user", "usage", "user", USAGE),
+    Question("the ten costliest users", "usage", "tenant,user", USAGE, {"top": 10}),
+    Question("one user's usage by day", "usage", "tenant", USAGE, BY_DAY | {"user": "user-5007"}),
+    Question("one user's speeds", "speed", "tenant", SPEED, {"user": "user-7"}),
+    Question("usage by tag", "usage", "tag.project", USAGE),
+    Question("usage by tag and day", "usage", "tag.project", USAGE, BY_DAY),
+    Question("one tag's usage by day", "usage", "tenant", USAGE, BY_DAY | {"tag.project": "project-7"}),
+    Question("speeds by tag", "speed", "tag.project", SPEED),
+]
+QUESTIONS = [*FLEET_PAGE, *COST_PAGE, *SINGLE_FIGURES, *USERS_AND_TAGS]
 
 
-def a_range(random):
-    """Nearly all 30 days, with each end at some microsecond of a day."""
+def a_range(random, days=traffic.DAYS):
+    """Nearly all the days, with each end at some microsecond of a day."""
     cut = [timedelta(hours=24 * random.random()) for _ in range(2)]
-    return traffic.START + cut[0], traffic.START + timedelta(days=traffic.DAYS) - cut[1]
+    return traffic.START + cut[0], traffic.START + timedelta(days=days) - cut[1]

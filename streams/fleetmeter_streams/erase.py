@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fleetmeter_core.erasure import Forgotten
+from fleetmeter_streams.day_rollups import drop_stale_rollups
 from fleetmeter_streams.forget import (
     ERASED,
     calls_without,
@@ -52,6 +53,7 @@ def erase_in_ledger(ledger: Ledger, publish: Callable[[], None]) -> None:
         return None if (cleared := _WITHOUT[file.kind](rows, forgotten)) is rows else cleared
 
     Redaction(without).commit(ledger, lambda snapshot: [file for file in snapshot.all_files() if file.kind in _WITHOUT])
+    drop_stale_rollups(ledger)
     publish()
     delete_replaced_files(ledger, forgotten)
     while (snapshot := ledger.snapshot()).position(ERASED) != forgotten.checksum:
@@ -60,15 +62,17 @@ def erase_in_ledger(ledger: Ledger, publish: Callable[[], None]) -> None:
 
 
 def delete_replaced_files(ledger: Ledger, forgotten: Forgotten) -> None:
-    """Those that name a forgotten user, which would otherwise stay for a day."""
+    """Those that name a forgotten user, and all replaced day rollups, which would otherwise stay for a day."""
     storage, long_ago = ledger.storage, datetime.now(UTC) - _LOOKED_AT_WITHIN
 
     def delete_if_naming(kind: str, held: set[str], path: str, written_at: datetime) -> None:
-        if path not in held and (written_at < long_ago or _is_naming(ledger, kind, path, forgotten)):
+        if path not in held and (
+            written_at < long_ago or kind not in _WITHOUT or _is_naming(ledger, kind, path, forgotten)
+        ):
             storage.delete(path)
 
     with storage.naming_failures(), ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
-        for kind in _WITHOUT:
+        for kind in (*_WITHOUT, "day_rollup"):
             # In this order, a file that is committed meanwhile is never taken for a replaced one.
             times = storage.times_in(f"kind={kind}", recursive=True)
             held = {file.path for file in ledger.snapshot().files(kind)}

@@ -70,7 +70,7 @@ def test_nothing_is_kept_of_files_that_were_replaced(books):
         with Reader(database) as reader:
             usage(reader, Selection(PERIOD), ["tenant"])
             [in_duckdb] = reader.fetch("SELECT sum(memory_usage_bytes) AS bytes FROM duckdb_memory()")["bytes"]
-        return len(database.sums), len(database.rows_at_ends), in_duckdb.as_py()
+        return len(database.sums), in_duckdb.as_py()
 
     running = Database(books.ledger, memory_mb_max=256)
     for seed in range(2, 5):
@@ -79,7 +79,7 @@ def test_nothing_is_kept_of_files_that_were_replaced(books):
         compaction(books)
     fresh = kept_after_asking(Database(books.ledger, memory_mb_max=256))
     assert kept_after_asking(running) == fresh
-    assert min(fresh[:2]) > 0
+    assert fresh[0] > 0
 
 
 def test_a_past_month_is_not_read_twice(books):

@@ -84,6 +84,10 @@ def by_sql(plain, columns, ends, by, bucket, tz, filters):
 @settings(max_examples=120)
 @given(question=questions)
 def test_usage_is_exact(api, plain, question):
+    check_usage(api, plain, question)
+
+
+def check_usage(api, plain, question):
     columns = {name: f"coalesce(sum({name}), 0)" for name in (*TOKENS, "seconds")}
     columns |= {"calls": "count(*)", "cost": "sum(cost)", "unpriced_calls": "count(*) - count(cost)"}
     answered = {
@@ -100,6 +104,10 @@ def test_minutes_from_after_the_last_call_are_none(api):
 @settings(max_examples=40)
 @given(question=questions.filter(lambda question: question["bucket"] != "minute"))
 def test_means_are_exact_and_percentiles_within_two_percent(api, plain, question):
+    check_speed(api, plain, question)
+
+
+def check_speed(api, plain, question):
     columns = {"calls": "count(*)", "concurrency_mean": "avg(concurrency)"}
     for figure in FIGURES:
         columns |= {f"{figure}_count": f"count({figure})", f"{figure}_mean": f"avg({figure})"}

@@ -22,6 +22,7 @@ class TableCache:
     """Tables that were made from files, and so never go stale, up to a size. Safe to share between threads."""
 
     def __init__(self, bytes_max: int) -> None:
+        self.bytes_max = bytes_max
         self._tables: LRUCache[_Entry, pa.Table] = LRUCache(bytes_max, _size_bytes)
         self._lock = threading.Lock()
 

@@ -5,9 +5,9 @@ through, and files without such a summary, are read as calls.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +16,8 @@ from fleetmeter_warehouse.columns import Flags, Integers, integers
 from fleetmeter_warehouse.kinds import node_speed, summary_kinds
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.ledger.files import FileReader
-from fleetmeter_warehouse.reports.cache import TableCache
 from fleetmeter_warehouse.reports.selection import Filters
-from fleetmeter_warehouse.rollups import START, Summary, call_columns, roll_up
+from fleetmeter_warehouse.rollups import START, Summary, call_columns, roll_up, rollup_schema
 
 # From a time up to another, in microseconds.
 Span = tuple[int, int]
@@ -31,8 +30,6 @@ class Shape:
     keys: tuple[str, ...]
     measures: tuple[str, ...]
     filters: Filters
-    # The keys of the groups among which only the costliest are wanted.
-    ranked_by: tuple[str, ...] = ()
 
     @cached_property
     def summaries(self) -> list[Summary]:
@@ -52,18 +49,25 @@ class FileRollup:
     snapshot: Snapshot
     file: DataFile
     shape: Shape
-    # The part of the file's time that is wanted, and the starts of the buckets that it touches.
+    # The time that is wanted, and the starts of the buckets that it touches.
     span: Span
     starts: tuple[int, ...]
-    # Keeps the rows that were read for a part of the file's time.
-    cache: TableCache | None = None
 
     @property
     def whole(self) -> bool:
-        return self.span == (self.file.first_us, self.file.last_us + 1)
+        return self.span[0] <= self.file.first_us and self.file.last_us < self.span[1]
 
-    def parts(self) -> Iterator[pa.Table]:
-        """Rollups that add up to it."""
+    @property
+    def key(self) -> Hashable:
+        return self.file.name, self.shape, self.starts
+
+    def table(self) -> pa.Table:
+        """Two rows may have the same keys."""
+        return pa.concat_tables(
+            list(self._parts()) or [rollup_schema(self.shape.keys, self.shape.measures).empty_table()]
+        )
+
+    def _parts(self) -> Iterator[pa.Table]:
         since_us, until_us = self.span
         ragged = [self.span]
         if best := self._best_summary():
@@ -72,17 +76,16 @@ class FileRollup:
             cut_grains = self._cut_grains(grain_us)
             ragged = [(max(start, since_us), min(start + grain_us, until_us)) for start in cut_grains]
             columns = [summary.start_column, *self.shape.keys, *self.shape.measures]
-            with self.snapshot.store.open(stored) as reader:
-                rows = self._read(stored, columns, reader.read).rename_columns([START, *columns[1:]])
+            rows = self.snapshot.store.read(stored, columns).rename_columns([START, *columns[1:]])
             # No cut lies within a grain that is kept, so any of the file's time in it tells its bucket.
             times_us = np.maximum(grains_us := integers(rows[START]), self.file.first_us)
             kept = (times_us >= since_us) & (times_us < until_us) & ~np.isin(grains_us, cut_grains)
             yield self._by_bucket(_only(kept, rows), times_us[kept])
         if ragged:
             with self.snapshot.store.open(self.file) as reader:
-                for group, first_us, last_us in reader.time_spans():
-                    if spans := [span for span in ragged if last_us >= span[0] and first_us < span[1]]:
-                        yield from self._of_row_group(reader, group, spans)
+                found = [calls for group in reader.time_spans() for calls in self._calls_in(reader, *group, ragged)]
+            if found:
+                yield self._by_bucket(calls := pa.concat_tables(found), integers(calls["ended_at"]))
 
     def _best_summary(self) -> tuple[DataFile, Summary] | None:
         """The one that leaves the fewest rows to read: its own, and the calls in the grains that are cut."""
@@ -100,29 +103,36 @@ class FileRollup:
         cuts = (cut for cut in (*self.span, *self.starts[1:]) if self.file.first_us < cut <= self.file.last_us)
         return sorted({cut - cut % grain_us for cut in cuts if cut % grain_us})
 
-    def _of_row_group(self, reader: FileReader, group: int, spans: list[Span]) -> Iterator[pa.Table]:
-        read = partial(reader.read, row_group=group)
-        tested = self._read((self.file, group), sorted({"ended_at", *self.shape.filters.columns}), read)
+    def _calls_in(
+        self, reader: FileReader, group: int, first_us: int, last_us: int, spans: list[Span]
+    ) -> Iterator[pa.Table]:
+        """Those of one row group. The other columns are read only if some call passes."""
+        if not (spans := [span for span in spans if last_us >= span[0] and first_us < span[1]]):
+            return
+        tested = reader.read(sorted({"ended_at", *self.shape.filters.columns}), group)
         times_us = integers(tested["ended_at"])
         kept = np.any([(times_us >= since_us) & (times_us < until_us) for since_us, until_us in spans], axis=0)
         kept &= self.shape.filters.passes(tested)
         if kept.any():
             others = sorted({*self.shape.keys, *call_columns(self.shape.measures)}.difference(tested.column_names))
-            rest = self._read((self.file, group), others, read)
-            calls = pa.table([*tested.columns, *rest.columns], [*tested.column_names, *others])
-            yield self._by_bucket(_only(kept, calls), times_us[kept])
-
-    def _read(self, place: object, columns: list[str], read: Callable[[list[str]], pa.Table]) -> pa.Table:
-        """A page's panels all end their ranges in the same rows, and will again at its next refresh."""
-        if self.whole or self.cache is None:
-            return read(columns)
-        tables = (self.cache.get((place, name), [self.file], partial(read, [name])) for name in columns)
-        return pa.table([table[0] for table in tables], columns)
+            yield _only(
+                kept, pa.table([*tested.columns, *reader.read(others, group).columns], tested.column_names + others)
+            )
 
     def _by_bucket(self, rows: pa.Table, times_us: Integers) -> pa.Table:
-        starts_us = np.array(self.starts, np.int64)
-        of_row = starts_us[np.searchsorted(starts_us, times_us, "right") - 1]
-        return roll_up(rows, of_row, self.shape.keys, self.shape.measures)
+        return roll_up(rows, bucket_of(times_us, self.starts), self.shape.keys, self.shape.measures)
+
+
+def bucket_of(times_us: Integers, starts: Sequence[int]) -> Integers:
+    starts_us = np.array(starts, np.int64)
+    return starts_us[np.searchsorted(starts_us, times_us, "right") - 1]
+
+
+def added_rollups(rollups: Sequence[pa.Table], keys: Sequence[str], measures: Sequence[str]) -> pa.Table:
+    if not rollups:
+        return rollup_schema(keys, measures).empty_table()
+    rows = pa.concat_tables([rollup.select([START, *keys, *measures]) for rollup in rollups]).combine_chunks()
+    return roll_up(rows, integers(rows[START]), keys, measures)
 
 
 def _only(kept: Flags, rows: pa.Table) -> pa.Table:

@@ -1,10 +1,10 @@
-"""Sums of measures over any range, by any keys: each file's rollup, added up."""
+"""Sums of measures over any range, by any keys: the rollups of days and of files, added up."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
-from itertools import groupby, pairwise
+from itertools import chain, pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,19 +13,23 @@ from fleetmeter_core.dimensions import COST_CENTER
 from fleetmeter_core.events.chargeback import CostCenter
 from fleetmeter_core.history import record_at, timelines
 from fleetmeter_core.times import EPOCH, from_microseconds, to_microseconds
-from fleetmeter_warehouse.columns import integers
-from fleetmeter_warehouse.ledger import DataFile
+from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.buckets import Bucket, bucket_starts
 from fleetmeter_warehouse.reports.costliest import contenders, with_ranking
-from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape, starts_within
+from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape, added_rollups, starts_within
 from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.reader import THREADS, Reader
 from fleetmeter_warehouse.reports.selection import Filters, Selection
+from fleetmeter_warehouse.reports.stored_rollup import StoredRollup, stored_rollups
 from fleetmeter_warehouse.reports.whole_days import check_cuts, check_ends
-from fleetmeter_warehouse.rollups import START, roll_up, rollup_schema
+from fleetmeter_warehouse.rollups import START
 
 # Rollups are added together whenever they come to this much more, which bounds a long range's memory.
 _PENDING_BYTES_MAX = 32 * 2**20
+_CONTENDING_BYTES_MAX = 256 * 2**20
+_AHEAD = 4 * THREADS
+
+type _Source = FileRollup | StoredRollup
 
 
 def totals(
@@ -62,15 +66,16 @@ def _passing_rollups(
     measures: Sequence[str],
     top: int | None = None,
 ) -> Iterator[pa.Table]:
-    filters, ranked_by = selection.filters, tuple(by) if top else ()
+    filters = selection.filters
     # A summary's rollups are small enough to keep unfiltered, and then serve every tenant's page alike.
-    shape = Shape(tuple(sorted({*by, *filters.columns})), tuple(measures), Filters(), ranked_by)
+    shape = Shape(tuple(sorted({*by, *filters.columns})), tuple(measures), Filters())
     if not shape.summaries:
-        shape, filters = Shape(tuple(by), tuple(measures), filters, ranked_by), Filters()
-    parts = _rollups(reader, selection.period, bucket, shape)
+        shape, filters = Shape(tuple(by), tuple(measures), filters), Filters()
+    top = top if "job" in by else None
+    parts = _rollups(reader, _sources(reader.snapshot, selection.period, bucket, shape), ranked=bool(top))
     if filters.values:
         parts = (part.filter(filters.passes(part)) for part in parts)
-    return _contending(reader, parts, top) if top and by else parts
+    return _contending(parts, top) if top else parts
 
 
 def _with_cost_centers(
@@ -94,11 +99,14 @@ def _with_cost_centers(
             yield named.filter(own.passes(named))
 
 
-def _contending(reader: Reader, parts: Iterator[pa.Table], top: int) -> Iterator[pa.Table]:
+def _contending(parts: Iterator[pa.Table], top: int) -> Iterator[pa.Table]:
+    """If they are too many to hold, all are passed on to be added up."""
     held, size_bytes = [], 0
     for part in parts:
         held.append(part)
-        reader.check_memory(size_bytes := size_bytes + part.get_total_buffer_size())
+        if (size_bytes := size_bytes + part.get_total_buffer_size()) > _CONTENDING_BYTES_MAX:
+            yield from chain(held, parts)
+            return
     if held:
         rows = pa.concat_tables(held)
         yield rows.filter(contenders(rows, top))
@@ -111,78 +119,57 @@ def _added_as_they_come(
     for part in parts:
         held.append(part)
         if (room_bytes := room_bytes - part.get_total_buffer_size()) < 0:
-            held = [_added(held, keys, measures)]
+            held = [added_rollups(held, keys, measures)]
             reader.check_memory(size_bytes := held[0].get_total_buffer_size())
             room_bytes = _PENDING_BYTES_MAX + 3 * size_bytes
-    return _added(held, keys, measures)
+    return added_rollups(held, keys, measures)
 
 
-def _added(rollups: list[pa.Table], keys: Sequence[str], measures: Sequence[str]) -> pa.Table:
-    if not rollups:
-        return rollup_schema(keys, measures).empty_table()
-    rows = pa.concat_tables([rollup.select([START, *keys, *measures]) for rollup in rollups]).combine_chunks()
-    return roll_up(rows, integers(rows[START]), keys, measures)
-
-
-def _rollups(reader: Reader, period: TimeRange, bucket: Bucket | None, shape: Shape) -> Iterator[pa.Table]:
+def _rollups(reader: Reader, sources: Sequence[_Source], *, ranked: bool) -> Iterator[pa.Table]:
     """Files never change, so the rollup of whole ones is kept for the next report. Others are made a few ahead."""
-    cache = reader.database.sums
+    cache, size_bytes = reader.database.sums, 0
 
-    def make(run: list[FileRollup]) -> pa.Table:
+    def make(source: _Source, *, keep: bool) -> pa.Table:
         reader.check_not_stopped()
-        rollup = _rollup_of(run, shape)
-        return cache.keep(_key(run), [one.file for one in run], rollup) if run[0].whole else rollup
+        rollup = with_ranking(source.table()) if ranked else source.table()
+        return cache.keep((ranked, source.key), [source.file], rollup) if keep else rollup
 
     with ThreadPoolExecutor(THREADS) as threads:
         coming: deque[pa.Table | Future[pa.Table]] = deque()
-        for run in _runs(list(_file_rollups(reader, period, bucket, shape))):
-            kept = cache.find(_key(run)) if run[0].whole else None
-            coming.append(threads.submit(make, run) if kept is None else kept)
-            if len(coming) > THREADS:
-                yield _ready(coming.popleft())
+        for source in sources:
+            kept = cache.find((ranked, source.key)) if source.whole else None
+            # One large report must not push out all that the others keep, and its own beginning too.
+            keep = source.whole and size_bytes < cache.bytes_max // 2
+            coming.append(threads.submit(make, source, keep=keep) if kept is None else kept)
+            while coming and (isinstance(coming[0], pa.Table) or len(coming) > _AHEAD):
+                yield (rollup := _ready(coming.popleft()))
+                size_bytes += rollup.get_total_buffer_size()
         yield from map(_ready, coming)
-
-
-def _key(run: list[FileRollup]) -> Hashable:
-    return run[0].shape, *((one.file.name, one.starts) for one in run)
 
 
 def _ready(rollup: pa.Table | Future[pa.Table]) -> pa.Table:
     return rollup.result() if isinstance(rollup, Future) else rollup
 
 
-def _runs(rollups: list[FileRollup]) -> Iterator[list[FileRollup]]:
-    """A day's compacted files together, and the rest singly. The range's first and last days differ each time."""
-    for day, of_day in groupby(rollups, lambda one: one.file.day):
-        inner = rollups[0].file.day < day < rollups[-1].file.day
-        together = []
-        for one in of_day:
-            if inner and one.whole and one.file.compacted and one.shape.summaries:
-                together.append(one)
-            else:
-                yield [one]
-        if together:
-            yield together
-
-
-def _rollup_of(run: list[FileRollup], shape: Shape) -> pa.Table:
-    parts = [part for one in run for part in one.parts()]
-    rollup = parts[0] if len(parts) == 1 else _added(parts, shape.keys, shape.measures)
-    return with_ranking(rollup, shape.ranked_by) if shape.ranked_by else rollup
-
-
-def _file_rollups(reader: Reader, period: TimeRange, bucket: Bucket | None, shape: Shape) -> Iterator[FileRollup]:
-    files = reader.snapshot.files("call", period.since, period.until)
+def _sources(snapshot: Snapshot, period: TimeRange, bucket: Bucket | None, shape: Shape) -> list[_Source]:
+    """The day rollups that serve, and files of calls for the rest. The range's ends take longest, and come first."""
+    files = snapshot.files("call", period.since, period.until)
     starts = _starts(bucket, period, files) if bucket else [0]
-    check_cuts(reader.snapshot, "bucket", (at for at in map(from_microseconds, starts[1:]) if period.holds(at)))
-    since_us = to_microseconds(period.since) if period.since else 0
-    until_us = to_microseconds(period.until) if period.until else 2**63
-    for file in files:
-        span = max(since_us, file.first_us), min(until_us, file.last_us + 1)
-        if span[0] < span[1]:
-            yield FileRollup(
-                reader.snapshot, file, shape, span, starts_within(starts, span), reader.database.rows_at_ends
-            )
+    check_cuts(snapshot, "bucket", (at for at in map(from_microseconds, starts[1:]) if period.holds(at)))
+    span = (
+        to_microseconds(period.since) if period.since else 0,
+        to_microseconds(period.until) if period.until else 2**63,
+    )
+    sources: list[_Source] = []
+    left = dict.fromkeys(files, span)
+    for stored in stored_rollups(snapshot, files, shape, span, starts):
+        sources.append(stored)
+        left.update(dict.fromkeys(stored.run.files, stored.rest_of(span)))
+    for file, (since_us, until_us) in left.items():
+        own = max(since_us, file.first_us), min(until_us, file.last_us + 1)
+        if own[0] < own[1]:
+            sources.append(FileRollup(snapshot, file, shape, own, starts_within(starts, own)))
+    return sorted(sources, key=lambda source: source.whole)
 
 
 def _starts(bucket: Bucket, period: TimeRange, files: list[DataFile]) -> list[int]:

@@ -52,10 +52,8 @@ class Database:
         self.ledger = ledger
         self.rows_max = rows_max
         self.memory_mb_max = memory_mb_max
-        # A command, which sets no limit, asks one question and has no use for these. They are apart so that rows,
-        # which are large and quick to read again, never push out sums, which are slow to make.
-        self.sums = TableCache((memory_mb_max or 0) * 10**6 * 3 // 8)
-        self.rows_at_ends = TableCache((memory_mb_max or 0) * 10**6 // 8)
+        # A command, which sets no limit, asks one question and has no use for this.
+        self.sums = TableCache((memory_mb_max or 0) * 10**6 // 2)
         self._swept_for: Snapshot | None = None
         self._connection: duckdb.DuckDBPyConnection | None = None
         self._opening = threading.Lock()
@@ -82,7 +80,6 @@ class Database:
         if snapshot is not self._swept_for:
             self._swept_for = snapshot
             self.sums.forget_replaced(snapshot)
-            self.rows_at_ends.forget_replaced(snapshot)
         return snapshot
 
     def cursor(self) -> duckdb.DuckDBPyConnection:

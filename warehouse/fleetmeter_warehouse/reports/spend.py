@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 from typing import Any
 
 import duckdb
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -22,7 +21,7 @@ from fleetmeter_warehouse.costs import PRICING_COLUMNS, partial_costs
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.buckets import bucket_starts
 from fleetmeter_warehouse.reports.file_groups import added_up
-from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape
+from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape, bucket_of
 from fleetmeter_warehouse.reports.reader import template
 from fleetmeter_warehouse.reports.selection import Filters
 from fleetmeter_warehouse.rollups import START, roll_up
@@ -132,21 +131,20 @@ def _daily_costs(
         span = file.first_us, file.last_us + 1
         days = bucket_starts("day", from_microseconds(span[0]), from_microseconds(span[1]), snapshot.billing.zone)
         rollup = FileRollup(snapshot, file, shape, span, tuple(days))
-        found = [part.filter(pc.is_in(part[keys[-1]], values)) for part in rollup.parts()]
-        if any(integers(part["unpriced_calls"]).any() for part in found):
-            found += _unpriced_spend(rollup, values)
-        parts += found
+        rows = rollup.table()
+        parts.append(rows.filter(pc.is_in(rows[keys[-1]], values)))
+        if integers(parts[-1]["unpriced_calls"]).any():
+            parts += _unpriced_spend(rollup, values)
     return added_up(parts, shape.measures).to_pylist() if parts else []
 
 
 def _unpriced_spend(rollup: FileRollup, values: pa.Array) -> Iterator[pa.Table]:
     """Rollups of what can be priced of the calls that have no cost."""
-    snapshot, keys, starts_us = rollup.snapshot, rollup.shape.keys, np.array(rollup.starts, np.int64)
+    snapshot, keys = rollup.snapshot, rollup.shape.keys
     columns = sorted({*PRICING_COLUMNS, *keys, "requested_model", "cost"})
     with snapshot.store.open(rollup.file) as reader:
         for group, _, _ in reader.time_spans():
             calls = reader.read(columns, row_group=group)
             if calls := calls.filter(pc.and_(calls["cost"].is_null(), pc.is_in(calls[keys[-1]], values))):
                 calls = calls.drop_columns("cost").append_column("cost", partial_costs(calls, snapshot.price_book))
-                days_us = starts_us[np.searchsorted(starts_us, integers(calls["ended_at"]), "right") - 1]
-                yield roll_up(calls, days_us, keys, rollup.shape.measures)
+                yield roll_up(calls, bucket_of(integers(calls["ended_at"]), rollup.starts), keys, rollup.shape.measures)

@@ -1,0 +1,123 @@
+"""Day rollups change how quick a report is, and nothing else."""
+
+from decimal import Decimal
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fleetmeter_streams import day_rollups
+from fleetmeter_streams.day_rollups import refresh_day_rollups, wrong_day_rollups
+from fleetmeter_streams.forget import with_column
+from fleetmeter_warehouse.catalog import connect
+from fleetmeter_warehouse.kinds.day_rollup import KIND
+from tests.query.fleet import client_of, command, compaction, events, get
+from tests.query.test_reports import check_speed, check_usage, times
+from tests.support.books import Books, call, price
+from tests.support.statements import compact_each
+
+ZONE = "Asia/Kathmandu"
+
+
+def roll_up_days(books):
+    with mock.patch.multiple(day_rollups, DAY_CALLS_MIN=1, SETTLED_MS=0):
+        while refresh_day_rollups(books.ledger):
+            pass
+
+
+def rolled_up(folder, seeds):
+    books = Books(folder, billing={"timezone": ZONE})
+    books.store(price(per_second="0.0004"), price(model="big", per_million_input="3.1", per_million_output="15"))
+    for seed in seeds:
+        books.store(*events(seed, 300))
+        compact_each(books)
+    roll_up_days(books)
+    return books
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """Each day has two runs of files that overlap in time, and late calls besides."""
+    with mock.patch("fleetmeter_warehouse.day_rollups.RUN_CALLS_MAX", 190):
+        books = rolled_up(tmp_path_factory.mktemp("books"), [1, 2, 3])
+        books.store(*events(4, 40))
+        with client_of(books) as api, connect(books.snapshot()) as plain:
+            yield api, plain
+
+
+def questions(*shapes):
+    def question(ends, shape, bucket, tz):
+        ends = sorted(ends) if all(ends) else ends
+        return {"ends": ends, "by": shape[0], "filters": shape[1], "bucket": bucket, "tz": tz}
+
+    buckets, zones = st.sampled_from([None, "hour", "day", "month"]), st.sampled_from([ZONE, "UTC", "Asia/Tokyo"])
+    return st.builds(question, st.tuples(times, times), st.sampled_from(shapes), buckets, zones)
+
+
+OF_SPEED = (["node", "model"], {}), (["tag.project"], {"tenant": ["acme"]}), ([], {"tag.env": ["prod", ""]})
+OF_USAGE = *OF_SPEED, (["outcome"], {}), (["job"], {}), (["user", "key_id"], {}), (["tenant"], {"user": ["ada"]})
+
+
+@settings(max_examples=50)
+@given(question=questions(*OF_USAGE))
+def test_usage_is_exact(served, question):
+    check_usage(*served, question)
+
+
+@settings(max_examples=15)
+@given(question=questions(*OF_SPEED))
+def test_speeds_are_right(served, question):
+    check_speed(*served, question)
+
+
+@pytest.fixture
+def books(tmp_path):
+    return rolled_up(tmp_path, [1])
+
+
+def test_whole_days_need_no_other_file(books):
+    for file in books.snapshot().all_files():
+        if file.kind not in (KIND.name, "control"):
+            (books.settings.data_dir / "ledger" / file.path).unlink()
+    with client_of(books) as api:
+        for route, by in [("usage", "tenant"), ("usage", "user"), ("usage", "tag.project"), ("speed", "node")]:
+            assert sum(row["calls"] for row in get(api, route, by=by, bucket="day")["data"]) == 300
+
+
+def test_a_new_price_and_a_late_call_show_at_once_and_are_rolled_up_later(books):
+    with client_of(books) as api:
+        for change in (price(per_second="2"), call(ended_at="2026-10-24T10:00:00Z")):
+            before = books.snapshot().files(KIND.name)
+            books.store(change)
+            compaction(books)
+            for _ in ("stale", "made again"):
+                total = get(api, "usage", by="user")["total"]
+                assert [(total["calls"], Decimal(total["cost"]))] == books.rows("SELECT count(*), sum(cost) FROM calls")
+                roll_up_days(books)
+            assert len(books.snapshot().files(KIND.name)) == len(before) != 0
+            assert books.snapshot().files(KIND.name) != before
+
+
+def test_a_quiet_day_gets_none(tmp_path):
+    books = Books(tmp_path)
+    books.store(*events(1, 50))
+    compaction(books)
+    with mock.patch.object(day_rollups, "SETTLED_MS", 0):
+        assert not refresh_day_rollups(books.ledger)
+
+
+def test_a_forgotten_user_leaves_them(books):
+    command(books, "forget", "--user", "ada")
+    assert books.value("SELECT count(*) FROM calls WHERE user = 'ada'") == 0
+    assert not list(books.settings.data_dir.glob(f"ledger/kind={KIND.name}/*/*"))
+
+
+def test_verify_finds_one_that_is_wrong_or_lost(books):
+    snapshot = books.snapshot()
+    assert not list(wrong_day_rollups(snapshot, None))
+    wrong, lost, *_ = snapshot.files(KIND.name)
+    rows = snapshot.store.read(wrong)
+    snapshot.store.write_file(KIND, wrong.day, wrong.name, with_column(rows, "calls", rows["input_tokens"]))
+    snapshot.store.discard([lost])
+    assert [found.split()[0] for found in wrong_day_rollups(snapshot, None)] == [wrong.path, lost.path]
