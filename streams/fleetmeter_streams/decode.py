@@ -1,10 +1,12 @@
 """Stage 1: records to columns. A line that cannot be used is set aside, and its neighbours go on."""
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial, reduce
 from io import BytesIO
+from itertools import accumulate
+from operator import or_
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,7 +16,7 @@ from fleetmeter_core.dimensions import LABELS
 from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.fields import Event, type_name
 from fleetmeter_core.events.kind import EventKind
-from fleetmeter_core.events.registry import EVENT_KINDS, decode_event
+from fleetmeter_core.events.registry import CONTROL_TYPES, EVENT_KINDS, MEASURED_TYPES, decode_event
 from fleetmeter_core.events.traffic import CALL
 from fleetmeter_streams.gather import Columns, SeparatorInName
 from fleetmeter_streams.rejects import LINE, Unusable, faulty_field, known_fields, why_undecodable
@@ -23,7 +25,7 @@ from fleetmeter_warehouse.schema import sent_columns
 # Past this many in one record, unreadable lines are only counted: a record of rubbish must not fill the memory.
 REJECTS_PER_RECORD_MAX = 10_000
 # Events become columns while they are still in the processor's cache, which is twice as fast as all at the end.
-_LINES_PER_PASS = 1_000
+_BYTES_PER_PASS = 2**18
 _EVENT_BYTES_MIN = len(b'{"type":"timing","id":"1"}')
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -34,6 +36,8 @@ _KIND_OF_DETAIL = {kind.detail: kind for kind in EVENT_KINDS if kind.detail}
 # Stands in where an event came without its detail, and gives nulls.
 _NO_DETAIL = {kind: detail(id="") for detail, kind in _KIND_OF_DETAIL.items()}
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+type _Decode = Callable[[bytes], Any]
 
 
 @dataclass
@@ -71,36 +75,42 @@ class _Decoder:
     controls: list[tuple[int, ControlEvent]] = field(default_factory=list)
     unusable: list[Unusable] = field(default_factory=list)
     record_starts: list[int] = field(default_factory=list)
+    kind_of_event: dict[type, EventKind] = field(default_factory=_KIND_OF_EVENT.copy)
 
     def read(self, records: Sequence[bytes], *, any_names: bool) -> Batch:
         columns: dict[EventKind, Columns] = {}
-        for events, start, record_starts in self._passes(records):
+        start, decode_line = 0, decode_event
+        for some in _passes(records):
+            if CALL in columns:
+                narrow_call, decode_line = _narrowed(columns[CALL].names)
+                self.kind_of_event[narrow_call] = CALL
+            events, record_starts = self._decode_all(some, start, decode_line)
             self.record_starts += record_starts
-            by_kind = _in_pairs(events, start, record_starts) or self._sort_by_kind(events, start, set(record_starts))
+            by_kind = self._in_pairs(events, start, record_starts) or self._sort_by_kind(
+                events, start, {*record_starts}
+            )
             for kind, found in by_kind.items():
                 if found.lines:
                     if kind not in columns:
                         columns[kind] = Columns(_SCHEMAS[kind], any_names=any_names)
-                    columns[kind].add({LINE: found.lines}, found.events, found.details)
+                    columns[kind].add({LINE: tuple(found.lines)}, found.events, found.details)
+            start += len(events)
         tables = _NO_EVENTS | {kind: gathered.table() for kind, gathered in columns.items()}
         return Batch(tables, self.controls, self.unusable, self.record_starts)
 
-    def _passes(self, records: Sequence[bytes]) -> Iterator[tuple[list[Any], int, list[int]]]:
-        """The events of a few records at a time, with the line of the first and those at which the records start."""
+    def _decode_all(self, records: Sequence[bytes], start: int, decode_line: _Decode) -> tuple[list[Any], list[int]]:
+        """An event or None for each line, and the lines at which the records start."""
         events: list[Event | None] = []
         record_starts: list[int] = []
-        start = line = 0
         for record in records:
-            record_starts.append(line)
+            record_starts.append(line := start + len(events))
             try:
-                events += map(decode_event, BytesIO(record))
+                events += map(decode_line, BytesIO(record))
             except _UNDECODABLE:
+                if decode_line is not decode_event:
+                    return self._decode_all(records, start, decode_event)
                 events[line - start :] = self._decode_each(record, line)
-            line = start + len(events)
-            if len(events) >= _LINES_PER_PASS:
-                yield events, start, record_starts
-                events, start, record_starts = [], line, []
-        yield events, start, record_starts
+        return events, record_starts
 
     def _decode_each(self, record: bytes, start: int) -> list[Event | None]:
         events: list[Event | None] = []
@@ -124,19 +134,34 @@ class _Decoder:
             self.unusable.append(Unusable(start + len(events) - 1, reason, None))
         return events
 
+    def _in_pairs(self, events: list[Any], start: int, record_starts: list[int]) -> dict[EventKind, _Found] | None:
+        """The events, if all are of one kind and each is followed by its detail, as in nearly all that proxies send."""
+        kind = self.kind_of_event.get(type(events[0])) if events else None
+        firsts, seconds = events[::2], events[1::2]
+        if (
+            kind is not None
+            and len({*map(type, firsts)}) == 1
+            and {*map(type, seconds)} == {kind.detail}
+            and [event.id for event in firsts] == [detail.id for detail in seconds]
+            and {line % 2 for line in record_starts} == {start % 2}
+        ):
+            return {kind: _Found(list(range(start, start + len(events), 2)), firsts, seconds)}
+        return None
+
     def _sort_by_kind(self, events: list[Any], start: int, record_starts: set[int]) -> dict[EventKind, _Found]:
         by_kind = {kind: _Found([], [], []) for kind in EVENT_KINDS}
         strays: dict[EventKind, list[tuple[int, Any]]] = {}
         previous: Any = None
         for line, event in enumerate(events, start):
-            if kind := _KIND_OF_EVENT.get(type(event)):
+            if kind := self.kind_of_event.get(type(event)):
                 found = by_kind[kind]
                 found.lines.append(line)
                 found.events.append(event)
                 if kind.detail:
                     found.details.append(_NO_DETAIL[kind])
             elif kind := _KIND_OF_DETAIL.get(type(event)):
-                if type(previous) is kind.event and previous.id == event.id and line not in record_starts:  # type: ignore[attr-defined]
+                is_next = self.kind_of_event.get(type(previous)) is kind and line not in record_starts
+                if is_next and previous.id == event.id:
                     by_kind[kind].details[-1] = event
                 else:
                     strays.setdefault(kind, []).append((line, event))
@@ -169,19 +194,28 @@ class _Decoder:
                 self.unusable.append(Unusable(line, f"a stray {name}: {cause}", known_fields(detail)))
 
 
-def _in_pairs(events: list[Any], start: int, record_starts: list[int]) -> dict[EventKind, _Found] | None:
-    """The events, if all are of one kind and each is followed by its detail, as in nearly all that proxies send."""
-    kind = _KIND_OF_EVENT.get(type(events[0])) if events else None
-    firsts, seconds = events[::2], events[1::2]
-    if (
-        kind is not None
-        and {*map(type, firsts)} == {kind.event}
-        and {*map(type, seconds)} == {kind.detail}
-        and [event.id for event in firsts] == [detail.id for detail in seconds]
-        and {line % 2 for line in record_starts} == {start % 2}
-    ):
-        return {kind: _Found(list(range(start, start + len(events), 2)), firsts, seconds)}
-    return None
+def _passes(records: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+    """A few records at a time."""
+    ends, start = [0, *accumulate(map(len, records))], 0
+    while start < len(records):
+        stop = bisect_left(ends, ends[start] + _BYTES_PER_PASS, start)
+        yield records[start:stop]
+        start = stop
+
+
+@lru_cache(maxsize=64)
+def _narrowed(names: frozenset[str]) -> tuple[type, _Decode]:
+    """A call that has only these of its optional fields, and a decoder of all events that refuses any other call.
+
+    A fleet sends about half of the fields, and filling in, copying and freeing the others is a sixth of decoding.
+    """
+    fields = [it for it in msgspec.structs.fields(CALL.event) if it.name in names or it.default is not None]
+    described = [(it.name, it.type, it.default) for it in fields]
+    narrow_call = msgspec.defstruct(
+        "Call", described, bases=(Event,), tag=CALL.name, kw_only=True, gc=False, forbid_unknown_fields=True
+    )
+    others = (event for event in (*MEASURED_TYPES.values(), *CONTROL_TYPES.values()) if event is not CALL.event)
+    return narrow_call, msgspec.json.Decoder[Any](reduce(or_, others, narrow_call)).decode
 
 
 def _without_bad_labels(text: bytes, error: Exception) -> Event | None:

@@ -1,4 +1,4 @@
-"""Events to Arrow columns, which is a third of the worker's time.
+"""Events to Arrow columns, which is a quarter of the worker's time.
 
 Events come a few hundred at a time, while they are still in the processor's cache. For so few, making an Arrow array
 costs more than filling it, so each column gathers plain bytes and becomes an array once, at the end.
@@ -7,8 +7,7 @@ costs more than filling it, so each column gathers plain bytes and becomes an ar
 import struct
 from collections.abc import Sequence
 from decimal import Decimal
-from functools import cache, partial, reduce
-from operator import iadd
+from functools import cache, partial
 from typing import Any, Protocol
 
 import msgspec
@@ -40,21 +39,24 @@ class Columns:
         # Most fields are never sent. A column is made when its first value comes.
         self._columns: dict[str, _Column] = {}
 
-    def add(self, values: dict[str, list[Any]], *sides: Sequence[Event]) -> None:
+    @property
+    def names(self) -> frozenset[str]:
+        """The columns that have had a value. Events that are added must have a field for each."""
+        return frozenset(self._columns)
+
+    def add(self, values: dict[str, tuple[Any, ...]], *sides: Sequence[Event]) -> None:
         """Add rows that have these values and the fields of each side, whose events are all of one type."""
         for events in filter(None, sides):
-            names = events[0].__struct_fields__
-            # One flat list and a slice for each field take half the time of asking each event for each field.
-            flat: list[Any] = reduce(iadd, map(msgspec.structs.astuple, events), [])
-            values = {name: flat[index :: len(names)] for index, name in enumerate(names)} | values
-        nulls = [None] * len(sides[0])
+            columns = zip(*map(msgspec.structs.astuple, events), strict=False)
+            values = dict(zip(events[0].__struct_fields__, columns, strict=True)) | values
+        nulls = (None,) * len(sides[0])
         for name, column in values.items():
             if name in self._columns:
                 self._columns[name].add(column)
             elif column != nulls:
                 arrow_type = self._schema.field(name).type
                 self._columns[name] = self._kinds.get(arrow_type, _Numbers)(arrow_type)
-                self._columns[name].add([None] * self._count + column)
+                self._columns[name].add((None,) * self._count + column)
         self._count += len(nulls)
 
     def table(self) -> pa.Table:
@@ -67,7 +69,7 @@ class Columns:
 class _Column(Protocol):
     def __init__(self, arrow_type: pa.DataType) -> None: ...
 
-    def add(self, values: list[Any]) -> None: ...
+    def add(self, values: Sequence[Any]) -> None: ...
 
     def array(self) -> pa.Array: ...
 
@@ -77,7 +79,7 @@ class _Anything:
         self._type = arrow_type
         self._parts: list[pa.Array] = []
 
-    def add(self, values: list[Any]) -> None:
+    def add(self, values: Sequence[Any]) -> None:
         self._parts.append(pa.array(values, self._type, from_pandas=False))
 
     def array(self) -> pa.Array:
@@ -89,7 +91,7 @@ class _Times(_Anything):
         # Arrow takes a duration five times as fast as a time with a zone.
         super().__init__(pa.duration("us"))
 
-    def add(self, values: list[Any]) -> None:
+    def add(self, values: Sequence[Any]) -> None:
         super().add([time and time - EPOCH for time in values])
 
     def array(self) -> pa.Array:
@@ -99,7 +101,7 @@ class _Times(_Anything):
 class _Amounts(_Anything):
     """Decoding cannot hold a decimal to a range. One that is no amount becomes -1, which the next stage rejects."""
 
-    def add(self, values: list[Any]) -> None:
+    def add(self, values: Sequence[Any]) -> None:
         super().add([None if amount is None else self._rounded(amount) for amount in values])
 
     @staticmethod
@@ -117,7 +119,7 @@ class _Maps:
         self._sets: list[list[tuple[str, Any]] | None] = [None]
         self._numbers: list[int] = []
 
-    def add(self, values: list[Any]) -> None:
+    def add(self, values: Sequence[Any]) -> None:
         texts = msgspec.json.Encoder().encode_lines(values).splitlines()
         for text, tags in dict(zip(texts, values, strict=True)).items():
             if text not in self._numbers_by_json:
@@ -135,7 +137,7 @@ class _Numbers:
         self._code = "d" if pa.types.is_floating(arrow_type) else "q"
         self._parts: list[bytes] = []
 
-    def add(self, values: list[Any]) -> None:
+    def add(self, values: Sequence[Any]) -> None:
         try:
             self._parts.append(self._pack(values))
         except struct.error:
@@ -146,7 +148,7 @@ class _Numbers:
         self._parts.clear()
         return _nullable(numbers, numbers == _NULL_NUMBER).cast(self._type)
 
-    def _pack(self, values: list[Any]) -> bytes:
+    def _pack(self, values: Sequence[Any]) -> bytes:
         return struct.Struct(f"{len(values)}{self._code}").pack(*values)
 
 
@@ -155,7 +157,7 @@ class _Names:
         self._count = 0
         self._parts: list[str] = []
 
-    def add(self, values: list[Any]) -> None:
+    def add(self, values: Sequence[Any]) -> None:
         self._count += len(values)
         try:
             self._parts.append(_SEPARATOR.join(values))

@@ -107,7 +107,7 @@ def test_every_line_of_a_damaged_record_is_accounted_for(data):
 
 @pytest.mark.parametrize("tenant", ["acme", "données 🙂", "a\0b", "\0"])
 def test_any_name_and_any_null_reach_their_columns(tenant, monkeypatch):
-    monkeypatch.setattr(decoding, "_LINES_PER_PASS", 3)
+    monkeypatch.setattr(decoding, "_BYTES_PER_PASS", 500)
     fields = ("tenant", "job", "streamed", "cached_tokens")
     rows = [(tenant, "j", True, 0), ("b", None, None, None), ("c", None, None, None), (tenant, tenant, False, 7)] * 3
     calls = [call(**dict(zip(fields, row, strict=True))) for row in rows]
@@ -116,6 +116,20 @@ def test_any_name_and_any_null_reach_their_columns(tenant, monkeypatch):
     assert list(zip(*(batch.events[CALL][name].to_pylist() for name in fields), strict=True)) == rows
     assert batch.events[CALL]["decode_tps"].to_pylist() == speeds
     assert batch.events[CALL]["line"].to_pylist() == list(range(0, 24, 2))
+
+
+@pytest.mark.parametrize(
+    "late",
+    [call(retry_of="x", tags={"a": "b"}), call(job=7), call(new=1), call(input_tokens=-1), call(retry_of=""), b""],
+    ids=["rare fields", "a bad label", "an unknown field", "a bad count", "a bad rare field", "a blank line"],
+)
+def test_a_line_means_the_same_after_calls_that_lack_its_fields(late, monkeypatch):
+    usual = [call(input_tokens=number) for number in range(4)]
+    records = [ndjson(each, timing(each, queued_ms=1), price(id="p")) for each in usual]
+    records.insert(2, ndjson(call(), late))
+    at_once = checked(*records)
+    monkeypatch.setattr(decoding, "_BYTES_PER_PASS", 1)
+    assert checked(*records) == at_once
 
 
 def test_a_timing_does_not_join_the_call_that_ends_the_record_before():
