@@ -5,15 +5,19 @@ and context work that the server did meanwhile. That gives one equation for each
 negative rate solves them.
 """
 
-from itertools import product
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 
 from fleetmeter_core.work import Work, decode_seconds, prompt_seconds
+from fleetmeter_warehouse.columns import Integers
 from fleetmeter_warehouse.gpu.runs import Runs
 
 Floats = np.ndarray
+type Hourly = Callable[..., Floats]
 
 # The first round cannot tell a wait inside the server from a slow prompt. Each one places the prompts for the next.
 _ROUNDS = 3
@@ -33,6 +37,7 @@ _TOKENS_PER_STEP = 30
 _PRIOR_WEIGHT = 1e-5
 # Rates are cut to this many bits, so that the rounding in other servers' sums cannot move them.
 _RATE_BITS = 14
+_ONE_HOUR = np.zeros(1, np.int64)
 # Each set of rates that may be above zero. Steps and prompt tokens come first in Work, and always are.
 _CHOICES = np.array(
     [(True, True, *others) for others in product((False, True), repeat=2)]
@@ -56,11 +61,18 @@ class Fit(NamedTuple):
     prompt_until_us: Floats
 
 
-def fit_work(runs: Runs) -> Fit:
-    """The result depends on the order of the calls in its last digits, so give them in a fixed one."""
-    # The servers are laid end to end on one axis of seconds, so that one pass over it serves them all.
-    span_us = int(runs.finished_us.max() - runs.sent_us.min()) + 1_000_000
-    origin_us = runs.sent_us.min() - runs.server * span_us
+def fit_work(runs: Runs, hour_starts: Integers = _ONE_HOUR) -> Fit:
+    """Each hour's calls start at one of these places, and have servers of their own, numbered as they first appear.
+
+    An hour's result depends on the order of its calls in its last digits, so give them in a fixed one. It does not
+    depend on the other hours, since each running sum is taken for one hour at a time.
+    """
+    bounds = [*hour_starts.tolist(), len(runs.server)]
+    hour, hourly = np.repeat(np.arange(len(hour_starts)), np.diff(bounds)), partial(_hourly, bounds)
+    # An hour's servers are laid end to end on one axis of seconds, so that one pass over it serves them all.
+    earliest_us = np.minimum.reduceat(runs.sent_us, hour_starts)
+    span_us = np.maximum.reduceat(runs.finished_us, hour_starts) - earliest_us + 1_000_000
+    origin_us = earliest_us[hour] - (runs.server - runs.server[hour_starts][hour]) * span_us[hour]
     sent, first, finished = ((times - origin_us) / 1e6 for times in (runs.sent_us, runs.first_us, runs.finished_us))
     work, length = runs.work, finished - sent
     # Until there are rates, a call with no first token is taken to spend half of its time on the prompt.
@@ -68,44 +80,51 @@ def fit_work(runs: Runs) -> Fit:
     timed = runs.timed_prompt_us > 0
     began, as_timed = np.where(timed, first - runs.timed_prompt_us / 1e6, began), runs
     for _ in range(_ROUNDS):
-        together = _mean_decoding(first, finished, (work.steps > 0) | runs.open_ended)
-        by_server = _solve(runs, *_equations(as_timed, sent, began, first, finished, together))
+        together = hourly(_mean_decoding, first, finished, (work.steps > 0) | runs.open_ended)
+        by_server = _solve(runs, *_equations(hourly, as_timed, sent, began, first, finished, together))
         rates = Work(*by_server[runs.server].T)
         prompt_s = prompt_seconds(work, rates)
         if timed.any():
-            scale = np.where(timed, _timed_over_fitted(work, rates, began, first), 1)
+            scale = np.where(timed, _timed_over_fitted(hourly, work, rates, began, first), 1)
             as_timed = runs._replace(work=work._replace(prompt=work.prompt * scale, attention=work.attention * scale))
             prompt_s = prompt_s * scale
         if not runs.has_first.all():
             earliest = sent + np.clip(_PROMPT_STRETCH * prompt_s, 0.001 * length, 0.999 * length)
             first = np.where(runs.has_first, first, earliest)
-            waited = np.clip(_replies_began(runs, first, finished), earliest, sent + 0.999 * length)
+            # The pace of a long reply is the least blurred by a wait, and that of one with a first token not at all.
+            weight = work.steps * np.where(runs.has_first, _FIRST_TOKEN_WEIGHT, 1) * runs.weighable
+            waited = np.clip(
+                hourly(_replies_began, work.steps, weight, first, finished), earliest, sent + 0.999 * length
+            )
             first = np.where(runs.has_first | runs.open_ended, first, waited)
         began = np.where(timed, began, np.maximum(sent, first - _PROMPT_STRETCH * prompt_s - rates.steps - 0.001))
     # No part of a call takes more work than time. A cache hit that nobody reported shows here.
     prompt_s = np.minimum(prompt_s, np.where(runs.has_first, first, finished) - sent)
     decode_s = np.minimum(decode_seconds(work, rates, together), length - prompt_s)
     # A reply that gave no count is taken to have had its part of the time that no prompt took.
-    [prompts_s] = _running_totals(began, first, [prompt_s], np.stack([first, finished]))
+    [prompts_s] = hourly(_running_totals, began, first, np.stack([first, finished]), prompt_s)
     unreported_s = np.maximum(finished - first - np.diff(prompts_s, axis=0)[0], 0) / together * runs.open_ended
     return Fit(Work(*by_server.T), prompt_s, decode_s + unreported_s, began * 1e6 + origin_us, first * 1e6 + origin_us)
 
 
-def _timed_over_fitted(work: Work, rates: Work, began: Floats, first: Floats) -> Floats:
+def _hourly(bounds: list[int], of_hour: Callable[..., Floats], *arrays: Floats) -> Floats:
+    """The last axis of each array, and of the result, has the calls."""
+    parts = [of_hour(*(array[..., start:end] for array in arrays)) for start, end in pairwise(bounds)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+
+def _timed_over_fitted(hourly: Hourly, work: Work, rates: Work, began: Floats, first: Floats) -> Floats:
     """What a server timed itself counts for more than the rates, which miss such things as a slow path for some sizes.
 
     That time also holds the prompts that it did together with this one, and a step for each chunk.
     """
-    [fitted_s] = _running_totals(began, first, [prompt_seconds(work, rates)], np.stack([began, first]))
+    [fitted_s] = hourly(_running_totals, began, first, np.stack([began, first]), prompt_seconds(work, rates))
     timed_s = np.maximum(first - began - (1 + work.prompt // _CHUNK_TOKENS) * rates.steps, (first - began) / 2)
     return np.asarray(np.minimum(timed_s / np.maximum(np.diff(fitted_s, axis=0)[0], 1e-6), _TIMED_OVER_FITTED_MAX))
 
 
-def _replies_began(runs: Runs, first: Floats, finished: Floats) -> Floats:
+def _replies_began(steps: Floats, weight: Floats, first: Floats, finished: Floats) -> Floats:
     """All replies advance together, so one that lasted longer than its steps took the others was waiting to begin."""
-    steps = runs.work.steps
-    # The pace of a long reply is the least blurred by a wait, and that of one with a first token not at all.
-    weight = steps * np.where(runs.has_first, _FIRST_TOKEN_WEIGHT, 1) * runs.weighable
     edges = np.concatenate([first, finished])
     order = np.argsort(edges, kind="stable")
     paced, weights, running = (
@@ -118,14 +137,14 @@ def _replies_began(runs: Runs, first: Floats, finished: Floats) -> Floats:
 
 
 def _equations(
-    runs: Runs, sent: Floats, began: Floats, first: Floats, finished: Floats, together: Floats
+    hourly: Hourly, runs: Runs, sent: Floats, began: Floats, first: Floats, finished: Floats, together: Floats
 ) -> tuple[Floats, Floats, Floats]:
     """For each call's reply and then for each one's prompt: each kind of work in it, its seconds and its weight."""
     work = runs.work
     start = np.where(runs.has_first, first, sent)
     times = np.stack([sent, start, finished])
-    steps, context = _running_totals(first, finished, [work.steps / together, work.context], times)
-    prompt, attention = _running_totals(began, first, [work.prompt, work.attention], times)
+    steps, context = hourly(_running_totals, first, finished, times, work.steps / together, work.context)
+    prompt, attention = hourly(_running_totals, began, first, times, work.prompt, work.attention)
     in_prompt, in_reply = np.diff(np.stack([steps, prompt, attention, context], axis=1), axis=0).clip(0)
     # A call without a first token may also have waited through other calls' steps.
     in_reply[0] = np.where(runs.has_first, work.steps, np.maximum(work.steps, in_reply[0]))
@@ -160,18 +179,18 @@ def _solve(runs: Runs, amounts: Floats, seconds: Floats, weights: Floats) -> Flo
     return np.asarray(np.ldexp(np.round(mantissa * 2**_RATE_BITS), exponent - _RATE_BITS))
 
 
-def _running_totals(starts: Floats, ends: Floats, amounts: list[Floats], times: Floats) -> list[Floats]:
+def _running_totals(starts: Floats, ends: Floats, times: Floats, *amounts: Floats) -> Floats:
     """How much of each amount has been done by these times, if each call does its own evenly from start to end."""
     ends = np.maximum(ends, starts + 1e-4)
     edges = np.concatenate([starts, ends])
-    order = np.argsort(edges, kind="stable")
-    edges = edges[order]
-    gaps = np.diff(edges) * (np.cumsum(np.where(order < len(starts), 1, -1))[:-1] > 0)
-    totals = []
-    for amount in amounts:
-        pace = amount / (ends - starts)
-        paces = np.cumsum(np.concatenate([pace, -pace])[order])[:-1]
-        totals.append(np.interp(times, edges, np.concatenate([[0], np.cumsum(paces * gaps)])))
+    order = edges.argsort(kind="stable")
+    edges, lengths = edges[order], ends - starts
+    gaps = (edges[1:] - edges[:-1]) * (np.where(order < len(starts), 1, -1).cumsum()[:-1] > 0)
+    totals, done = np.empty((len(amounts), *times.shape)), np.zeros(len(edges))
+    for total, amount in zip(totals, amounts, strict=True):
+        pace = amount / lengths
+        (np.concatenate([pace, -pace])[order].cumsum()[:-1] * gaps).cumsum(out=done[1:])
+        total[:] = np.interp(times, edges, done)
     return totals
 
 

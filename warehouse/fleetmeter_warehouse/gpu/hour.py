@@ -21,6 +21,8 @@ from fleetmeter_warehouse.rollups import HOUR_US
 
 CALL_COLUMNS = tuple(dict.fromkeys((*gpu_split.COPIED, *RUN_COLUMNS, *POOL_COLUMNS, "locality", "status")))
 _SERVER = ("node", "upstream", "model")
+# Quiet hours are worked on together, since each pass has a fixed cost. Larger arrays would outgrow the CPU's cache.
+_ROWS_AT_ONCE = 10_000
 
 
 def split_hours(calls: pa.Table, hours_us: Sequence[int], layout: Layout) -> Iterator[pa.Table]:
@@ -32,20 +34,28 @@ def split_hours(calls: pa.Table, hours_us: Sequence[int], layout: Layout) -> Ite
     order = order[ran[order]]
     sent_us, ended_us = integers(calls["sent_at"])[order], integers(calls["ended_at"])[order]
     server = group_rows(*(calls[name] for name in _SERVER)).of_row
+    # A server that spans nodes adds copies of its calls, in those hours in which it does.
+    rows_max = 1 if any(claim.head for claim in layout.claims) else _ROWS_AT_ONCE
+    batch: dict[int, Integers] = {}
     for hour_us in hours_us:
         if len(running := order[(sent_us < hour_us + HOUR_US) & (ended_us > hour_us)]):
             # With each server's calls side by side, the fit's sorts and searches take a third of the time.
-            running = running[np.argsort(codes(server[running]), kind="stable")]
-            yield _split_hour(calls.take(running), hour_us, layout.within(hour_us, hour_us + HOUR_US))
+            batch[hour_us] = running[np.argsort(codes(server[running]), kind="stable")]
+        if batch and (hour_us == hours_us[-1] or sum(map(len, batch.values())) >= rows_max):
+            rows = calls.take(np.concatenate(list(batch.values())))
+            rows = rows.append_column("hour_us", [np.repeat(list(batch), list(map(len, batch.values())))])
+            yield _split_rows(rows, layout.within(min(batch), max(batch) + HOUR_US))
+            batch = {}
 
 
-def _split_hour(calls: pa.Table, hour_us: int, layout: Layout) -> pa.Table:
+def _split_rows(calls: pa.Table, layout: Layout) -> pa.Table:
+    """A call has a row for each `hour_us` in which it ran, and those are in order."""
     calls = with_copies(calls, layout.claims)
-    node = codes(calls["node"])
-    runs = runs_of(calls, group_rows(*(calls[name] for name in _SERVER)).of_row)
+    node, hour_us = codes(calls["node"]), integers(calls["hour_us"])
+    runs = runs_of(calls, group_rows(*(calls[name] for name in (*_SERVER, "hour_us"))).of_row)
     failed = _server_failed(calls)
     # A failed call's work counts for nothing, here as in the shares.
-    fit = fit_work(runs._replace(weighable=runs.weighable & ~failed))
+    fit = fit_work(runs._replace(weighable=runs.weighable & ~failed), np.flatnonzero(np.diff(hour_us, prepend=-1)))
 
     ended_us = integers(calls["ended_at"])
     call, cell, opens_us, closes_us = _cells(calls, node, runs.sent_us, ended_us, hour_us, layout.cuts)
@@ -89,20 +99,21 @@ def _server_failed(calls: pa.Table) -> Flags:
 
 
 def _cells(
-    calls: pa.Table, node: Integers, sent_us: Integers, ended_us: Integers, hour_us: int, cuts: Sequence[Cut]
+    calls: pa.Table, node: Integers, sent_us: Integers, ended_us: Integers, hour_us: Integers, cuts: Sequence[Cut]
 ) -> tuple[Integers, Integers, Integers, Integers]:
-    """Cut each node's hour into cells. For each cell that a call ran in: the call, the cell, and the cell's ends."""
-    # The nodes' hours are laid end to end, with a gap between them.
-    stride_us, names = 2 * HOUR_US, calls["node"].unique().to_pylist() if cuts else []
-    shared = [*range(0, HOUR_US + 1, QUARTER_US), *(cut.at_us - hour_us for cut in cuts if cut.node is None)]
-    own = [names.index(cut.node) * stride_us + cut.at_us - hour_us for cut in cuts if cut.node in names]
+    """Cut each node's hours into cells. For each cell that a call ran in: the call, the cell, and the cell's ends."""
+    # The nodes' times are laid end to end, with a gap between them.
+    from_us, length_us = int(hour_us[0]), int(hour_us[-1] - hour_us[0]) + HOUR_US
+    stride_us, names = length_us + HOUR_US, calls["node"].unique().to_pylist() if cuts else []
+    shared = [*range(0, length_us + 1, QUARTER_US), *(cut.at_us - from_us for cut in cuts if cut.node is None)]
+    own = [names.index(cut.node) * stride_us + cut.at_us - from_us for cut in cuts if cut.node in names]
     edges = np.union1d(np.add.outer(np.arange(node.max() + 1) * stride_us, shared), np.array(own, np.int64))
-    start, end = (node * stride_us + np.clip(times - hour_us, 0, HOUR_US) for times in (sent_us, ended_us))
+    start, end = (node * stride_us + times.clip(hour_us, hour_us + HOUR_US) - from_us for times in (sent_us, ended_us))
     first = np.searchsorted(edges, start, side="right") - 1
     counts = np.searchsorted(edges, end) - first
     call = np.repeat(np.arange(len(counts)), counts)
     cell = np.arange(len(call)) + (first - np.cumsum(counts) + counts)[call]
-    times_us = edges % stride_us + hour_us
+    times_us = edges % stride_us + from_us
     return call, cell, times_us[cell], times_us[cell + 1]
 
 
