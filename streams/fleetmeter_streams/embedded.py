@@ -8,9 +8,6 @@ from collections.abc import Callable, Sequence
 from fleetmeter_core.records import Chunk, Log
 from fleetmeter_streams.step import BATCH_BYTES_MAX, StalePosition, Step
 
-# One commit a second keeps a call within 3 s of a query, and the files few.
-ROUND_S = 1.0
-
 log = logging.getLogger(__name__)
 
 Logs = Callable[[], Sequence[Log]]
@@ -21,8 +18,11 @@ def run_embedded(step: Step, logs: Logs, stop: threading.Event) -> None:
     while not stop.is_set():
         started = time.monotonic()
         more = _read_batch(step, logs())
-        if not (step.tend() or more):
-            stop.wait(started + ROUND_S - time.monotonic())
+        next_round_at = started + step.round_s
+        while step.tend() and not (more or stop.is_set()) and time.monotonic() < next_round_at:
+            pass
+        if not more:
+            stop.wait(next_round_at - time.monotonic())
     # One batch, so that stopping is quick: a longer backlog is safe in the spool until the next start.
     _read_batch(step, logs())
     step.finish()

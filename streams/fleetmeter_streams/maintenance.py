@@ -1,7 +1,8 @@
 """Keeping the ledger's files few. Readers are not disturbed, because a replaced file stays for a day."""
 
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import pyarrow as pa
@@ -10,11 +11,14 @@ from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.catalog_file import remove_abandoned_drafts
 from fleetmeter_warehouse.kinds import all_kinds, call
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
+from fleetmeter_warehouse.ledger.table import SWEPT_FILE
 from fleetmeter_warehouse.schema import Kind
 from fleetmeter_warehouse.summed import is_summed
 
 # Compaction holds this many rows in memory, twice.
 COMPACTED_ROWS_MAX = 400_000
+# A compacted file of this many rows is left as it is, unless its whole day fits in half of the above.
+FINAL_ROWS_MIN = 50_000
 # A day's loose files are compacted when they are this many, hold this many rows, or have stopped coming for this long.
 LOOSE_FILES_MAX = 32
 LOOSE_ROWS_MAX = 20_000
@@ -31,6 +35,9 @@ class Maintenance:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._idle_at: tuple[Snapshot, float] | None = None
+        self._removal_due_at = 0.0
+        # By kind, the files before the last day's, once none of them is left to merge.
+        self._settled: dict[str, list[DataFile]] = {}
 
     def work(self, *, urgent_only: bool = False) -> bool:
         """Commit a few seconds of compaction at most, and say whether any was due."""
@@ -39,12 +46,38 @@ class Maintenance:
             return False
         if urgent_only and sum(not file.compacted for file in snapshot.files("call")) < URGENT_LOOSE_FILES:
             return False
-        if compactions := _next_compactions(snapshot, now_ms=time.time_ns() // 10**6):
+        if compactions := self._next_compactions(snapshot):
             self._compact(snapshot, compactions)
             return True
         self._idle_at = snapshot, time.monotonic() + 60
         self._remove_old_files_if_due()
         return False
+
+    def _next_compactions(self, snapshot: Snapshot) -> list[list[DataFile]]:
+        compactions: list[list[DataFile]] = []
+        rows, now_ms = 0, time.time_ns() // 10**6
+        for files in self._unsettled_days(snapshot):
+            for compaction in compactions_due(files, now_ms=now_ms):
+                compactions.append(compaction)
+                rows += sum(file.rows for file in compaction)
+                if rows >= COMPACTED_ROWS_MAX // 2 or len(compactions) >= _COMPACTIONS_PER_COMMIT_MAX:
+                    return compactions
+        return compactions
+
+    def _unsettled_days(self, snapshot: Snapshot) -> Iterator[list[DataFile]]:
+        """Each day's files of each kind. Years of days in which nothing has changed are not gone through again."""
+
+        def days(files: list[DataFile]) -> Iterable[list[DataFile]]:
+            return by_day(file for file in files if not is_summed(snapshot, file)).values()
+
+        for kind in (kind.name for kind in all_kinds().values() if not (kind.is_summary or kind.is_derived)):
+            earlier, latest = snapshot.earlier_and_latest(kind)
+            if earlier != self._settled.get(kind):
+                unsettled = [files for files in days(earlier) if any(compactions_due(files, now_ms=sys.maxsize))]
+                if not unsettled:
+                    self._settled[kind] = earlier
+                yield from unsettled
+            yield from days(latest)
 
     def _compact(self, snapshot: Snapshot, compactions: list[list[DataFile]]) -> None:
         change = Change(changes_rows=False)
@@ -65,13 +98,14 @@ class Maintenance:
         snapshot.store.discard(file for file in change.added if not newest.holds(file))
 
     def _remove_old_files_if_due(self) -> None:
-        # The time is kept on disk, so that neither a restart nor a short command lists all files again or never does.
-        note = self._ledger.data_dir / ".swept"
-        if note.exists() and 0 <= time.time() - note.stat().st_mtime < REMOVAL_INTERVAL_S:
+        if time.monotonic() < self._removal_due_at:
             return
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.touch()
-        self._ledger.remove_old_files()
+        self._removal_due_at = time.monotonic() + REMOVAL_INTERVAL_S
+        # The time is also kept with the ledger, so that each restart, command and worker does not list all files again.
+        with self._ledger.storage.naming_failures():
+            swept_at = self._ledger.storage.modified_at(SWEPT_FILE)
+        if not swept_at or abs(time.time() - swept_at.timestamp()) >= REMOVAL_INTERVAL_S:
+            self._ledger.remove_old_files()
         remove_abandoned_drafts(self._ledger.data_dir)
 
 
@@ -81,20 +115,6 @@ def _merged(snapshot: Snapshot, kind: Kind, files: list[DataFile]) -> pa.Table:
     return rows.sort_by(kind.time_column) if kind.time_column else rows
 
 
-def _next_compactions(snapshot: Snapshot, *, now_ms: int) -> list[list[DataFile]]:
-    compactions: list[list[DataFile]] = []
-    rows = 0
-    for kind in all_kinds().values():
-        if not (kind.is_summary or kind.is_derived):
-            days = by_day(file for file in snapshot.files(kind.name) if not is_summed(snapshot, file)).values()
-            for compaction in (compaction for files in days for compaction in compactions_due(files, now_ms=now_ms)):
-                compactions.append(compaction)
-                rows += sum(file.rows for file in compaction)
-                if rows >= COMPACTED_ROWS_MAX // 2 or len(compactions) >= _COMPACTIONS_PER_COMMIT_MAX:
-                    return compactions
-    return compactions
-
-
 def compactions_due(files: list[DataFile], *, now_ms: int) -> Iterator[list[DataFile]]:
     """Which of one day's files to merge, given oldest first.
 
@@ -102,8 +122,9 @@ def compactions_due(files: list[DataFile], *, now_ms: int) -> Iterator[list[Data
     the day has gone quiet, all its small files merge.
     """
     loose = [file for file in files if not file.compacted]
-    small = [file for file in files if file.compacted and file.rows < COMPACTED_ROWS_MAX // 2]
     quiet = now_ms - max(file.written_at_ms for file in files) >= QUIET_MS
+    is_small_day = sum(file.rows for file in files) <= COMPACTED_ROWS_MAX // 2
+    small = [file for file in files if file.compacted and (file.rows < FINAL_ROWS_MIN or is_small_day)]
     if not (quiet or len(loose) >= LOOSE_FILES_MAX or sum(file.rows for file in loose) >= LOOSE_ROWS_MAX):
         return
     compaction: list[DataFile] = []

@@ -44,8 +44,13 @@ _BACKLOG_BYTES = BATCH_BYTES_MAX // 8
 _BACKLOG_MEMORY_S = 3
 _FREED_PAGES_KEPT_MS = 10_000
 _CATALOG_INTERVAL_IN_BACKLOG_S = 10
-_SPLIT_CHECK_INTERVAL_S = 5
+# A look at the split goes through every day. The next is after this many times as long as it took, within bounds.
+_SPLIT_REST_FACTOR, _SPLIT_REST_MIN_S, _SPLIT_REST_MAX_S = 2_000, 5, 60
 _ERASURE_CHECK_INTERVAL_S = 60
+# A commit of a few calls costs as much as one of hundreds. So after this many small ones in a row they come half as
+# often, which still keeps a call within 3 s of a query.
+_ROUND_S, _SLOW_ROUND_S = 1, 2
+_SMALL_BATCHES_IN_A_ROW, _SMALL_BATCH_BYTES = 5, 2**20
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +85,15 @@ class Step:
         self._saw_erasing = False
         self._backlog_until = self._split_due_at = self._erasure_due_at = 0.0
         self._published_at = time.monotonic()
+        self._small_batches, self._applied_at = 0, 0.0
         if seen and found and seen.is_later_than(found) and not dry_run:
             self._note_going_back(seen, found, on_kafka=bool(settings.kafka.servers))
+
+    @property
+    def round_s(self) -> float:
+        """How long after the start of a round the next batch should be read from the logs."""
+        is_steady = self._small_batches >= _SMALL_BATCHES_IN_A_ROW and time.monotonic() - self._applied_at < _ROUND_S
+        return _SLOW_ROUND_S if is_steady else _ROUND_S
 
     def apply(self, chunks: Sequence[Chunk]) -> Result:
         """Commit chunks with their positions. Those of one log must follow each other."""
@@ -95,6 +107,9 @@ class Step:
         records = list(chain.from_iterable(chunk.records for chunk in chunks))
         result = self.store(records, Sender(locate, gaps, chunks=chunks))
         self._notices.log(result)
+        is_in_a_row = time.monotonic() - self._applied_at < _SLOW_ROUND_S + _ROUND_S
+        is_small = sum(map(len, records)) < _SMALL_BATCH_BYTES
+        self._small_batches, self._applied_at = (self._small_batches * is_in_a_row + 1) * is_small, time.monotonic()
         return result
 
     def store(self, records: Sequence[bytes], sender: Sender) -> Result:
@@ -121,8 +136,10 @@ class Step:
             self.erase(in_ledger=was_erasing and self._saw_erasing)
             self._erasure_due_at = time.monotonic() + _ERASURE_CHECK_INTERVAL_S
         if not (worked or in_backlog) and time.monotonic() >= self._split_due_at:
+            began_s = time.thread_time()
             worked = self._despite_erasures(lambda: self._drop_detail() or refresh_split(self.ledger))
-            self._split_due_at = time.monotonic() + _SPLIT_CHECK_INTERVAL_S * (not worked)
+            rest_s = max(_SPLIT_REST_MIN_S, min(_SPLIT_REST_FACTOR * (time.thread_time() - began_s), _SPLIT_REST_MAX_S))
+            self._split_due_at = time.monotonic() + rest_s * (not worked)
         self._publish_if_due()
         return worked
 

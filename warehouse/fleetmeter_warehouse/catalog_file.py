@@ -12,10 +12,8 @@ import tempfile
 import time
 import uuid
 import weakref
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +31,7 @@ from fleetmeter_warehouse.catalog import (
 from fleetmeter_warehouse.columns import DAY_US
 from fleetmeter_warehouse.gpu.layout import cost_periods, overlaps
 from fleetmeter_warehouse.kinds import all_kinds
-from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot
+from fleetmeter_warehouse.ledger import Ledger, Snapshot
 from fleetmeter_warehouse.ledger.files import day_bounds_us
 from fleetmeter_warehouse.sql import CONTROL_ROWS, literal, open_duckdb, scan
 from fleetmeter_warehouse.summed import summed_days
@@ -180,26 +178,16 @@ def _macros(snapshot: Snapshot) -> Iterator[_Macro]:
         return f"TABLE FROM {source(snapshot, *arguments)}"
 
     for kind in _kinds_in_views():
-        for part, files in zip(("earlier", "latest"), _split_at_last_day(snapshot.files(kind)), strict=True):
+        for part, files in zip(("earlier", "latest"), snapshot.earlier_and_latest(kind), strict=True):
             yield _Macro(f"{kind}_{part}", files, partial(rows, scan, kind, files))
     controls, zone = snapshot.all_controls, snapshot.billing.timezone
     yield from (_Macro(name, controls, partial(rows, source)) for name, source in CONTROL_ROWS.items())
     yield _Macro("commit", stamp_of(snapshot), partial(rows, commit_sql))
     yield _Macro("billing_zone", zone, partial(literal, zone))
-    earlier, latest = _split_at_last_day(snapshot.files("call"))
+    earlier, latest = snapshot.earlier_and_latest("call")
     splits = snapshot.files("gpu_split"), snapshot.files("summed_split")
     inputs = controls, splits, earlier, {file.day for file in latest}
     yield _Macro("unsplit_days", inputs, lambda: f"CAST({_unsplit_days(snapshot)} AS BIGINT[])")
-
-
-def _split_at_last_day(files: list[DataFile]) -> tuple[list[DataFile], list[DataFile]]:
-    """Most commits change only the second part, which is short however old the ledger is.
-
-    It begins no later than today, since a sender's clock may have dated a call ahead.
-    """
-    last_us = min(files[-1].first_us, time.time_ns() // 1000) if files else 0
-    cut = bisect_left(files, last_us - last_us % DAY_US, key=attrgetter("first_us"))
-    return files[:cut], files[cut:]
 
 
 def _unsplit_days(snapshot: Snapshot) -> list[int]:

@@ -11,7 +11,7 @@ from aiokafka.errors import KafkaError
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.faust_driver import App
 from fleetmeter_streams.kafka.fetched import Fetched
-from fleetmeter_streams.kafka.intake import COMMIT_INTERVAL_S, Intake
+from fleetmeter_streams.kafka.intake import Intake
 from fleetmeter_streams.step import Step
 from fleetmeter_transport.kafka import KafkaUnavailable, Topic
 from fleetmeter_warehouse.ledger.home import consumer_group, is_copy
@@ -94,7 +94,8 @@ class _Worker:
         starting = asyncio.create_task(self._app.start())
         try:
             while not (self._stop.is_set() or (ends is not None and await self._intake.has_stored(ends))):
-                await asyncio.to_thread(self._stop.wait, COMMIT_INTERVAL_S if ends is None else CHECK_INTERVAL_S)
+                due_in_s = self._intake.commit_due_at_s - time.monotonic() if ends is None else 0
+                await asyncio.to_thread(self._stop.wait, max(due_in_s, CHECK_INTERVAL_S))
                 await self._tick()
                 if starting.done():
                     starting.result()

@@ -18,8 +18,6 @@ from fleetmeter_streams.kafka.losses import LossDetector, RecordsLost
 from fleetmeter_streams.step import BATCH_BYTES_MAX, StalePosition, Step
 from fleetmeter_transport.kafka import Outage, Topic
 
-# One commit a second keeps a call within 3 s of a query, and the files few.
-COMMIT_INTERVAL_S = 1
 RETRY_INTERVAL_S = 1
 # Records that have waited this long have sat through an outage or a freeze, in which their log may have been cut short
 # and written anew. Nothing joins them, so that the last of them becomes the checksum that the next commit checks.
@@ -45,7 +43,7 @@ class Intake:
         self._pending: dict[int, Pending] = {}
         self._pending_bytes = 0
         self._stale_at_s = math.inf
-        self._commit_due_at_s = 0.0
+        self.commit_due_at_s = 0.0
 
     async def add(self, fetched: Fetched) -> None:
         """Take in a fetch, committing whenever a batch is full. That bounds memory, however well it was compressed."""
@@ -58,7 +56,7 @@ class Intake:
 
     async def commit_if_due(self) -> None:
         async with self._turn:
-            if time.monotonic() >= self._commit_due_at_s:
+            if time.monotonic() >= self.commit_due_at_s:
                 await self._commit()
 
     async def ends(self) -> dict[int, int] | None:
@@ -128,7 +126,7 @@ class Intake:
 
     async def _commit(self) -> bool:
         """Empty the pending records into the ledger, or return False if that must wait for Kafka."""
-        done = False
+        done, began_at_s = False, time.monotonic()
         with self._outage.watching():
             chunks = await self._continuing_chunks()
             self._pending, self._pending_bytes, self._stale_at_s = {}, 0, math.inf
@@ -136,8 +134,8 @@ class Intake:
                 self._outage.ended()
                 await self._apply(chunks)
             done = True
+        self.commit_due_at_s = began_at_s + self._step.round_s
         await self._in_step_thread(self._step.tend)
-        self._commit_due_at_s = time.monotonic() + COMMIT_INTERVAL_S
         return done
 
     async def _continuing_chunks(self) -> list[Chunk]:

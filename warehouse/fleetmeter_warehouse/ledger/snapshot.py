@@ -1,4 +1,7 @@
+import time
+from bisect import bisect_left
 from datetime import datetime
+from operator import attrgetter
 from typing import cast
 
 from fleetmeter_core.events.admission import KeyRevocation
@@ -6,6 +9,7 @@ from fleetmeter_core.events.control import ControlEvent
 from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.price_book import PriceBook
 from fleetmeter_core.times import to_microseconds
+from fleetmeter_warehouse.columns import DAY_US
 from fleetmeter_warehouse.kinds import summary_kinds
 from fleetmeter_warehouse.ledger.contents import NO_FILES, Contents
 from fleetmeter_warehouse.ledger.controls import Controls
@@ -54,6 +58,16 @@ class Snapshot:
             until_us = to_microseconds(until)
             files = [file for file in files if file.first_us < until_us]
         return files
+
+    def earlier_and_latest(self, kind: str) -> tuple[list[DataFile], list[DataFile]]:
+        """The files before the last day's, and the rest. Most commits change only those, which are few at any age.
+
+        The last day is no later than today, since a sender's clock may have dated a call ahead.
+        """
+        files = self.files(kind)
+        last_us = min(files[-1].first_us, time.time_ns() // 1000) if files else 0
+        cut = bisect_left(files, last_us - last_us % DAY_US, key=attrgetter("first_us"))
+        return files[:cut], files[cut:]
 
     def all_files(self) -> list[DataFile]:
         return [file for files in self.contents.kinds.values() for file in files.oldest_first]
