@@ -19,6 +19,8 @@ from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.text import counted
 from fleetmeter_streams.commit import StalePosition
+from fleetmeter_streams.day_rollups import refresh_day_rollups
+from fleetmeter_streams.day_sums import DaySums
 from fleetmeter_streams.erase import erase_in_ledger, erase_in_spool
 from fleetmeter_streams.forget import forgotten_in, is_erasing
 from fleetmeter_streams.gpu_split import refresh_split
@@ -44,8 +46,9 @@ _BACKLOG_BYTES = BATCH_BYTES_MAX // 8
 _BACKLOG_MEMORY_S = 3
 _FREED_PAGES_KEPT_MS = 10_000
 _CATALOG_INTERVAL_IN_BACKLOG_S = 10
-# A look at the split goes through every day. The next is after this many times as long as it took, within bounds.
-_SPLIT_REST_FACTOR, _SPLIT_REST_MIN_S, _SPLIT_REST_MAX_S = 2_000, 5, 60
+# A look at what is derived from the calls goes through every day.
+# The next comes after this many times as long as it took, within bounds.
+_REST_FACTOR, _REST_MIN_S, _REST_MAX_S = 2_000, 5, 60
 _ERASURE_CHECK_INTERVAL_S = 60
 # A commit of a few calls costs as much as one of hundreds. So after this many small ones in a row they come half as
 # often, which still keeps a call within 3 s of a query.
@@ -79,11 +82,12 @@ class Step:
         self._aimd = settings.aimd
         self._catalog = Catalog(self.ledger)
         self._maintenance = Maintenance(self.ledger)
+        self._day_sums = DaySums(self.ledger)
         self._notices = Notices()
         self._spool_dir, months = settings.spool_dir, settings.ledger.detail_months
         self._retention = None if months is None else Retention(self.ledger, months)
         self._saw_erasing = False
-        self._backlog_until = self._split_due_at = self._erasure_due_at = 0.0
+        self._backlog_until = self._derive_due_at = self._erasure_due_at = 0.0
         self._published_at = time.monotonic()
         self._small_batches, self._applied_at = 0, 0.0
         if seen and found and seen.is_later_than(found) and not dry_run:
@@ -135,11 +139,11 @@ class Step:
             was_erasing, self._saw_erasing = self._saw_erasing, is_erasing(self.ledger.snapshot())
             self.erase(in_ledger=was_erasing and self._saw_erasing)
             self._erasure_due_at = time.monotonic() + _ERASURE_CHECK_INTERVAL_S
-        if not (worked or in_backlog) and time.monotonic() >= self._split_due_at:
+        if not (worked or in_backlog) and time.monotonic() >= self._derive_due_at:
             began_s = time.thread_time()
-            worked = self._despite_erasures(lambda: self._drop_detail() or refresh_split(self.ledger))
-            rest_s = max(_SPLIT_REST_MIN_S, min(_SPLIT_REST_FACTOR * (time.thread_time() - began_s), _SPLIT_REST_MAX_S))
-            self._split_due_at = time.monotonic() + rest_s * (not worked)
+            worked = self._despite_erasures(self._derive)
+            rest_s = max(_REST_MIN_S, min(_REST_FACTOR * (time.thread_time() - began_s), _REST_MAX_S))
+            self._derive_due_at = time.monotonic() + rest_s * (not worked)
         self._publish_if_due()
         return worked
 
@@ -164,13 +168,19 @@ class Step:
 
     def settle(self, *, split: bool = True) -> None:
         """Do all that a backlog put off. Without `split`, the split of GPU time stays as far behind as it is."""
-        while self._maintenance.work() or (split and refresh_split(self.ledger, at_once=True)):
+        while self._maintenance.work() or (
+            split and (refresh_split(self.ledger, at_once=True) or self._day_sums.work(at_once=True))
+        ):
             pass
         self._backlog_until = 0
         self.publish()
 
     def _pipeline(self, records: Sequence[bytes], sender: Sender) -> Pipeline:
         return Pipeline(records, sender, self._aimd, self.ledger.snapshot().all_controls.last_set_at)
+
+    def _derive(self) -> bool:
+        ledger = self.ledger
+        return self._drop_detail() or refresh_split(ledger) or self._day_sums.work() or refresh_day_rollups(ledger)
 
     def _drop_detail(self) -> bool:
         return self._retention is not None and self._retention.work()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import msgspec.inspect
 import pyarrow as pa
@@ -52,7 +53,8 @@ def column(name: str, arrow_type: pa.DataType, comment: str) -> pa.Field:
     return pa.field(name, arrow_type, metadata={"comment": comment})
 
 
-def event_columns(event: type[Event]) -> list[pa.Field]:
+@cache
+def event_columns(event: type[Event]) -> tuple[pa.Field, ...]:
     struct = msgspec.inspect.type_info(event)
     assert isinstance(struct, msgspec.inspect.StructType)
     columns = []
@@ -63,7 +65,7 @@ def event_columns(event: type[Event]) -> list[pa.Field]:
         if isinstance(value, msgspec.inspect.UnionType):
             value = value.types[0]
         columns.append(column(field.name, _arrow_type(value), described.extra_json_schema["description"]))
-    return columns
+    return tuple(columns)
 
 
 def _arrow_type(value: msgspec.inspect.Type) -> pa.DataType:
