@@ -17,6 +17,7 @@ from fleetmeter_core.events.registry import EVENT_KINDS
 from fleetmeter_core.events.traffic import CALL
 from fleetmeter_core.records import Log
 from fleetmeter_core.times import to_microseconds
+from fleetmeter_streams.day_rollups import wrong_day_rollups
 from fleetmeter_streams.deduplicate import is_voided
 from fleetmeter_streams.observed import amendment_due, hours_observed
 from fleetmeter_streams.passed_checks import PassedChecks
@@ -51,6 +52,7 @@ def differences(snapshot: Snapshot, since: datetime | None = None, *, memory: Pa
         if all_readable:
             yield from _repeats(snapshot, since, passed)
             yield from _unlike_observations(snapshot, since, passed)
+            yield from wrong_day_rollups(snapshot, since)
             for found in pool.map(partial(_wrong_split, snapshot, passed), _stored_stretches(snapshot, since)):
                 yield from found
     finally:

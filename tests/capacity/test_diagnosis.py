@@ -309,3 +309,8 @@ def test_a_large_fleet_is_judged_without_comparing_every_pair(diagnose):
         "tiny": ("too_small", "new-99"),
     }
     assert compared.call_count < 10 * len(rows)
+
+
+def test_a_name_that_reached_no_server_has_no_row(diagnose):
+    refused = call(node="b", model="nope", outcome="refused", status=404, ended_at=START)
+    assert list(diagnose(*calls("a", decode_tps=40), refused)) == ["a"]

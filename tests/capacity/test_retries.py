@@ -180,3 +180,8 @@ def test_an_empty_ledger_or_range_has_no_rows(tmp_path, report):
 )
 def test_cache_state(history, state):
     assert cache_state([sign == "+" for sign in history]) == state
+
+
+def test_retries_of_a_model_with_no_price_do_not_look_free(report):
+    [row] = report(*cancelled_and_retried(0, 0))
+    assert (row["retries"], row["wasted_cost"]) == (1, None)

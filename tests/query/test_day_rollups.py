@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetmeter_streams import day_rollups
-from fleetmeter_streams.day_rollups import refresh_day_rollups, wrong_day_rollups
+from fleetmeter_streams.day_rollups import refresh_day_rollups
 from fleetmeter_streams.forget import with_column
+from fleetmeter_streams.verify import differences
 from fleetmeter_warehouse.catalog import connect
 from fleetmeter_warehouse.kinds.day_rollup import KIND
 from tests.query.fleet import client_of, command, compaction, events, get
@@ -115,9 +116,9 @@ def test_a_forgotten_user_leaves_them(books):
 
 def test_verify_finds_one_that_is_wrong_or_lost(books):
     snapshot = books.snapshot()
-    assert not list(wrong_day_rollups(snapshot, None))
+    assert not list(differences(snapshot))
     wrong, lost, *_ = snapshot.files(KIND.name)
     rows = snapshot.store.read(wrong)
     snapshot.store.write_file(KIND, wrong.day, wrong.name, with_column(rows, "calls", rows["input_tokens"]))
     snapshot.store.discard([lost])
-    assert [found.split()[0] for found in wrong_day_rollups(snapshot, None)] == [wrong.path, lost.path]
+    assert [found.split()[0] for found in differences(snapshot)] == [wrong.path, lost.path]

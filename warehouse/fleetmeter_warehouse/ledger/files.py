@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from fleetmeter_core.dimensions import tag_name
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_core.times import from_microseconds
-from fleetmeter_warehouse.columns import DAY_US, duration_microseconds, integers
+from fleetmeter_warehouse.columns import DAY_US, duration_microseconds, flags, integers
 from fleetmeter_warehouse.kinds import all_kinds, schema_id
 from fleetmeter_warehouse.ledger.storage import Storage
 from fleetmeter_warehouse.schema import TIME, Kind
@@ -79,7 +79,7 @@ class FileReader:
         def column(name: str) -> pa.ChunkedArray | pa.Array:
             source, tag = sources[name], tag_name(name)
             values = rows[source] if source in stored else pa.nulls(len(rows), self._kind.schema.field(source).type)
-            return pc.map_lookup(values, tag, "first") if tag else values
+            return _tag_values(values, tag) if tag else values
 
         return pa.table({name: column(name) for name in columns})
 
@@ -93,14 +93,27 @@ class FileReader:
             yield number, span.min_raw, span.max_raw
 
 
+def _tag_values(tags: pa.ChunkedArray | pa.Array, name: str) -> pa.ChunkedArray | pa.Array:
+    """Arrow's own `map_lookup` takes five times as long."""
+    if isinstance(tags, pa.ChunkedArray):
+        return pa.chunked_array([_tag_values(chunk, name) for chunk in tags.chunks], tags.type.item_type)
+    entries = np.flatnonzero(flags(pc.is_in(tags.keys, pa.array([name]))))
+    of_row = np.full(len(tags), -1)
+    of_row[np.searchsorted(integers(tags.offsets), entries, "right") - 1] = entries
+    return tags.items.take(pa.array(of_row, mask=of_row < 0))
+
+
 class FileStore:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self._columns_by_schema: dict[tuple[str, str], list[str]] = {}
 
     @contextlib.contextmanager
-    def open(self, file: DataFile) -> Iterator[FileReader]:
-        with pq.ParquetFile(f"{self.storage.root}/{file.path}", filesystem=self.storage.filesystem) as parquet:
+    def open(self, file: DataFile, encoded: Sequence[str] = ()) -> Iterator[FileReader]:
+        """The `encoded` columns come as dictionaries, which is quicker if they have few values. Read by row group."""
+        stored = [name for name in encoded if name.partition(".")[0] in self.columns_of(file)]
+        path = f"{self.storage.root}/{file.path}"
+        with pq.ParquetFile(path, filesystem=self.storage.filesystem, read_dictionary=stored or None) as parquet:
             yield FileReader(file, parquet)
 
     def read(self, file: DataFile, columns: Sequence[str] | None = None) -> pa.Table:

@@ -22,6 +22,8 @@ from fleetmeter_warehouse.rollups import START, Summary, call_columns, roll_up, 
 # From a time up to another, in microseconds.
 Span = tuple[int, int]
 
+_FEW_VALUES = ("tenant", "node", "provider", "model", "outcome", "tags.key_value.key", "tags.key_value.value")
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -82,7 +84,7 @@ class FileRollup:
             kept = (times_us >= since_us) & (times_us < until_us) & ~np.isin(grains_us, cut_grains)
             yield self._by_bucket(_only(kept, rows), times_us[kept])
         if ragged:
-            with self.snapshot.store.open(self.file) as reader:
+            with self.snapshot.store.open(self.file, _FEW_VALUES) as reader:
                 found = [calls for group in reader.time_spans() for calls in self._calls_in(reader, *group, ragged)]
             if found:
                 yield self._by_bucket(calls := pa.concat_tables(found), integers(calls["ended_at"]))

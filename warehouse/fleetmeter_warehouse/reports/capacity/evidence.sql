@@ -54,3 +54,5 @@ failures AS (
     GROUP BY node, model
 )
 FROM speeds JOIN loads USING (node, model) JOIN failures USING (node, model)
+-- A misspelt name that the proxy refused is no model.
+WHERE served_calls > 0

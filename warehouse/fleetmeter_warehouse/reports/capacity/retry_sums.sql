@@ -29,7 +29,8 @@ SELECT
     coalesce(sum(estimated_retries) > 0, false) AS estimated,
     round(coalesce(sum(wasted_gpu_seconds), 0), 3) AS wasted_gpu_seconds,
     sum(wasted_gpu_cost) AS wasted_gpu_cost,
-    sum(wasted_cost) AS wasted_cost,
+    -- A local call with no price is stored at 0, which would make its retries look free.
+    CASE WHEN sum(cost) > 0 OR sum(wasted_cost) > 0 THEN sum(wasted_cost) END AS wasted_cost,
     -- Remote calls cost their charges, and local ones their time.
     round(coalesce(
         CASE WHEN sum(charged_retries) = sum(retries)
