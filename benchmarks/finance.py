@@ -1,8 +1,9 @@
-"""Each command of finance on a month of calls, through the command line.
+"""Each command and route of finance on a month of calls.
 
-python -m benchmarks.finance --calls 5_000_000
+python -m benchmarks.finance [--calls 50_000 5_000_000 50_000_000] [--skip reassign fx forget]
 
-Every node has a cost, one local model has no price, and each user has calls in every file.
+Every node has a spot price, one local model has no price, and each user has calls in every file.
+The goals are those for 5 million calls.
 """
 
 import argparse
@@ -10,28 +11,28 @@ import csv
 import os
 import shutil
 import tempfile
-from datetime import timedelta
+import time
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
-import numpy as np
-import pyarrow as pa
+import httpx
 
 from benchmarks.stopwatch import timed
-from benchmarks.traffic import DAYS, MODELS, NODES, PROVIDERS, START, TENANTS, ledger_of
+from benchmarks.traffic import DAYS, MODELS, NODES, PROVIDERS, START, TENANTS, ZONE, ledger_of
 from fleetmeter_control.operations.store import LedgerWriter
 from fleetmeter_core.events.prices import ExchangeRate, Price
 from fleetmeter_core.settings import Settings
-from fleetmeter_streams.forget import with_column
-from fleetmeter_streams.redact import Redaction
 from fleetmeter_warehouse.kinds import schema_id
 from tests.imports import exports
 from tests.imports.test_node_costs import bill, charge
+from tests.support.processes import fleetmeter_daemon, free_port
 from tests.support.services.downloads import cached
 
 MONTH = "2026-12"
-USERS = pa.array([f"user-{number}" for number in range(5_000)])
-HOURS = [f"{START + timedelta(hours=hour):%FT%R}" for hour in range(31 * 24)]
+MONTH_START = datetime(2026, 12, 1, tzinfo=ZoneInfo(ZONE)).astimezone(UTC)
+HOURS = [f"{MONTH_START + timedelta(hours=hour):%FT%R}" for hour in range(31 * 24)]
 SPOT_PRICES = [3 + Decimal(hour % 97) / 100 for hour in range(len(HOURS))]
 
 ANSWER_S, REWRITE_S = 3, 30
@@ -55,30 +56,35 @@ COMMANDS = {
     f"fx CHF 1.2 --from {MONTH}-01": REWRITE_S,
     f"statement --month {MONTH}": ANSWER_S,
     **{f"export --month {MONTH} --format {kind} --output {kind}": ANSWER_S for kind in ("csv", "focus", "xlsx")},
+    f"statement --month {MONTH} --by user": ANSWER_S,
+    f"gpus --since {MONTH}-01 --by user": ANSWER_S,
     f"close {MONTH} --dry-run": ANSWER_S,
     f"close {MONTH} --force": ANSWER_S,
     f"export --month {MONTH} --output closed": ANSWER_S,
     "forget --user user-7": REWRITE_S,
 }
-
-
-def copy_with_users(folder, calls):
-    def with_users(snapshot, file):
-        users = USERS.take(np.random.default_rng(file.first_us).integers(len(USERS), size=file.rows))
-        return with_column(snapshot.store.read(file), "user", users)
-
-    shutil.copytree(ledger_of(calls).data_dir / "ledger", folder / "ledger", copy_function=os.link)
-    with LedgerWriter(Settings(data=str(folder)), "benchmark") as writer:
-        Redaction(with_users).commit(writer.ledger, lambda snapshot: snapshot.files("call"))
+# They are asked before the month is closed, as the dashboard asks them.
+ROUTES = [
+    *(f"statement?month={MONTH}&by={by}" for by in ("tenant", "provider,model", "node,tenant", "tenant,job")),
+    f"statement?month={MONTH}&by=user&tenant={TENANTS[9]}",
+    f"gpu-cost?since={MONTH}-01&until=2027-01-01",
+    f"gpu-cost?since={MONTH}-01&until=2027-01-01&by=user&tenant={TENANTS[9]}",
+    f"gpu-work?since={MONTH}-01&until=2027-01-01",
+    f"forecast?on={MONTH}-30",
+    f"explain?month={MONTH}",
+    *(f"export?month={MONTH}&format={kind}" for kind in ("csv", "xlsx")),
+    "node-costs?history=true",
+]
 
 
 def build(folder, calls):
-    copy_with_users(folder, calls)
+    shutil.copytree(ledger_of(calls).data_dir / "ledger", folder / "ledger", copy_function=os.link)
     with LedgerWriter(Settings(data=str(folder)), "benchmark") as writer:
         unpriced = Price(provider=PROVIDERS[0], model=MODELS[0], valid_from=START)
         rates = {"per_million_input": Decimal(1), "per_million_output": Decimal(5), "currency": "CHF"}
         in_francs = Price(provider=PROVIDERS[-1], model=MODELS[-1], valid_from=START, **rates)
-        writer.store_changes([unpriced, ExchangeRate(currency="CHF", rate=Decimal("1.1"), valid_from=START), in_francs])
+        francs = ExchangeRate(currency="CHF", rate=Decimal("1.1"), valid_from=MONTH_START)
+        writer.store_changes([unpriced, francs, in_francs])
 
 
 def write_files(folder):
@@ -91,22 +97,48 @@ def write_files(folder):
     (folder / "focus.csv").write_text(bill(*charges))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=5_000_000)
-    calls = parser.parse_args().calls
+def time_routes(folder):
+    port = free_port()
+    with fleetmeter_daemon("api", "--port", port, cwd=folder) as api, httpx.Client(timeout=120) as client:
+        api.wait_for_port(port)
+
+        def ask(route):
+            began = time.monotonic()
+            reply = client.get(f"http://127.0.0.1:{port}/v1/{route}")
+            return f"{time.monotonic() - began:.2f} s" if reply.is_success else f"status {reply.status_code}"
+
+        for route in ROUTES:
+            print(f"{f'GET /v1/{route}':65} {ask(route)}, then {ask(route)}", flush=True)
+
+
+def measure(calls, skipped):
     original = cached(f"finance-{calls}-{schema_id()}", lambda folder: build(folder, calls))
     with tempfile.TemporaryDirectory(dir=original.parent) as name:
         folder = Path(name)
         shutil.copytree(original / "ledger", folder / "fleetmeter-data/ledger", copy_function=os.link)
         write_files(folder)
         for line, goal_s in COMMANDS.items():
-            done = timed(folder, *line.split())
-            print(f"{line:65}{done}{f', over {goal_s} s' * (done.seconds > goal_s)}", flush=True)
+            if line.endswith("--dry-run"):
+                time_routes(folder)
+            if line.split()[0] not in skipped:
+                done = timed(folder, *line.split())
+                print(f"{line:65} {done}{f', over {goal_s} s' * (done.seconds > goal_s)}", flush=True)
         assert (folder / "closed").read_bytes() == (folder / "csv").read_bytes()
         rows = list(csv.DictReader((folder / "csv").read_text().splitlines()))
         assert sum(int(row["calls"]) for row in rows) == calls
         assert sum(Decimal(row["allocated_gpu_cost"]) for row in rows) == len(NODES) * sum(SPOT_PRICES)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, nargs="+", default=[5_000_000])
+    parser.add_argument(
+        "--skip", nargs="+", default=[], choices=["reassign", "fx", "forget"], help="These rewrite calls."
+    )
+    options = parser.parse_args()
+    for calls in options.calls:
+        print(f"{calls:,} calls")
+        measure(calls, options.skip)
 
 
 if __name__ == "__main__":

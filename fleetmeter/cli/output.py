@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 lazy from decimal import Decimal
@@ -11,10 +12,14 @@ import click
 lazy import pyarrow as pa
 lazy from rich.cells import cell_len
 
+lazy from fleetmeter_core.text import money_text
 lazy from fleetmeter_warehouse.reports.formats import cell_text, csv_parts, is_numeric, json_parts, plain_rows
 
 # What could move a terminal's cursor, or reorder the text around it.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+# The columns that hold sums of money, each with its currency. A table rounds them, and other formats do not.
+type Amounts = Mapping[str, str]
 
 FORMATS = ("table", "csv", "json")
 
@@ -23,25 +28,30 @@ format_option = click.option(
 )
 
 
-def print_rows(rows: pa.Table | pa.RecordBatchReader, output_format: str, zone: ZoneInfo) -> None:
+def print_rows(
+    rows: pa.Table | pa.RecordBatchReader, output_format: str, zone: ZoneInfo, amounts: Amounts | None = None
+) -> None:
     """CSV and JSON can be printed from a stream of any length."""
 
     if output_format == "table":
-        click.echo(table_text(rows, zone))
+        click.echo(table_text(rows, zone, amounts))
         return
     for part in csv_parts(rows, zone) if output_format == "csv" else chain(json_parts(rows, zone), [b"\n"]):
         # A file or a pipe gets the text as it is.
         click.echo(harmless_lines(part.decode()) if sys.stdout.isatty() else part, nl=False)
 
 
-def table_text(rows: pa.Table, zone: ZoneInfo) -> str:
+def table_text(rows: pa.Table, zone: ZoneInfo, amounts: Amounts | None = None) -> str:
     """Aligned columns that are never cut or wrapped, with the numbers to the right."""
 
     columns = list(zip(*plain_rows(rows, zone), strict=True)) or [()] * rows.num_columns
     padded = []
     for column, values in zip(rows.schema, columns, strict=True):
         numeric = is_numeric(column.type)
-        cells = [harmless(column.name), *(_numbers(values) if numeric else map(_text, values))]
+        if currency := (amounts or {}).get(column.name):
+            cells = [column.name, *_amounts(values, currency)]
+        else:
+            cells = [harmless(column.name), *(_numbers(values) if numeric else map(_text, values))]
         width = max(map(cell_len, cells))
         cells.insert(1, "-" * width)
         gaps = (" " * (width - cell_len(cell)) for cell in cells)
@@ -67,6 +77,14 @@ def harmless_lines(text: str) -> str:
 def _text(value: object) -> str:
 
     return "-" if value is None else harmless(cell_text(value))
+
+
+def _amounts(values: tuple[Any, ...], currency: str) -> list[str]:
+    """With their decimal points in line, since one below a cent has more places."""
+    texts = ["-" if value is None else money_text(Decimal(value), currency) for value in values]
+    tails = [len(text) - len(text.partition(".")[0]) for text in texts]
+    longest = max(tails, default=0)
+    return [text if text == "-" else text + " " * (longest - tail) for text, tail in zip(texts, tails, strict=True)]
 
 
 def _numbers(values: tuple[Any, ...]) -> list[str]:

@@ -29,7 +29,7 @@ def amount(text: str, option: str) -> Decimal | None:
 
 
 def signed_money(change: Decimal, billing: Billing) -> str:
-    return f"{money_text(change, signed=True)} {billing.currency}"
+    return f"{money_text(change, billing.currency, signed=True)} {billing.currency}"
 
 
 def time_text(time: datetime, billing: Billing) -> str:

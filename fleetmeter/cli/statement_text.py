@@ -22,7 +22,7 @@ def statement_text(stated: Overview, *, filtered: bool = False) -> str:
     if stated.corrects:
         said.append(f"That includes corrections for {', '.join(stated.corrects)}.")
     if unpriced := total.unpriced_calls:
-        said.append(f"Calls with no price, which the charges leave out: {unpriced:,}. See `fleetmeter provider model`.")
+        said.append(f"Calls with no price, which the charges leave out: {unpriced:,}. See `fleetmeter prices adopt`.")
     if estimated := total.estimated_tokens:
         said.append(f"Tokens that are estimates, as the server gave no count: {estimated:,}.")
     return "\n".join(map(harmless, said))

@@ -35,7 +35,8 @@ def usage_text(
         return "No calls match." if period.since or period.until or filters.values else "No calls yet."
     shown = rows.drop_columns([name for name in _RARE_COLUMNS if not sums[name]])
     speeds = books.report("/v1/speed", partial(speed, percents=()), selection, ("provider", "model", "node")).rows
-    blocks = (table_text(shown, period.zone), _total(sums, books.billing.currency), _speed_block(speeds))
+    currency = books.billing.currency
+    blocks = (table_text(shown, period.zone, {"cost": currency}), _total(sums, currency), _speed_block(speeds))
     return "\n\n".join(filter(None, blocks))
 
 
@@ -43,9 +44,9 @@ def _total(sums: dict[str, Any], currency: str) -> str:
     tokens = f"{sums['input_tokens']:,} input and {sums['output_tokens']:,} output tokens"
     text = f"Total: {counted(sums['calls'], 'call')}, {tokens}"
     if sums["cost"] is not None:
-        text += f", {money_text(Decimal(sums['cost']))} {currency}"
+        text += f", {money_text(Decimal(sums['cost']), currency)} {currency}"
     if unpriced := sums["unpriced_calls"]:
-        text += f". The cost leaves out {counted(unpriced, 'call')} with no price; `fleetmeter provider model` sets one"
+        text += f". The cost leaves out {counted(unpriced, 'call')} with no price; see `fleetmeter prices adopt`"
     return f"{text}."
 
 

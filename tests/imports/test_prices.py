@@ -97,10 +97,12 @@ def test_a_price_from_now_leaves_earlier_calls_alone_until_it_is_back_dated(cli)
 def test_cache_writes_and_tiers(cli):
     cli.books.store(call(input_tokens=159_223, cache_write_tokens=159_217, output_tokens=2_745))
     rates = ("--per-million-input", "5", "--per-million-cache-write", "6.25", "--per-million-output", "25")
-    assert "+1.06376125 USD" in cli.run(*MODEL, *rates, "--from", "2026-12-01")
+    assert "+1.06 USD" in cli.run(*MODEL, *rates, "--from", "2026-12-01")
+    assert cli.books.value("SELECT cost FROM calls") == Decimal("1.06376125")
     tier = (*MODEL, "--from", "2026-12-01", "--above-input-tokens", "100k", "--per-million-output")
-    assert "+0.068625 USD" in cli.run(*tier, "50")
-    assert "-0.068625 USD" in cli.run(*tier, "none")
+    assert "+0.07 USD" in cli.run(*tier, "50")
+    assert cli.books.value("SELECT cost FROM calls") == Decimal("1.13238625")
+    assert "-0.07 USD" in cli.run(*tier, "none")
 
 
 def test_a_name_that_nearly_matches_is_pointed_out(cli):

@@ -37,7 +37,7 @@ def test_usage_prints_the_table_the_total_and_the_speeds(books):
         "globex  new              1             7              0        0      -               1",
         "",
         "Total: 5 calls, 4,007 input and 200 output tokens, 0.004 USD. "
-        "The cost leaves out 1 call with no price; `fleetmeter provider model` sets one.",
+        "The cost leaves out 1 call with no price; see `fleetmeter prices adopt`.",
         "",
         "Speed, by model (means over the calls that measured each):",
         "  local/qwen3-coder on node-a: first token 212 ms (2 streamed), prompt 1830 tok/s, "

@@ -39,7 +39,8 @@ def test_from_a_nodes_cost_to_a_closed_month(books, tmp_path):
 def test_a_node_that_no_call_names_is_pointed_out(books):
     books.store(call())
     assert "no call is on gpu1, but some are on gpu-1" in run("node gpu1 --per-gpu-hour 1").stdout
-    assert "no call" not in run("node gpu-1 --per-gpu-hour 1").stdout
+    assert "No call is on box yet, so that time is idle. Calls are on gpu-1." in run("node box --per-gpu-hour 1").stdout
+    assert "o call" not in run("node gpu-1 --per-gpu-hour 1").stdout
 
 
 def test_a_node_keeps_what_is_left_out(books):

@@ -150,8 +150,8 @@ class Authorizer:
 
     def _spent_message(self, budget: SpendLimit, balance: Balance, today: date) -> str:
         reset = resets_at(budget, today, self.balances.zone)
-        amounts = (balance.spent, balance.lost, budget.limit_picos)
-        spent, lost, limit = (money_text(from_picos(picos)) for picos in amounts)
+        amounts = [from_picos(picos) for picos in (balance.spent, balance.lost, budget.limit_picos)]
+        spent, lost, limit = (money_text(it, self.currency, like=amounts[-1]) for it in amounts)
         held = f", and calls whose proxy has died may have cost {lost} more" if balance.lost else ""
         outlook = f"It resets at {reset.isoformat()}." if reset else "It does not reset."
         return f"The {name_of(budget)} is spent: {spent} of {limit} {self.currency}{held}. {outlook}"

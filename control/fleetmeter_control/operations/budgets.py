@@ -51,10 +51,10 @@ def set_budget(
 
     What was already spent in the period counts.
     """
-    tenant, key_id = _owner(writer.snapshot, tenant, key_id)
-    budget = checked(Budget, tenant=tenant, job=job, user=user, key_id=key_id, per=per, limit=limit)
+    tenant = _payer(writer.snapshot, tenant, key_id)
+    budget = _budget(writer.snapshot, key_id, tenant=tenant, job=job, user=user, per=per, limit=limit)
     changed = writer.store_if_different(budget)
-    rows = booked_budget_rows(writer.snapshot, [SpendLimit(tenant, job, per, limit, user, key_id)])
+    rows = booked_budget_rows(writer.snapshot, [SpendLimit(tenant, job, per, limit, user, budget.key_id)])
     stored = latest(writer.snapshot.controls(Budget))[budget.subject]
     return BudgetSet(stored, changed, rows["spent"][0].as_py(), list(near_misses(writer.ledger, "tenant", [tenant])))
 
@@ -70,9 +70,9 @@ def remove_budget(
     per: Period = "total",
 ) -> BudgetChange:
     """Lift a budget."""
-    tenant = tenant or _owner(writer.snapshot, None, key_id)[0]
-    key_id = key_id and lines_of(policy_in(writer.snapshot).key_lines, key_id)[-1]
-    lifted = checked(Budget, tenant=tenant, job=job, user=user, key_id=key_id, per=per, limit=None)
+    # A tenant that is named stands, since the key's calls may have been moved to another after the budget was set.
+    tenant = tenant or _payer(writer.snapshot, None, key_id)
+    lifted = _budget(writer.snapshot, key_id, tenant=tenant, job=job, user=user, per=per, limit=None)
     standing = latest(writer.snapshot.controls(Budget))
     if lifted.subject not in standing:
         in_force = (budget for budget in standing.values() if budget.limit is not None)
@@ -83,19 +83,20 @@ def remove_budget(
     return BudgetChange(latest(writer.snapshot.controls(Budget))[lifted.subject], changed)
 
 
-def _owner(snapshot: Snapshot, tenant: str | None, key_id: str | None) -> tuple[str, str | None]:
-    """The tenant, and the id that the key's line goes by.
+def _budget(snapshot: Snapshot, key_id: str | None, **fields: object) -> Budget:
+    """A key and those that replace it share a budget, under the id that their line goes by."""
+    return checked(Budget, key_id=key_id and lines_of(policy_in(snapshot).key_lines, key_id)[-1], **fields)
 
-    A budget on a key that makes no calls for the tenant would hold nobody back, and nothing would say so.
-    """
+
+def _payer(snapshot: Snapshot, tenant: str | None, key_id: str | None) -> str:
+    """A budget on a key that makes no calls for the tenant would hold nobody back, and nothing would say so."""
     if key_id is None:
         if tenant is None:
             raise BadParameter("tenant", "it is required, unless a key is named.")
-        return tenant, None
-    policy = policy_in(snapshot)
+        return tenant
     if key := next((key for key in snapshot.controls(Key) if key.id == key_id and key.tenant), None):
         now, labels = fleet_clock.now(), {"job": None, "user": key.user, "key_id": key_id}
-        payer = tenant_after(policy.reassignments, key.tenant or "", now, **labels)
+        payer = tenant_after(policy_in(snapshot).reassignments, key.tenant or "", now, **labels)
         if tenant in (None, key.tenant, payer):
-            return payer, lines_of(policy.key_lines, key_id)[-1]
+            return payer
     raise BadParameter("key_id", f"it is not the id of a key of {tenant or 'a tenant'}.")

@@ -17,7 +17,7 @@ from fleetmeter_core.events.fields import doc
 from fleetmeter_core.events.finance import NodeCost
 from fleetmeter_core.history import record_at, timelines
 from fleetmeter_core.node_costs import bill_records, depreciation, lifetime_months, overlaid
-from fleetmeter_core.text import counted
+from fleetmeter_core.text import counted, money_text
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.near_misses import near_misses
 from fleetmeter_warehouse.reports.planner import totals
@@ -99,7 +99,7 @@ def _from_bill(writer: LedgerWriter, source: Source, bill: CloudBill) -> tuple[l
     with Reader(Database(writer.ledger)) as reader:
         nodes = {*totals(reader, Selection(), ["node"], None, ["calls"])["node"].to_pylist(), *stored}
     found = bill.charges(nodes, cache(partial(_exchange_rate, snapshot)))
-    others = _costliest_first(found.other_resources)
+    others = _costliest_first(found.other_resources, found.currency)
     if not found.charges:
         remedy = f"Tag its machines {NODE_TAG}=NAME, or give --map node=COLUMN for a file that has only nodes."
         raise source.refusal(" ".join(["no resource has a node's name.", remedy, *_listed("It has", others)]))
@@ -139,11 +139,13 @@ def _whole(gpus: float) -> float:
 
 
 def _left_out(what: str, amounts: dict[str, Decimal], currency: str) -> list[str]:
-    return _listed(f"Left out {sum(amounts.values()):,.2f} {currency} for {what}", _costliest_first(amounts))
+    total = money_text(sum(amounts.values(), Decimal(0)), currency)
+    return _listed(f"Left out {total} {currency} for {what}", _costliest_first(amounts, currency))
 
 
-def _costliest_first(amounts: dict[str, Decimal]) -> list[str]:
-    return [f"{name} ({amounts[name]:,.2f})" for name in sorted(amounts, key=amounts.__getitem__, reverse=True)]
+def _costliest_first(amounts: dict[str, Decimal], currency: str) -> list[str]:
+    names = sorted(amounts, key=amounts.__getitem__, reverse=True)
+    return [f"{name} ({money_text(amounts[name], currency)})" for name in names]
 
 
 def _listed(heading: str, names: list[str]) -> list[str]:

@@ -45,10 +45,10 @@ class BudgetUse(NamedTuple):
         )
 
     def text(self, state: str, billing: Billing) -> str:
-        limit = self.budget.limit
-        amounts = f"{_rounded(self.spent, billing, like=limit)} of {money_text(limit)} {billing.currency}"
+        amounts = self.spent, self.budget.limit
+        spent, limit = (money_text(amount, billing.currency, like=self.budget.limit) for amount in amounts)
         reset = f" It resets on {self.resets_at.astimezone(billing.zone):%Y-%m-%d}." if self.resets_at else ""
-        return f"The {name_of(self.budget)} {state}: {amounts} is used.{reset}"
+        return f"The {name_of(self.budget)} {state}: {spent} of {limit} {billing.currency} is used.{reset}"
 
 
 class ComingSpend(NamedTuple):
@@ -110,7 +110,7 @@ def spike_symptoms(tenant: str, hourly: Sequence[float], usual: Sequence[float],
         for hours, high in zip(SPIKE_WINDOWS_HOURS, usual, strict=True)
     )
     if factor >= SPIKE_LINGERS_FACTOR:
-        spent, usually = (_rounded(Decimal(amount), billing) for amount in (sum(hourly[-hours:]), high))
+        spent, usually = (money_text(Decimal(amount), billing.currency) for amount in (sum(hourly[-hours:]), high))
         text = (
             f"Tenant {tenant} has spent {spent} {billing.currency} within {hours} hours. "
             f"It usually spends at most {usually} in that time."
@@ -126,8 +126,3 @@ def unpriced_symptoms(provider: str, model: str, calls: int) -> Iterator[Symptom
             "Set one with `fleetmeter provider model`, from the first call's day."
         )
         yield Symptom(AlertTopic(kind="unpriced_calls", model=model, detail=provider), "raised", "warning", text)
-
-
-def _rounded(amount: Decimal, billing: Billing, like: Decimal = Decimal(0)) -> str:
-    """To the currency's places, or to those of `like` if it has more."""
-    return money_text(round(amount, max(minor_places(billing.currency), -int(like.normalize().as_tuple().exponent))))

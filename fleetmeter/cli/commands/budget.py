@@ -69,8 +69,9 @@ def set_limit(books: Books, limit: str, **which: Any) -> None:
     if (number := amount(limit, "--limit")) is None:
         raise click.UsageError("--limit needs an amount. `fleetmeter budget remove` lifts a budget.")
     done = books.perform(set_budget, limit=number, **which)
-    money = f"{money_text(number)} {books.billing.currency}"
-    say(f"The {name_of(done.budget)} is {money}, of which {money_text(done.spent)} is spent.")
+    currency = books.billing.currency
+    limit, spent = (money_text(it, currency, like=number) for it in (number, done.spent))
+    say(f"The {name_of(done.budget)} is {limit} {currency}, of which {spent} is spent.")
     say(*[UNCHANGED] * (not done.changed))
     say(*done.notes, err=True)
 
@@ -102,7 +103,8 @@ def list_budgets(books: Books, tenant: str | None, output_format: str) -> None:
     """
 
     rows = books.report("/v1/budgets", _booked, tenant).rows
-    print_rows(rows.select([name for name in rows.column_names if name != "held"]), output_format, books.billing.zone)
+    rows, billing = rows.select([name for name in rows.column_names if name != "held"]), books.billing
+    print_rows(rows, output_format, billing.zone, dict.fromkeys(("spent", "remaining"), billing.currency))
 
 
 def _booked(reader: Reader, tenant: str | None) -> pa.Table:

@@ -16,9 +16,6 @@ _TABLE_PLACES = {
     "gpu_seconds": 1,
     "idle_gpu_seconds": 1,
     "utilization": 3,
-    "busy_cost": 2,
-    "idle_cost": 2,
-    "cost": 2,
     "cost_per_million_tokens": 4,
     **dict.fromkeys(("measured_utilization", "kwh", "kwh_per_million_tokens"), 3),
     **dict.fromkeys(("unmetered_gpu_seconds", "prompt_gpu_seconds", "decode_gpu_seconds", "equal_gpu_seconds"), 1),
@@ -56,7 +53,8 @@ def command(
         print_rows(rows, output_format, period.zone)
     elif len(rows):
         unmeasured = [name for name in READINGS if name in rows.column_names and rows[name].null_count == len(rows)]
-        print_rows(_rounded(rows.drop_columns(unmeasured)), output_format, period.zone)
+        amounts = dict.fromkeys(("busy_cost", "idle_cost", "cost"), books.billing.currency)
+        print_rows(_rounded(rows.drop_columns(unmeasured)), output_format, period.zone, amounts)
         if explain:
             click.echo(_EXPLANATION)
     elif period.since and period.since >= datetime.now(UTC):

@@ -13,9 +13,9 @@ from fleetmeter.cli.file_options import upload_options
 from fleetmeter.cli.output import format_option, print_rows, say
 lazy from fleetmeter_control.operations.reconcile import ComparedDay, Reconciliation, book_difference, reconcile
 lazy from fleetmeter_control.upload import Upload
-lazy from fleetmeter_core.currencies import minor_places
 lazy from fleetmeter_core.reconciliation import CAUSES
-lazy from fleetmeter_warehouse.reports.formats import money_type
+lazy from fleetmeter_core.text import money_text
+lazy from fleetmeter_warehouse.schema import MONEY
 
 _AMOUNTS = ("billed", "metered", "difference")
 
@@ -46,38 +46,38 @@ def command(books: Books, file: Upload, book: bool, tenant: str | None, output_f
     else:
         found = books.perform(reconcile, file=file)
     billing, is_table = books.billing, output_format == "table"
-    places = minor_places(billing.currency)
-    print_rows(_rows(found.days, places if is_table else None), output_format, billing.zone)
-    say(*[""] * is_table, *_summary(found, billing.currency, places), *found.notes, err=not is_table)
+    rows = _rows(found.days)
+    amounts = dict.fromkeys(_AMOUNTS, billing.currency)
+    print_rows(_without_unknown(rows) if is_table else rows, output_format, billing.zone, amounts)
+    say(*[""] * is_table, *_summary(found, billing.currency), *found.notes, err=not is_table)
     if book:
         say(*_booking_lines(found, billing.currency), err=not is_table)
 
 
-def _rows(days: list[ComparedDay], places: int | None) -> pa.Table:
-    """A table for people has rounded amounts, and no column that the file leaves empty."""
+def _rows(days: list[ComparedDay]) -> pa.Table:
     rows: list[dict[str, Any]] = [msgspec.structs.asdict(day) | {"day": day.day.isoformat()} for day in days]
     types = {name: pa.int64() if name.endswith(("calls", "tokens")) else pa.string() for name in rows[0]}
-    if places is not None:
-        rows = [row | {name: row[name] and round(row[name], places) for name in _AMOUNTS} for row in rows]
-    types |= dict.fromkeys(_AMOUNTS, money_type(12 if places is None else places))
-    table = pa.Table.from_pylist(rows, pa.schema(types))
-    unknown = [unit for unit in ("calls", "tokens") if table[f"billed_{unit}"].null_count == len(table)]
-    hidden = [f"{side}_{unit}" for unit in unknown for side in ("billed", "metered")]
-    return table if places is None else table.drop_columns(hidden)
+    return pa.Table.from_pylist(rows, pa.schema(types | dict.fromkeys(_AMOUNTS, MONEY)))
 
 
-def _summary(found: Reconciliation, currency: str, places: int) -> Iterator[str]:
-    billed, metered, difference = (sum(getattr(day, name) or Decimal(0) for day in found.days) for name in _AMOUNTS)
+def _without_unknown(rows: pa.Table) -> pa.Table:
+    """Without the counts that the file leaves empty."""
+    unknown = [unit for unit in ("calls", "tokens") if rows[f"billed_{unit}"].null_count == len(rows)]
+    return rows.drop_columns([f"{side}_{unit}" for unit in unknown for side in ("billed", "metered")])
+
+
+def _summary(found: Reconciliation, currency: str) -> Iterator[str]:
+    billed, metered, difference = (Decimal(sum(getattr(day, name) or 0 for day in found.days)) for name in _AMOUNTS)
     yield (
-        f"{found.file_kind}, {found.first_day} to {found.last_day}: billed {billed:,.{places}f}, "
-        f"metered {metered:,.{places}f}, difference {difference:+z,.{places}f} {currency}."
+        f"{found.file_kind}, {found.first_day} to {found.last_day}: billed {money_text(billed, currency)}, metered "
+        f"{money_text(metered, currency)}, difference {money_text(difference, currency, signed=True)} {currency}."
     )
     by_cause = Counter[str]()
     for day in found.days:
         if day.cause:
             by_cause.update({f"{day.cause}: {CAUSES[day.cause]}": day.difference or 0})
     for cause, amount in sorted(by_cause.items(), key=lambda pair: -abs(pair[1])):
-        yield f"{amount:+z14,.{places}f}  {cause}"
+        yield f"{money_text(Decimal(amount), currency, signed=True):>14}  {cause}"
     if not by_cause:
         yield "Each day agrees, to within rounding."
 

@@ -38,7 +38,8 @@ def command(books: Books, period: TimeRange, by: str, filters: Filters, output_f
     rows = answer.rows.to_pylist()
     calls, retried = (sum(row[name] for row in rows) for name in ("calls", "retries"))
     if retried:
-        click.echo(table_text(_readable([row for row in rows if row["retries"]], groups), period.zone) + "\n")
+        amounts = dict.fromkeys(("their cost", "wasted charges"), books.billing.currency)
+        click.echo(table_text(_readable([row for row in rows if row["retries"]], groups), period.zone, amounts) + "\n")
     click.echo(f"{retried:,} of {calls:,} calls were retries.")
     if any(row["estimated"] for row in rows):
         click.echo("~ is estimated from the time to the first token, since the server reports no cache hits.")
@@ -60,8 +61,8 @@ def _readable(rows: list[dict[str, Any]], groups: Sequence[str]) -> pa.Table:
         [
             {name: row[name] for name in (*groups, "retries")}
             | {"rate": f"{row['retry_rate']:.1%}", "prompt tokens again": reprocessed(row)}
-            | {"wasted GPU-s": rounded(row["wasted_gpu_seconds"], 1), "their cost": rounded(row["wasted_gpu_cost"], 4)}
-            | {"wasted charges": rounded(row["wasted_cost"], 4), "retry/first": rounded(row["retry_cost_ratio"], 2)}
+            | {"wasted GPU-s": rounded(row["wasted_gpu_seconds"], 1), "their cost": row["wasted_gpu_cost"]}
+            | {"wasted charges": row["wasted_cost"], "retry/first": rounded(row["retry_cost_ratio"], 2)}
             | {"cache": row["cache"]}
             for row in rows
         ]

@@ -174,7 +174,11 @@ class Split:
         return pa.RecordBatchReader.from_batches(gpu_split.SCHEMA, batches).__arrow_c_stream__(requested_schema)
 
 
-@lru_cache(maxsize=16_384)
 def _longest_call_us(store: FileStore, file: DataFile) -> int:
-    seconds = int(file.note) if file.note else longest_call_s(store.read(file, ["sent_at", "ended_at"]))
-    return seconds * 1_000_000
+    return (int(file.note) if file.note else _read_longest_call_s(store, file)) * 1_000_000
+
+
+@lru_cache(maxsize=16_384)
+def _read_longest_call_s(store: FileStore, file: DataFile) -> int:
+    """A file of format 1 does not have it in its name."""
+    return longest_call_s(store.read(file, ["sent_at", "ended_at"]))

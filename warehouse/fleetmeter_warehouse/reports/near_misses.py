@@ -1,6 +1,6 @@
 """A price, a cost or a rule under a slightly wrong name would apply to no call, and nothing would say so."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from fleetmeter_core.text import spelling
@@ -15,6 +15,7 @@ _KINDS = {
     "node": (["node"], "on", "on"),
     "model": (["provider", "model"], "of", "of"),
 }
+_NODES_NAMED = 5
 
 
 def near_misses(ledger: Ledger, kind: Literal["tenant", "node", "model"], names: Iterable[str]) -> Iterator[str]:
@@ -24,6 +25,14 @@ def near_misses(ledger: Ledger, kind: Literal["tenant", "node", "model"], names:
         rows = totals(reader, Selection(), columns, None, ["calls"]).select(columns).to_pylist()
     known = sorted("/".join(row.values()) for row in rows)
     by_spelling = {spelling(name): name for name in known}
-    for name in dict.fromkeys(names):
-        if name not in known and (similar := by_spelling.get(spelling(name))):
+    unknown = sorted(set(names).difference(known))
+    for name in unknown:
+        if similar := by_spelling.get(spelling(name)):
             yield f"Names must match exactly: no call is {none_is} {name}, but some are {some_are} {similar}."
+    # Unlike a price or a budget that matches no call, a node's cost still goes on the statement.
+    if kind == "node" and known and (idle := [name for name in unknown if spelling(name) not in by_spelling]):
+        yield f"No call is on {_some(idle)} yet, so that time is idle. Calls are on {_some(known)}."
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NODES_NAMED]) + f" and {len(names) - _NODES_NAMED:,} more" * (len(names) > _NODES_NAMED)
