@@ -1,218 +1,160 @@
 """Tells which observations are of one call. The answer depends only on the rows, never on their order.
 
-Rows are paired by the strongest evidence first, and among equals by the nearest ends. A sender sees a call once, so two
-rows of one sender are two calls. That keeps a cache's hit apart from its original, although both have one reply's id.
+Rows are joined by the strongest evidence first. For most rows it is plain from whole columns what a kind of evidence
+does: it joins all that share an id, or nothing. Only the others go to `pairing.py`, which would give the same answer.
 """
 
-import re
-from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import combinations
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import msgspec
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from fleetmeter_core.events.traffic import UNNAMED_MODEL
-from fleetmeter_core.quantities import undated
-from fleetmeter_warehouse.columns import duration_microseconds, integers
+from fleetmeter_streams import pairing
+from fleetmeter_streams.pairing import CLOSE_US, SKEW_MAX_US, Pairing, Rule
+from fleetmeter_warehouse.columns import Flags, Integers, codes, flags, group_rows, integers
 
-# How far apart two senders may put a call's end if it has an id, and if it has none.
-SKEW_MAX_US = 5 * 60_000_000
-CLOSE_US = 1_000_000
-# A gateway takes its last time a moment after its client has had the reply.
-_DURATION_SLACK_US = 100_000
-# Each row tries this many of the nearest at a time, so that a burst of equal calls is not compared all with all.
-_NEAREST = 8
-
-_TEXTS = ("sender", "vantage", "id", "response_id", "gateway_call_id", "trace_id", "parent_span_id", "upstream")
-_MODELS = ("model", "requested_model", "served_model")
-_FACTS = ("input_tokens", "output_tokens", "outcome", "cache_hit")
-CORRELATING_COLUMNS = (*_TEXTS, *_MODELS, *_FACTS, "sent_at", "ended_at")
-# From the model outwards. A call that was stored as such, as by our proxy, has no sender and no vantage.
-_DEPTHS = {"server": 0, None: 1, "gateway": 2, "client": 3}
-_UNIQUE_ID_LENGTH_MIN = 14
-ID_PREFIX = re.compile(r"^(?P<prefix>[a-z]*[-_]|)")
-
-
-class _Row(msgspec.Struct, gc=False):
-    sender: str | None
-    vantage: str | None
-    id: str
-    response_id: str | None
-    gateway_call_id: str | None
-    trace_id: str | None
-    parent_span_id: str | None
-    upstream: str | None
-    model: str
-    requested_model: str | None
-    served_model: str | None
-    input_tokens: int | None
-    output_tokens: int | None
-    outcome: str
-    cache_hit: bool | None
-    duration_us: int
-    end_us: int
-    number: int
-
-    @property
-    def tokens(self) -> tuple[int, int] | None:
-        return (self.input_tokens or 0, self.output_tokens or 0) if self.input_tokens or self.output_tokens else None
+# A set of senders is a number with a bit for each. Rows of further senders are always paired one by one.
+_SENDER_BITS = 62
 
 
 class _Evidence(NamedTuple):
-    # Only rows with the same key are compared. None is no key.
-    key: Callable[[_Row], Hashable]
-    within_us: int
-    holds: Callable[[_Row, _Row], bool] = lambda one, other: True
-    # Whether a different id of the reply, anywhere in the two groups, outweighs it.
-    is_weak: bool = False
+    # Only rows that agree in this column are compared. Without one, those with the same tokens and success are.
+    key: str | None
+    rule: Rule
+    # The rows for which an equal key is enough.
+    suffices: Callable[[pa.Table], Flags] | None = None
 
 
-def correlate(table: pa.Table) -> list[tuple[int, ...]]:
-    """For each call, the numbers of its rows."""
-    columns = [table[name].to_pylist() for name in (*_TEXTS, *_MODELS, *_FACTS)]
-    columns += [duration_microseconds(table).tolist(), integers(table["ended_at"]).tolist(), range(len(table))]
-    rows = sorted(map(_Row, *columns, strict=True), key=lambda row: (row.end_us, row.sender or "", row.id))
-    if len({row.sender for row in rows}) == 1:
-        return [(row.number,) for row in rows]
-    groups = _Calls(rows)
-    groups.join_parts()
-    for evidence in _EVIDENCE:
-        groups.join_by(evidence)
-    return list(groups.numbers())
-
-
-class _Calls:
-    def __init__(self, rows: list[_Row]) -> None:
-        self._rows = rows
-        self._place = {row.number: place for place, row in enumerate(rows)}
-        self._of = {row.number: [row] for row in rows}
-
-    def join_parts(self) -> None:
-        """A server has a span for each prompt of a request."""
-        latest: dict[tuple[str | None, str], _Row] = {}
-        for row in self._rows:
-            if row.vantage == "server" and row.response_id:
-                first = latest.setdefault((row.sender, row.response_id), row)
-                if first is not row and row.end_us - first.end_us <= SKEW_MAX_US:
-                    self._join(first, row)
-
-    def join_by(self, evidence: _Evidence) -> None:
-        buckets: dict[Hashable, dict[str, list[_Row]]] = {}
-        for row in self._rows:
-            if (key := evidence.key(row)) is not None:
-                buckets.setdefault(key, {}).setdefault(row.sender or "", []).append(row)
-        for by_sender in buckets.values():
-            while len(by_sender) > 1 and not self._is_one_call(by_sender) and self._join_nearest(by_sender, evidence):
-                pass
-
-    def _is_one_call(self, by_sender: dict[str, list[_Row]]) -> bool:
-        return len({id(self._of[row.number]) for rows in by_sender.values() for row in rows}) == 1
-
-    def numbers(self) -> Iterator[tuple[int, ...]]:
-        for row in self._rows:
-            group = self._of[row.number]
-            if all(member.vantage == "server" for member in group):
-                # Nobody has the whole request's counts, so each part is a call.
-                yield (row.number,)
-            elif group[0] is row:
-                yield tuple(sorted(member.number for member in group))
-
-    def _join_nearest(self, by_sender: dict[str, list[_Row]], evidence: _Evidence) -> bool:
-        pairs = []
-        for one, other in combinations(sorted(by_sender), 2):
-            lefts, rights = self._unseen_by(other, by_sender[one]), self._unseen_by(one, by_sender[other])
-            for left, right in _near_pairs(lefts, rights, evidence.within_us):
-                if evidence.holds(left, right):
-                    pairs.append((abs(left.end_us - right.end_us), self._place[left.number], self._place[right.number]))
-        joined = False
-        for _, left_place, right_place in sorted(pairs):
-            left, right = self._rows[left_place], self._rows[right_place]
-            ours, theirs = self._of[left.number], self._of[right.number]
-            if not any(_are_two_calls(a, b, by_ids=evidence.is_weak) for a in ours for b in theirs):
-                self._join(left, right)
-                joined = True
-        return joined
-
-    def _unseen_by(self, sender: str, rows: list[_Row]) -> list[_Row]:
-        return [row for row in rows if sender not in [member.sender or "" for member in self._of[row.number]]]
-
-    def _join(self, one: _Row, other: _Row) -> None:
-        group, joining = self._of[one.number], self._of[other.number]
-        group += joining
-        for row in joining:
-            self._of[row.number] = group
-
-
-def _near_pairs(lefts: Sequence[_Row], rights: Sequence[_Row], within_us: int) -> Iterator[tuple[_Row, _Row]]:
-    ends_us = [row.end_us for row in rights]
-    for left in lefts:
-        at = bisect_left(ends_us, left.end_us)
-        for right in rights[max(at - _NEAREST, 0) : at + _NEAREST]:
-            if abs(left.end_us - right.end_us) <= within_us:
-                yield left, right
-
-
-def _are_two_calls(one: _Row, other: _Row, *, by_ids: bool) -> bool:
-    if one.sender == other.sender or (by_ids and _ids_differ(one, other)):
-        return True
-    inner, outer = _inner_first(one, other)
-    # What a gateway answered from its cache went no further.
-    return bool(outer.cache_hit and not inner.cache_hit and inner.vantage != outer.vantage)
-
-
-def _inner_first(one: _Row, other: _Row) -> tuple[_Row, _Row]:
-    return (one, other) if _DEPTHS[one.vantage] <= _DEPTHS[other.vantage] else (other, one)
-
-
-def _ids_differ(one: _Row, other: _Row) -> bool:
-    """Only ids of one shape compare: a gateway may make chatcmpl-... of msg_..., or a long id of a short one."""
-    ours, theirs = one.response_id, other.response_id
-    if not ours or not theirs or ours == theirs:
-        return False
-    return ID_PREFIX.findall(ours) == ID_PREFIX.findall(theirs) and abs(len(ours) - len(theirs)) <= 2
-
-
-def _is_same_reply(one: _Row, other: _Row) -> bool:
-    """For two rows with one id of a reply. Ollama numbers its replies from 0 to 999, so a short id proves little."""
-    return len(one.response_id or "") >= _UNIQUE_ID_LENGTH_MIN or one.tokens in (other.tokens, None) or not other.tokens
-
-
-def _models_agree(one: _Row, other: _Row) -> bool:
-    ours, theirs = (
-        {undated(name).lower() for name in (row.model, row.requested_model, row.served_model) if name}
-        for row in (one, other)
-    )
-    return UNNAMED_MODEL in ours or UNNAMED_MODEL in theirs or not ours.isdisjoint(theirs)
-
-
-def _is_parent(one: _Row, other: _Row) -> bool:
-    return one.id == other.parent_span_id or other.id == one.parent_span_id
-
-
-def _fits_trace(one: _Row, other: _Row) -> bool:
-    """For two rows of one trace, which may hold any number of calls."""
-    is_close, has_same_tokens = abs(one.end_us - other.end_us) <= CLOSE_US, one.tokens == other.tokens
-    if one.vantage == other.vantage:
-        return is_close and has_same_tokens and _models_agree(one, other) and not _ids_differ(one, other)
-    if one.tokens and other.tokens:
-        return has_same_tokens and (is_close or not _ids_differ(one, other))
-    return is_close and _models_agree(one, other) and not _ids_differ(one, other)
-
-
-def _is_nested(one: _Row, other: _Row) -> bool:
-    """For two rows that share no id, and have the same tokens at the same moment."""
-    inner, outer = _inner_first(one, other)
-    # Two senders that call the same address stand side by side, not one behind the other.
-    is_behind = inner.vantage != outer.vantage and (inner.upstream is None or inner.upstream != outer.upstream)
-    return is_behind and inner.duration_us <= outer.duration_us + _DURATION_SLACK_US and _models_agree(one, other)
+def _has_unique_id(rows: pa.Table) -> Flags:
+    return integers(pc.utf8_length(rows["response_id"])) >= pairing.UNIQUE_ID_LENGTH_MIN
 
 
 _EVIDENCE = (
-    _Evidence(lambda row: row.gateway_call_id, SKEW_MAX_US),
-    _Evidence(lambda row: row.response_id, SKEW_MAX_US, _is_same_reply),
-    _Evidence(lambda row: row.trace_id, SKEW_MAX_US, _is_parent),
-    _Evidence(lambda row: row.trace_id, SKEW_MAX_US, _fits_trace),
-    _Evidence(lambda row: (row.tokens, row.outcome == "ok"), CLOSE_US, _is_nested, is_weak=True),
+    _Evidence("gateway_call_id", Rule(SKEW_MAX_US), lambda rows: np.ones(len(rows), bool)),
+    _Evidence("response_id", Rule(SKEW_MAX_US, pairing.is_same_reply), _has_unique_id),
+    _Evidence("trace_id", Rule(SKEW_MAX_US, pairing.is_parent)),
+    _Evidence("trace_id", Rule(SKEW_MAX_US, pairing.fits_trace)),
+    _Evidence(None, Rule(CLOSE_US, pairing.is_nested, is_weak=True)),
 )
+
+
+def correlate(table: pa.Table) -> Integers:
+    """For each row, the number of a row of its call, which is the same for all of that call's rows."""
+    if len(table["sender"].unique()) <= 1:
+        return np.arange(len(table))
+    ranks = pa.table([table["ended_at"], table["sender"].fill_null(""), table["id"]], names=list("abc"))
+    order = integers(pc.sort_indices(ranks, [(name, "ascending") for name in ranks.column_names]))
+    calls = _Calls(table.take(order))
+    calls.join_parts()
+    for evidence in _EVIDENCE:
+        calls.join_by(evidence)
+    call_of_row = np.empty_like(order)
+    call_of_row[order] = order[calls.finished()]
+    return call_of_row
+
+
+def id_shapes(ids: pa.ChunkedArray) -> Integers:
+    """Replies' ids with the same number here are of different calls, unless they are equal."""
+    prefixes = pc.struct_field(pc.extract_regex(ids, pairing.ID_PREFIX.pattern), 0)
+    return group_rows(prefixes, pc.utf8_length(ids)).of_row
+
+
+class _Runs:
+    """Rows with one key, split wherever the time between two is too long for any pair to span it."""
+
+    def __init__(self, rows: Integers, keys: Integers, ends_us: Integers, within_us: int) -> None:
+        order = np.argsort(keys, kind="stable")
+        self.rows, self.keys = rows[order], keys[order]
+        begins = np.append(True, (np.diff(self.keys) != 0) | (np.diff(ends_us[self.rows]) > within_us))
+        self._starts, self._of_row = np.flatnonzero(begins), begins.cumsum() - 1
+
+    def reduce(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """For each of `rows`, what the operation makes of its run's values."""
+        return np.asarray(operation.reduceat(values[self.rows], self._starts)[self._of_row])
+
+    def spread(self, values: Integers) -> Integers:
+        return self.reduce(np.maximum, values) - self.reduce(np.minimum, values)
+
+    def holds_all_of(self, groups: Integers) -> Flags:
+        """For each row of the table, whether its whole group is in its run."""
+        run = np.full(len(groups), -1)
+        run[self.rows] = self._of_row
+        return _agree(run, groups)
+
+
+class _Calls:
+    """Rows in order of time, and which of them have been joined so far."""
+
+    def __init__(self, rows: pa.Table) -> None:
+        self._rows = rows
+        self._ends_us, self._senders = integers(rows["ended_at"]), codes(rows["sender"])
+        self._sender_bits = (self._senders < _SENDER_BITS) << np.minimum(self._senders, _SENDER_BITS)
+        self._is_servers = flags(pc.equal(rows["vantage"], "server"))
+        self._call = np.arange(len(rows))
+
+    def join_parts(self) -> None:
+        """A server has a span for each prompt of a request."""
+        ids = self._rows["response_id"]
+        spans = np.flatnonzero(self._is_servers & flags(ids.is_valid()))
+        requests = group_rows(self._senders[spans], ids.take(spans))
+        firsts = spans[requests.first_rows[requests.of_row]]
+        self._call[spans] = np.where(self._ends_us[spans] - self._ends_us[firsts] <= SKEW_MAX_US, firsts, spans)
+
+    def join_by(self, evidence: _Evidence) -> None:
+        if not (runs := self._runs_of(evidence)):
+            return
+        if (doubtful := self._settle(runs, evidence)).any():
+            involved = np.flatnonzero(np.isin(self._call, self._call[runs.rows[doubtful]]))
+            pairs = Pairing(self._rows.take(involved), self._call[involved].tolist())
+            for rivals in _split_by(runs.keys[doubtful], involved.searchsorted(runs.rows[doubtful])):
+                pairs.join_among(rivals, evidence.rule)
+            self._call[involved] = involved[pairs.first_members()]
+
+    def finished(self) -> Integers:
+        """Where only servers saw a request, nobody has its whole counts, so each part is a call."""
+        has_other_view = np.bincount(self._call, ~self._is_servers)[self._call] > 0
+        return np.where(has_other_view, self._call, np.arange(len(self._call)))
+
+    def _runs_of(self, evidence: _Evidence) -> _Runs | None:
+        rows = self._rows
+        if evidence.key is None:
+            keyed = np.arange(len(rows))
+            keys = [integers(rows["input_tokens"]), integers(rows["output_tokens"]), pc.equal(rows["outcome"], "ok")]
+        else:
+            keyed, keys = np.flatnonzero(flags(rows[evidence.key].is_valid())), [rows[evidence.key].drop_null()]
+        return _Runs(keyed, group_rows(*keys).of_row, self._ends_us, evidence.rule.within_us) if len(keyed) else None
+
+    def _settle(self, runs: _Runs, evidence: _Evidence) -> Flags:
+        """Join the runs that are plainly one call, and say which rows are in runs that need pairing."""
+        seen_by = np.zeros(len(self._call), np.int64)
+        np.bitwise_or.at(seen_by, self._call, self._sender_bits)
+        # A sender sees a call once, so calls that share a sender are never joined.
+        doubtful = (runs.spread(self._call) > 0) & (runs.reduce(np.bitwise_and, seen_by[self._call]) == 0)
+        if evidence.rule.is_weak and doubtful.any():
+            doubtful &= ~self._ids_tell_apart(runs)
+        if evidence.suffices and doubtful.any():
+            is_plain = evidence.suffices(self._rows) & ~flags(self._rows["cache_hit"]) & runs.holds_all_of(self._call)
+            senders = np.bitwise_count(runs.reduce(np.bitwise_or, self._sender_bits))
+            is_one = runs.reduce(np.logical_and, is_plain) & (senders == runs.reduce(np.add, np.ones_like(self._call)))
+            is_one &= runs.spread(self._ends_us) <= evidence.rule.within_us
+            self._call[runs.rows[is_one]] = runs.reduce(np.minimum, self._call)[is_one]
+            doubtful &= ~is_one
+        return doubtful
+
+    def _ids_tell_apart(self, runs: _Runs) -> Flags:
+        ids = self._rows["response_id"]
+        is_of_one_call = flags(ids.is_valid()) & _agree(self._call, codes(ids))
+        return runs.reduce(np.logical_and, is_of_one_call) & (runs.spread(id_shapes(ids)) == 0)
+
+
+def _agree(values: Integers, groups: Integers) -> Flags:
+    """For each row, whether all rows of its group have one value. Groups are numbered below the count of rows."""
+    one_of = np.empty_like(values)
+    one_of[groups] = values
+    return np.bincount(groups, values != one_of[groups])[groups] == 0
+
+
+def _split_by(sorted_keys: Integers, values: Integers) -> Iterator[list[int]]:
+    return (part.tolist() for part in np.split(values, np.flatnonzero(np.diff(sorted_keys)) + 1))

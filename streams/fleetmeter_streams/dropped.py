@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import pyarrow as pa
 
-from fleetmeter_streams.correlate import SKEW_MAX_US
+from fleetmeter_streams.pairing import SKEW_MAX_US
 from fleetmeter_warehouse.columns import DAY_US, Flags, Integers, integers
 from fleetmeter_warehouse.kinds import dropped_call
 from fleetmeter_warehouse.ledger import Snapshot

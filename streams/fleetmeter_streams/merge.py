@@ -1,25 +1,22 @@
 """Makes one call of its observations. What ran is taken from nearest the model, and whose it is from the gateway."""
 
-from collections.abc import Sequence
-from itertools import chain
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fleetmeter_core.events.traffic import CALL, UNNAMED_MODEL
 from fleetmeter_core.tags import TAGS_MAX
-from fleetmeter_warehouse.columns import Flags, Integers, differ, duration_microseconds, flags, integers
+from fleetmeter_warehouse.columns import Flags, Integers, differ, duration_microseconds, flags, integers, take_rows
 from fleetmeter_warehouse.schema import TAGS, detail_columns, sent_columns
 
+# Each rank of a row is below this.
+_RANKS = 8
 
-def merged_calls(observations: pa.Table, groups: Sequence[Sequence[int]]) -> pa.Table:
-    """A call for each group of rows, with the columns that it would be sent with, and `seen_by`."""
+
+def merged_calls(observations: pa.Table, groups: Integers) -> pa.Table:
+    """A call for each number in `groups`, with the columns that it would be sent with, and `seen_by`."""
     seen = _Members(observations, groups)
-    rows, depth = seen.rows, seen.rank("vantage", "server", "gateway", "client")
-    # Several spans of a server are each a part of the request, and another sender has the whole.
-    is_part = (depth == 0) & (np.bincount(seen.group, depth == 0)[seen.group] > 1)
-    inner = np.where(is_part, 3, depth)
+    rows, depth, inner = seen.rows, seen.depth, seen.inner
     lead, place = seen.first(inner), seen.first(depth)
     is_placed_alike = seen.same("locality", place)
     counted = seen.first(~(seen.has("input_tokens") | seen.has("output_tokens") | flags(rows["cache_hit"])), inner)
@@ -45,31 +42,42 @@ def merged_calls(observations: pa.Table, groups: Sequence[Sequence[int]]) -> pa.
         **{(name,): seen.only(seen.has(name) & may_label, who) for name in ("user", "job", "key_id")},
     }
     source_of = {name: source for names, source in sources.items() for name in names}
-    # An id is unique only for its sender.
-    calls = {
-        "id": pc.binary_join_element_wise(rows["sender"], rows["id"], ":").take(lead),
-        "tags": seen.tags(may_label, who),
-    }
+    calls = {"id": seen.call_ids(lead), "tags": seen.tags(may_label, who)}
     for column in sent_columns(CALL):
         if column.name not in rows.column_names or rows[column.name].null_count == len(rows):
-            calls[column.name] = pa.nulls(len(groups), column.type)
+            calls[column.name] = pa.nulls(len(lead), column.type)
         elif column.name not in calls:
             source = source_of[column.name] if column.name in source_of else seen.first(~seen.has(column.name), inner)
             calls[column.name] = rows[column.name].take(source)
     return pa.table(calls | {"seen_by": seen.senders()})
 
 
+def merged_identities(observations: pa.Table, groups: Integers) -> pa.Table:
+    """Only the id and the end of each of those calls."""
+    seen = _Members(observations.select(["sender", "id", "vantage", "trace_id", "sent_at", "ended_at"]), groups)
+    lead = seen.first(seen.inner)
+    return pa.table({"id": seen.call_ids(lead), "ended_at": seen.rows["ended_at"].take(lead)})
+
+
 class _Members:
     """The rows of all the groups, each group's together and in a fixed order."""
 
-    def __init__(self, observations: pa.Table, groups: Sequence[Sequence[int]]) -> None:
-        sizes = np.fromiter(map(len, groups), np.int64)
-        self.group, self._starts = np.repeat(np.arange(len(groups)), sizes), sizes.cumsum() - sizes
-        rows = observations.take(np.fromiter(chain.from_iterable(groups), np.int64))
+    def __init__(self, rows: pa.Table, groups: Integers) -> None:
         # A gateway's log says more than its span, and of two nested spans the shorter is nearer the model.
-        keys = [self.group, rows["trace_id"].is_valid(), duration_microseconds(rows), rows["sender"], rows["id"]]
+        keys = [groups, rows["trace_id"].is_valid(), duration_microseconds(rows), rows["sender"], rows["id"]]
         ties = pa.table(keys, names=list("abcde"))
-        self.rows = rows.take(pc.sort_indices(ties, [(name, "ascending") for name in ties.column_names]))
+        order = integers(pc.sort_indices(ties, [(name, "ascending") for name in ties.column_names]))
+        self.rows = take_rows(rows, order)
+        begins = np.diff(groups[order], prepend=-1) != 0
+        self.group, self._starts = begins.cumsum() - 1, np.flatnonzero(begins)
+        self.depth = self.rank("vantage", "server", "gateway", "client")
+        # Several spans of a server are each a part of the request, and another sender has the whole.
+        is_part = (self.depth == 0) & (np.bincount(self.group, self.depth == 0)[self.group] > 1)
+        self.inner = np.where(is_part, 3, self.depth)
+
+    def call_ids(self, lead: Integers) -> pa.ChunkedArray:
+        """An id is unique only for its sender."""
+        return pc.binary_join_element_wise(self.rows["sender"].take(lead), self.rows["id"].take(lead), ":")
 
     def has(self, name: str) -> Flags:
         return flags(self.rows[name].is_valid())
@@ -83,7 +91,10 @@ class _Members:
 
     def first(self, *ranks: Integers | Flags) -> Integers:
         """Each group's row with the lowest ranks."""
-        return self._in_order(*ranks)[self._starts]
+        count, combined = len(self.group), np.zeros_like(self.group)
+        for rank in ranks:
+            combined = combined * _RANKS + rank
+        return np.minimum.reduceat(combined * count + np.arange(count), self._starts) % count
 
     def only(self, allowed: Flags, rank: Integers) -> pa.Array:
         """Each group's best allowed row, or null."""
@@ -97,16 +108,13 @@ class _Members:
     def tags(self, allowed: Flags, rank: Integers) -> pa.Array | pa.ChunkedArray:
         """All senders' tags. Of two values for a name, the better sender's holds."""
         has_tags = self.has("tags") & allowed
-        if np.bincount(self.group, has_tags).max() <= 1:
+        if np.bincount(self.group, has_tags).max(initial=0) <= 1:
             return self.rows["tags"].take(self.only(has_tags, rank))
         merged: list[dict[str, str]] = [{} for _ in self._starts]
-        rows = self._in_order(rank)
+        rows = np.lexsort((rank, self.group))
         in_order = self.rows["tags"].take(pa.array(rows, mask=~has_tags[rows])).to_pylist()
         for group, tags in zip(self.group.tolist(), in_order, strict=True):
             for name, value in tags or ():
                 if len(merged[group]) < TAGS_MAX:
                     merged[group].setdefault(name, value)
         return pa.array([sorted(tags.items()) or None for tags in merged], TAGS)
-
-    def _in_order(self, *ranks: Integers | Flags) -> Integers:
-        return np.lexsort((*reversed(ranks), self.group))

@@ -7,23 +7,26 @@ a group later replaces that row, in the commit that stores it.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fleetmeter_core.events.kind import EventKind
 from fleetmeter_core.events.observations import OBSERVATION
 from fleetmeter_core.events.traffic import CALL
 from fleetmeter_core.quantities import TOKEN_COUNTS
 from fleetmeter_core.times import from_microseconds, to_microseconds
-from fleetmeter_streams.correlate import CLOSE_US, CORRELATING_COLUMNS, ID_PREFIX, SKEW_MAX_US, correlate
+from fleetmeter_streams.correlate import correlate, id_shapes
 from fleetmeter_streams.dropped import is_near_sums
-from fleetmeter_streams.merge import merged_calls
+from fleetmeter_streams.merge import merged_calls, merged_identities
+from fleetmeter_streams.pairing import CLOSE_US, CORRELATING_COLUMNS, SKEW_MAX_US
 from fleetmeter_streams.price import price
 from fleetmeter_streams.reassign import sent_tenants
 from fleetmeter_streams.restate import Rules
 from fleetmeter_streams.summaries import rewrite_calls
-from fleetmeter_warehouse.columns import MINUTE_US, Flags, Integers, flags, group_rows, integers
+from fleetmeter_warehouse.columns import MINUTE_US, Flags, Integers, flags, group_rows, integers, take_rows
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import Change, DataFile, Snapshot
 
@@ -44,7 +47,8 @@ class Amendment:
     def add_to(self, change: Change, snapshot: Snapshot, rules: Rules) -> None:
         """The change may already replace some files of calls."""
         ends_us, stale = np.sort(integers(self.stale["ended_at"])), _identities(self.stale)
-        for file in _files_near([*snapshot.files(CALL.name), *change.added], CALL.name, ends_us, 0):
+        added = [it for it in change.added if it.kind == CALL.name and _spans_any(it.first_us, it.last_us, ends_us, 0)]
+        for file in (*_files_near(snapshot, CALL, ends_us, 0), *added):
             if file in change.removed:
                 continue
             stored = snapshot.store.read(file, ["id", "ended_at", "seen_by"])
@@ -64,23 +68,24 @@ def amendment_for(snapshot: Snapshot, observations: pa.Table, calls: pa.Table) -
     if not (len(observations) or (len(calls) and snapshot.files(OBSERVATION.name))):
         return None
     ends_us = np.sort(np.append(integers(observations["ended_at"]), integers(calls["ended_at"])))
-    if not (len(observations) or _files_near(snapshot.all_files(), OBSERVATION.name, ends_us, _REACH_US)):
+    if not (len(observations) or _files_near(snapshot, OBSERVATION, ends_us, _REACH_US)):
         return None
-    stored = _Neighbours(snapshot, ends_us, _REACH_US)
-    arriving = pa.concat_tables([_for_correlating(observations), _for_correlating(calls.filter(_is_direct(calls)))])
-    related = np.flatnonzero(_related(stored.rows, arriving))
-    both = pa.concat_tables([stored.rows.take(related), arriving])
-    before, after = (set(_observed_only(rows)) for rows in (both.slice(0, len(related)), both))
-    if before == after:
+    direct = _with_columns(calls, CORRELATING_COLUMNS).filter(_is_direct(calls))
+    arriving = pa.concat_tables([_with_columns(observations, _COLUMNS), _with_columns(direct, _COLUMNS)])
+    near = _Neighbours(snapshot, ends_us, _REACH_US)
+    related = near.read(_COLUMNS, _related(near, arriving))
+    both = pa.concat_tables([related, arriving])
+    before, after = (correlate(rows.select(CORRELATING_COLUMNS)) for rows in (related, both))
+    # Each arriving row was in no group before.
+    changed = _is_regrouped(np.append(before, np.full(len(arriving), len(related))), after)
+    changed[len(related) :] = True
+    stale = np.flatnonzero(changed[: len(related)] & _is_only_observed(related, before))
+    fresh = np.flatnonzero(changed & _is_only_observed(both, after))
+    if not (len(stale) or len(fresh)):
         return None
-    # Only observations are read whole, so a direct call's number is skipped.
-    whole = pa.concat_tables([stored.observations(related), observations.select(_COLUMNS)])
-    numbers = (flags(both["sender"].is_valid()).cumsum() - 1).tolist()
-    stale, fresh = (
-        _calls_of(whole, [[numbers[row] for row in group] for group in sorted(groups)])
-        for groups in (before - after, after - before)
-    )
-    return Amendment(_away_from_sums(snapshot, stale), _away_from_sums(snapshot, fresh))
+    gone = merged_identities(take_rows(related, stale), before[stale])
+    made = merged_calls(take_rows(both, fresh), after[fresh])
+    return Amendment(_away_from_sums(snapshot, gone), _away_from_sums(snapshot, made))
 
 
 def hours_observed(
@@ -102,10 +107,12 @@ def amendment_due(snapshot: Snapshot, hour: datetime) -> Amendment | None:
     def in_hour(calls: pa.Table) -> pa.Table:
         return calls.filter(integers(calls["ended_at"]) // _HOUR_US == middle_us[0] // _HOUR_US)
 
-    near = _Neighbours(snapshot, middle_us, _HOUR_US // 2 + _REACH_US)
-    due = in_hour(_calls_of(near.observations(np.arange(len(near.rows))), _observed_only(near.rows)))
+    rows = _Neighbours(snapshot, middle_us, _HOUR_US // 2 + _REACH_US).read(_COLUMNS)
+    groups = correlate(rows.select(CORRELATING_COLUMNS))
+    observed = np.flatnonzero(_is_only_observed(rows, groups))
+    due = in_hour(merged_calls(take_rows(rows, observed), groups[observed]))
     columns = [*_CHECKED, "tenant", "original_tenant"]
-    files = _files_near(snapshot.all_files(), CALL.name, middle_us, _HOUR_US // 2)
+    files = _files_near(snapshot, CALL, middle_us, _HOUR_US // 2)
     parts = (in_hour(snapshot.store.read(file, columns)) for file in files)
     stored = pa.concat_tables([all_kinds()[CALL.name].schema.empty_table().select(columns), *parts])
     stored = stored.filter(stored["seen_by"].is_valid())
@@ -117,41 +124,47 @@ def amendment_due(snapshot: Snapshot, hour: datetime) -> Amendment | None:
 
 _SCHEMA = all_kinds()[OBSERVATION.name].schema
 _COLUMNS = _SCHEMA.names
+_NO_OBSERVATIONS = _SCHEMA.empty_table()
+_OF_DIRECT_CALLS = set(CORRELATING_COLUMNS).intersection(all_kinds()[CALL.name].schema.names)
 
 
 class _Neighbours:
-    """The stored observations, and after them the direct calls, that end within reach of some times."""
+    """The stored observations, and after them the direct calls, that end within reach of some times.
+
+    They are many, and few are related to a batch, so each column is read only when it is asked for.
+    """
 
     def __init__(self, snapshot: Snapshot, ends_us: Integers, reach_us: int) -> None:
         self._store = snapshot.store
-        # Where each part of the observations was read: its file, row group and rows.
+        # Each part's file, row group and rows in that.
         self._places: list[tuple[DataFile, int, Integers]] = []
-        parts = [_for_correlating(_SCHEMA.empty_table())]
-        for kind in (OBSERVATION, CALL):
-            names = [name for name in CORRELATING_COLUMNS if name in all_kinds()[kind.name].schema.names]
-            for file in _files_near(snapshot.files(kind.name), kind.name, ends_us, reach_us):
-                with self._store.open(file) as reader:
-                    for group, first_us, last_us in reader.time_spans():
-                        if not _spans_any(first_us, last_us, ends_us, reach_us):
-                            continue
-                        wanted = _is_near(integers(reader.read(["ended_at"], group)[0]), ends_us, reach_us)
-                        if kind is CALL:
-                            wanted &= _is_direct(reader.read(["import_id", "seen_by"], group))
-                        else:
+        self.senders: set[str | None] = set()
+        times_us = [np.empty(0, np.int64)]
+        for file in (it for kind in (OBSERVATION, CALL) for it in _files_near(snapshot, kind, ends_us, reach_us)):
+            is_of_calls = file.kind == CALL.name
+            with self._store.open(file) as reader:
+                for group, first_us, last_us in reader.time_spans():
+                    if _spans_any(first_us, last_us, ends_us, reach_us):
+                        names = ("import_id", "seen_by") if is_of_calls else ("sender",)
+                        rows = reader.read(["ended_at", *names], group)
+                        wanted = _is_near(group_us := integers(rows["ended_at"]), ends_us, reach_us)
+                        if (wanted := wanted & _is_direct(rows) if is_of_calls else wanted).any():
                             self._places.append((file, group, np.flatnonzero(wanted)))
-                        if wanted.any():
-                            parts.append(_for_correlating(reader.read(names, group).filter(wanted)))
-        self.rows = pa.concat_tables(parts)
+                            self.senders.update([None] if is_of_calls else rows["sender"].unique().to_pylist())
+                            times_us.append(group_us[wanted])
+        self.ends_us = np.concatenate(times_us)
 
-    def observations(self, numbers: Integers) -> pa.Table:
-        """Those among these rows, with all their columns."""
-        parts, start = [_SCHEMA.empty_table()], 0
+    def read(self, names: Sequence[str], chosen: Flags | None = None) -> pa.Table:
+        """Some columns of an observation, for all rows or the chosen ones. A call has only those for correlating."""
+        parts, start = [_with_columns(_NO_OBSERVATIONS, names)], 0
         for file, group, rows in self._places:
-            chosen = numbers[(numbers >= start) & (numbers < start + len(rows))] - start
+            wanted = rows if chosen is None else rows[chosen[start : start + len(rows)]]
             start += len(rows)
-            if len(chosen):
+            if len(wanted):
                 with self._store.open(file) as reader:
-                    parts.append(reader.read(_COLUMNS, group).take(rows[chosen]).cast(_SCHEMA))
+                    stored = [name for name in names if file.kind == OBSERVATION.name or name in _OF_DIRECT_CALLS]
+                    part = reader.read(stored, group)
+                parts.append(_with_columns(part if len(wanted) == len(part) else take_rows(part, wanted), names))
         return pa.concat_tables(parts)
 
 
@@ -167,32 +180,30 @@ def _is_direct(calls: pa.Table) -> Flags:
     return ~(flags(calls["import_id"].is_valid()) | is_made)
 
 
-def _for_correlating(rows: pa.Table) -> pa.Table:
-    def column(name: str) -> pa.ChunkedArray | pa.Array:
-        return rows[name] if name in rows.column_names else pa.nulls(len(rows), _SCHEMA.field(name).type)
+def _with_columns(rows: pa.Table, names: Sequence[str]) -> pa.Table:
+    """These columns of an observation, null where the rows lack them."""
+    schema, present = pa.schema(map(_SCHEMA.field, names)), set(rows.column_names)
+    nulls = cache(partial(pa.nulls, len(rows)))
+    return pa.table([rows[it.name] if it.name in present else nulls(it.type) for it in schema], schema=schema)
 
-    return pa.table({name: column(name) for name in CORRELATING_COLUMNS})
 
-
-def _related(stored: pa.Table, arriving: pa.Table) -> Flags:
+def _related(near: _Neighbours, arriving: pa.Table) -> Flags:
     """The stored rows that the arriving ones could be grouped with, and those that these could."""
-    related = np.zeros(len(stored), bool)
-    if len(pa.chunked_array([*stored["sender"].chunks, *arriving["sender"].chunks], pa.string()).unique()) == 1:
+    related = np.zeros(len(near.ends_us), bool)
+    if len(near.senders.union(arriving["sender"].unique().to_pylist())) == 1:
         return related
-    ends_us, tokens, found = integers(stored["ended_at"]), _token_keys(stored), arriving
-    unsure = _unsure_token_keys(
-        stored.filter(_is_near(ends_us, np.sort(integers(arriving["ended_at"])), 3 * _CLOSE_REACH_US)), arriving
-    )
+    stored = near.read((*_IDS, "input_tokens", "output_tokens"))
+    tokens, found = _token_keys(stored), arriving.select(stored.column_names)
+    found_us = np.sort(integers(arriving["ended_at"]))
+    unsure = _unsure_token_keys(stored.filter(_is_near(near.ends_us, found_us, 3 * _CLOSE_REACH_US)), found)
     for by_tokens in (True, False, True, False, False) if len(unsure) else (False, False):
-        reached = np.zeros(len(stored), bool)
         for name in _IDS:
             if found[name].null_count < len(found):
-                reached |= flags(pc.is_in(stored[name], found[name].drop_null()))
+                related |= flags(pc.is_in(stored[name], found[name].drop_null()))
         if by_tokens:
-            is_close = _is_near(ends_us, np.sort(integers(found["ended_at"])), _CLOSE_REACH_US)
-            reached |= is_close & np.isin(tokens, np.intersect1d(unsure, _token_keys(found)))
-        related |= reached
-        found = stored.filter(related)
+            is_close = _is_near(near.ends_us, found_us, _CLOSE_REACH_US)
+            related |= is_close & np.isin(tokens, np.intersect1d(unsure, _token_keys(found)))
+        found, found_us = stored.filter(related), np.sort(near.ends_us[related])
     return related
 
 
@@ -200,8 +211,7 @@ def _unsure_token_keys(*parts: pa.Table) -> Integers:
     """The counts that rows may be paired by. Where all rows with a count have ids of one shape, the ids decide."""
     rows = pa.concat_tables(parts)
     ids, tokens = rows["response_id"], _token_keys(rows)
-    prefixes = pc.struct_field(pc.extract_regex(ids, ID_PREFIX.pattern), 0)
-    keys, shapes = np.unique(tokens[group_rows(tokens, prefixes, pc.utf8_length(ids)).first_rows], return_counts=True)
+    keys, shapes = np.unique(tokens[group_rows(tokens, id_shapes(ids)).first_rows], return_counts=True)
     return np.union1d(keys[shapes > 1], tokens[flags(ids.is_null())])
 
 
@@ -209,15 +219,16 @@ def _token_keys(rows: pa.Table) -> Integers:
     return integers(rows["input_tokens"]) * 1_000_003 + integers(rows["output_tokens"])
 
 
-def _observed_only(rows: pa.Table) -> list[tuple[int, ...]]:
-    is_observation = flags(rows["sender"].is_valid()).tolist()
-    return [group for group in correlate(rows) if all(is_observation[row] for row in group)]
+def _is_regrouped(before: Integers, after: Integers) -> Flags:
+    """Whether each row's group has other members than it had."""
+    in_both = group_rows(before, after).of_row
+    kept = np.bincount(in_both)[in_both]
+    return np.asarray((kept != np.bincount(before)[before]) | (kept != np.bincount(after)[after]))
 
 
-def _calls_of(observations: pa.Table, groups: Sequence[Sequence[int]]) -> pa.Table:
-    if groups:
-        return merged_calls(observations, groups)
-    return all_kinds()[CALL.name].schema.empty_table().drop_columns(["original_tenant", "cost"])
+def _is_only_observed(rows: pa.Table, groups: Integers) -> Flags:
+    """Whether each row's group lacks a direct call, and so needs one made."""
+    return np.asarray(np.bincount(groups, flags(rows["sender"].is_null()))[groups] == 0)
 
 
 def _identities(calls: pa.Table) -> pa.ChunkedArray:
@@ -229,8 +240,12 @@ def _digests(calls: pa.Table) -> pa.ChunkedArray:
     return pc.binary_join_element_wise(*values, "\0", null_handling="replace")
 
 
-def _files_near(files: Sequence[DataFile], kind: str, ends_us: Integers, reach_us: int) -> list[DataFile]:
-    return [file for file in files if file.kind == kind and _spans_any(file.first_us, file.last_us, ends_us, reach_us)]
+def _files_near(snapshot: Snapshot, kind: EventKind, ends_us: Integers, reach_us: int) -> list[DataFile]:
+    if not len(ends_us):
+        return []
+    since, until = (from_microseconds(int(at_us)) for at_us in (ends_us[0] - reach_us, ends_us[-1] + reach_us + 1))
+    files = snapshot.files(kind.name, since, until)
+    return [file for file in files if _spans_any(file.first_us, file.last_us, ends_us, reach_us)]
 
 
 def _spans_any(first_us: int, last_us: int, sorted_us: Integers, reach_us: int) -> bool:

@@ -1,5 +1,6 @@
 """Arithmetic over whole Arrow columns."""
 
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -47,11 +48,16 @@ def billed_microseconds(calls: pa.Table) -> Integers:
     return duration_microseconds(calls) + summed
 
 
-def sorted_by_time(rows: pa.Table, time: str = "ended_at") -> pa.Table:
-    """Rows with equal times keep their order. Most columns of most calls are all null, and are not copied."""
-    order = pa.array(np.argsort(integers(rows[time]), kind="stable"))
-    columns = [it if it.null_count == len(it) else pc.take(it, order, boundscheck=False) for it in rows.columns]
-    return pa.table(columns, schema=rows.schema)
+def sorted_by_time(rows: pa.Table) -> pa.Table:
+    """Rows with equal times keep their order."""
+    return take_rows(rows, np.argsort(integers(rows["ended_at"]), kind="stable"))
+
+
+def take_rows(rows: pa.Table, numbers: Integers) -> pa.Table:
+    """As `Table.take`, but quick for the columns that are all null, which most of a call's are."""
+    taken, nulls = pa.array(numbers), cache(partial(pa.nulls, len(numbers)))
+    columns = [nulls(it.type) if it.null_count == len(it) else it.take(taken) for it in rows.columns]
+    return pa.Table.from_arrays(columns, schema=rows.schema)
 
 
 def codes(values: pa.ChunkedArray | Integers) -> Integers:
