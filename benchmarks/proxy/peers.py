@@ -27,7 +27,7 @@ Server.prototype.listen = function (port, ...rest) {
 """
 
 _NGINX_CONF = """
-daemon off; master_process off; pid nginx.pid; error_log stderr;
+user {user} {group}; daemon off; master_process off; pid nginx.pid; error_log stderr;
 events {{ worker_connections 4096; }}
 http {{
   access_log off; keepalive_requests 1000000; client_body_buffer_size 1m;
@@ -124,7 +124,8 @@ def portkey(folder, mock_url):
 
 def nginx(folder, mock_url):
     port = free_port()
-    (folder / "nginx.conf").write_text(_NGINX_CONF.format(port=port, mock=mock_url.removeprefix("http://")))
+    owner = {"user": folder.owner(), "group": folder.group()}
+    (folder / "nginx.conf").write_text(_NGINX_CONF.format(port=port, mock=mock_url.removeprefix("http://"), **owner))
     command = (conda_program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr")
     return _started("nginx", port, "/v1/models", command, cwd=folder)
 
