@@ -45,7 +45,7 @@ def supervised(
 ) -> Iterator[Services]:
     """Enter once all are ready, or raise the error of the first that cannot start. Leaving stores every call first.
 
-    The children read `config`, and take the data folder, the broker and the ports from `settings`.
+    The children read `config`, and take the data folder, the broker and the addresses from `settings`.
     """
     if 0 in (settings.proxy.port, settings.api.port):
         raise FleetmeterError("Give the proxy and the API fixed ports, so that a restart keeps their addresses.")
@@ -53,9 +53,9 @@ def supervised(
     common += [f"--config={config}"] if config else []
     common += [f"--kafka={settings.kafka.servers}"] if settings.kafka.servers else []
     # In the order of stopping: the worker goes last, to store what the others wrote.
-    commands = [["api", f"--port={settings.api.port}"], ["worker"]]
+    commands = [["api", f"--host={settings.api.host}", f"--port={settings.api.port}"], ["worker"]]
     if has_proxy := bool(settings.upstream):
-        commands.insert(0, ["proxy", f"--port={settings.proxy.port}", *proxy_options])
+        commands.insert(0, ["proxy", f"--host={settings.proxy.host}", f"--port={settings.proxy.port}", *proxy_options])
 
     starts: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     children = [_Child([*command, *common], environment, starts) for command in commands]

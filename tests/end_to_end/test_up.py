@@ -97,14 +97,22 @@ def test_a_wrong_config_gives_one_line(site, config, cause):
     assert cause in site.refusal("up")
 
 
+def test_an_address_beyond_loopback_needs_keys(site):
+    assert "Will not listen on 0.0.0.0 without keys" in site.refusal(
+        "up", "--host", "0.0.0.0", "--api-port", free_port()
+    )
+
+
 def test_up_says_what_it_found_and_outlives_a_sighup(site, upstream_url):
     ports = ("--proxy-port", free_port(), "--api-port", free_port())
     with site.start("up", "--upstream", upstream_url, "--slots", 9, *ports) as up:
         up.wait_for_output("Ready.")
         assert f"{upstream_url.removeprefix('http://')}: llama.cpp, 9 slots, serving sim" in up.output
+        (site.folder / "fleetmeter.toml").write_text(f"[[upstream]]\nname = 'other'\nurl = '{upstream_url}'\n")
         up.send(signal.SIGHUP)
         for role in ("proxy", "api"):
             up.wait_for_output(f"{role}: Reloaded the settings.")
+        up.wait_for_output("The settings' upstreams are not used, since --upstream is given.")
         assert up.stop() == 0
 
 

@@ -96,7 +96,9 @@ def test_sglang_names_its_model_and_its_cache_hits():
 
 
 SETTINGS = {
-    "ingest": {"hosts": {"llm.example.com": "rack-2", "10.0.0.5:8001": "gpu-5b"}},
+    "ingest": {
+        "hosts": {"llm.example.com": "rack-2", "10.0.0.5:8001": "gpu-5b", "127.0.0.1:8002": "gpu-0", "fd00::5": "gpu-6"}
+    },
     "upstream": [{"name": "east", "url": "http://127.0.0.1:9000", "locality": "remote", "provider": "azure"}],
 }
 
@@ -107,6 +109,8 @@ SETTINGS = {
         ("hosted_vllm", "https://gpu.example.com/v1", ("local", "gpu.example.com", "gpu.example.com:443")),
         ("openai", "http://10.0.0.5:8000/v1/", ("local", "10.0.0.5", "10.0.0.5:8000")),
         ("openai", "http://10.0.0.5:8001/v1/", ("local", "gpu-5b", "10.0.0.5:8001")),
+        ("openai", "http://127.0.0.1:8002/v1", ("local", "gpu-0", "localhost:8002")),
+        ("openai", "http://[fd00::5]:80/v1", ("local", "gpu-6", "fd00::5:80")),
         ("ollama_chat", "http://127.0.0.1:11434", ("local", "api-1", "localhost:11434")),
         ("openai", "https://llm.example.com/v1", ("local", "rack-2", "llm.example.com:443")),
         ("openai", "http://localhost:9000/v1", ("azure", "litellm", "east")),

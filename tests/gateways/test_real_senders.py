@@ -93,16 +93,25 @@ def test_litellm_and_the_sdk_give_the_servers_own_counts(tmp_path):
         config = {
             "model_list": [{"model_name": name, "litellm_params": of} for name, of in ((MODEL, model), ("down", down))],
             "litellm_settings": {
-                "callbacks": ["generic_api", "otel"],
+                "callbacks": ["fleetmeter", "otel"],
                 "cache": True,
                 "cache_params": {"type": "local", "mode": "default_off"},
+            },
+            "callback_settings": {
+                "fleetmeter": {
+                    "callback_type": "generic_api",
+                    "endpoint": f"{api_url}/v1/ingest/litellm",
+                    "headers": {"Authorization": "os.environ/FLEETMETER_AUTHORIZATION"},
+                    "max_retries": 8,
+                    "retry_delay": 1,
+                }
             },
             "router_settings": {"num_retries": 0},
             "general_settings": {"custom_auth": "teams.of_key"},
         }
         env = {
             "LITELLM_MASTER_KEY": "sk-a-master-key-for-this-test-only",
-            "GENERIC_LOGGER_ENDPOINT": f"{api_url}/v1/ingest/litellm",
+            "FLEETMETER_AUTHORIZATION": "Bearer unused",
             "DEFAULT_FLUSH_INTERVAL_SECONDS": 1,
             "USE_OTEL_LITELLM_REQUEST_SPAN": "true",
             "OTEL_EXPORTER": "otlp_http",

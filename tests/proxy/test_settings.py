@@ -57,7 +57,7 @@ def test_two_servers_on_this_machine_need_no_nodes():
     [
         ("", "has no model server"),
         ('upstream = [{{name = "a", url = "http://127.0.0.1:{port}"}}]', "Address already in use"),
-        ('upstream = [{{name = "a", url = "http://127.0.0.1:{port}", api_key_env = "NO_SUCH_KEY"}}]', "has no key"),
+        ('upstream = [{{name = "a", url = "http://127.0.0.1:{port}", api_key_env = "NO_SUCH_KEY"}}]', "NO_SUCH_KEY is"),
     ],
 )
 def test_a_proxy_that_cannot_start_says_why_in_one_line(config, cause, tmp_path):

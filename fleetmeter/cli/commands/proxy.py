@@ -32,12 +32,19 @@ def command(settings: Settings, urls: tuple[str, ...], slots: int | None, host: 
     fleetmeter proxy --upstream http://127.0.0.1:8080 --kafka 10.0.0.5:9092
     """
 
+    notes: list[str] = []
+
     def with_options(read: Settings) -> Settings:
+        notes[:] = (
+            ["The settings' upstreams are not used, since --upstream is given."] if urls and read.upstream else []
+        )
         listening = replace(read.proxy, host=host or read.proxy.host, port=read.proxy.port if port is None else port)
         return with_upstreams(replace(read, proxy=listening), urls, slots)
 
     def on_ready(url: str, servers: list[str], reload: Reload) -> None:
-        reloads.start(reload)
+        reloads.start(lambda new: [*reload(new), *notes])
+        for note in notes:
+            click.echo(note, err=True)
         click.echo("".join(f"{SERVER_LINE}{server}\n" for server in servers) + f"The proxy is at {url}")
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s")

@@ -18,6 +18,7 @@ lazy from fleetmeter_core.settings import Settings
     help="A model server to meter, in place of the settings' upstreams. May be repeated.",
 )
 @slots_option
+@click.option("--host", help="The address to listen on. Any but loopback needs keys.  [default: 127.0.0.1]")
 @click.option("--proxy-port", type=PORT, metavar="PORT", help="Where clients call.  [default: 8400]")
 @click.option("--api-port", type=PORT, metavar="PORT", help="Where the dashboard and the API are.  [default: 8401]")
 @with_settings
@@ -25,6 +26,7 @@ def command(
     settings: Settings,
     upstream_urls: tuple[str, ...],
     slots: int | None,
+    host: str | None,
     proxy_port: int | None,
     api_port: int | None,
 ) -> None:
@@ -38,8 +40,8 @@ def command(
 
     settings = replace(
         settings,
-        proxy=replace(settings.proxy, port=proxy_port or settings.proxy.port),
-        api=replace(settings.api, port=api_port or settings.api.port),
+        proxy=replace(settings.proxy, host=host or settings.proxy.host, port=proxy_port or settings.proxy.port),
+        api=replace(settings.api, host=host or settings.api.host, port=api_port or settings.api.port),
     )
     settings, config = with_upstreams(settings, upstream_urls, slots), given_options().get("config")
     options = [*(f"--upstream={url}" for url in upstream_urls), *([f"--slots={slots}"] if slots else [])]

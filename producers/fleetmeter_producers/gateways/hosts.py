@@ -57,7 +57,7 @@ class Venue(NamedTuple):
 class Hosts:
     def __init__(self, settings: Settings) -> None:
         self._node = settings.node
-        self._nodes = {address.lower(): node for address, node in settings.ingest.hosts.items()}
+        self._nodes = {_named_server(address): node for address, node in settings.ingest.hosts.items()}
         self._upstreams = {_host_and_port(upstream.url): upstream for upstream in settings.upstream}
         self._by_model = {model: upstream for upstream in settings.upstream for model in upstream.models or ()}
         self.venue = lru_cache(1024)(self._venue)
@@ -69,7 +69,7 @@ class Hosts:
             return self._of_upstream(upstream)
         name = f"{host}:{port}" if port else host or None
         provider = (provider or "unknown").lower()
-        node = self._nodes.get(name or "") or self._nodes.get(host)
+        node = (self._nodes.get((host, port)) or self._nodes.get((host, None))) if host else None
         if node or provider in SELF_HOSTED or (host and locality_of(host) == "local"):
             return Venue(LOCAL_PROVIDER, True, node, name, None if host in ("", "localhost") else host)
         if provider == "openai" and host.endswith(".azure.com"):
@@ -79,6 +79,11 @@ class Hosts:
     def _of_upstream(self, upstream: Upstream) -> Venue:
         node = (upstream.node or self._node) if upstream.is_local else None
         return Venue(upstream.provider_name, upstream.is_local, node, upstream.name)
+
+
+def _named_server(address: str) -> tuple[str, int | None]:
+    """HOST or HOST:PORT from the settings, where an IPv6 address needs no brackets."""
+    return _host_and_port(f"[{address}]" if address.count(":") > 1 and "[" not in address else address)
 
 
 def _host_and_port(address: str) -> tuple[str, int | None]:

@@ -74,10 +74,9 @@ def _destination(upstream: Upstream, key: bytes | None, watch: Watch) -> Destina
 def _variable(upstream: Upstream, variable: str, what: str, setting: str) -> bytes:
     value = os.environ.get(variable, "").strip()
     if not value:
-        # The setting is not quoted, since the secret itself is sometimes put there.
-        raise FleetmeterError(
-            f"The upstream {upstream.name!r} has no {what}: the variable that its `{setting}` names is not set."
-        )
+        # The secret itself is sometimes put into the setting, so that is quoted only if it is plainly a name.
+        named = variable if re.fullmatch(r"[A-Z]+(_[A-Z]+)+", variable) else f"that its `{setting}` names"
+        raise FleetmeterError(f"The upstream {upstream.name!r} has no {what}: the variable {named} is not set.")
     if not (value.isascii() and value.isprintable()):
         raise FleetmeterError(f"The {what} in {variable} holds a character that a header cannot.")
     return value.encode()
