@@ -1,4 +1,4 @@
-"""The ways in that docs/analysts.md describes, and its ten queries."""
+"""The ways in that docs/analysts.md describes, and its queries."""
 
 import json
 import os
@@ -21,6 +21,7 @@ OLD_DUCKDB = "1.4.5"
 QUERIES = re.findall(r"```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/analysts.md").read_text(), re.DOTALL)
 ANSWERS = [
     [["acme", 3, 1980, 0], ["globex", 2, 900, 1]],
+    [["research", "atlas", 1800], [None, None, 1080]],
     [["acme", "2026-12-02", 1800, 180]],
     [["acme", "backfill", 1, 1800], ["acme", "chat", 2, 180]],
     [["smol", 25]],
@@ -59,6 +60,7 @@ def worked_example(tmp_path_factory):
     books = Books(tmp_path_factory.mktemp("example") / "data")
     books.store(
         price(per_second="1"),
+        {"type": "cost_center", "tenant": "acme", "cost_center": "research", "valid_from": "2026-12-02T00:00:00Z"},
         node_cost("01T08", "01T13"),
         node_cost("02T08", "02T13"),
         *timed(
@@ -77,7 +79,7 @@ def worked_example(tmp_path_factory):
             input_tokens=100,
             cached_tokens=0,
         ),
-        *timed("02T11:00", "02T11:30", {}, job="backfill", input_tokens=900),
+        *timed("02T11:00", "02T11:30", {}, job="backfill", tags={"project": "atlas"}, input_tokens=900),
         *timed(
             "01T15:00",
             "01T15:15",
@@ -105,7 +107,7 @@ def old_python():
 
 
 @pytest.mark.parametrize("version", [duckdb.__version__, OLD_DUCKDB])
-def test_plain_duckdb_in_another_folder_answers_the_ten_questions(worked_example, tmp_path, version):
+def test_plain_duckdb_in_another_folder_answers_the_questions(worked_example, tmp_path, version):
     python = old_python() if version == OLD_DUCKDB else sys.executable
     catalog = worked_example.settings.data_dir / "fleetmeter.duckdb"
     every_view = [f"FROM {name}" for name in views()]

@@ -7,12 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fleetmeter_core.budgets import Account, BudgetPeriod
+from fleetmeter_core.price_book import to_picos
 from fleetmeter_streams import day_rollups
 from fleetmeter_streams.day_rollups import refresh_day_rollups
 from fleetmeter_streams.forget import with_column
 from fleetmeter_streams.verify import differences
 from fleetmeter_warehouse.catalog import connect
 from fleetmeter_warehouse.kinds.day_rollup import KIND
+from fleetmeter_warehouse.reports.spend import Spend
 from tests.query.fleet import client_of, command, compaction, events, get
 from tests.query.test_reports import check_speed, check_usage, times
 from tests.support.books import Books, call, price
@@ -84,6 +87,16 @@ def test_whole_days_need_no_other_file(books):
     with client_of(books) as api:
         for route, by in [("usage", "tenant"), ("usage", "user"), ("usage", "tag.project"), ("speed", "node")]:
             assert sum(row["calls"] for row in get(api, route, by=by, bucket="day")["data"]) == 300
+
+
+def test_a_budget_counts_each_call_once(books):
+    running, account = Spend(), Account("acme", "user", "ada")
+    for change in ([price(provider="cloud", model="unpriced", per_million_input="2")], events(2, 60), []):
+        spent = to_picos(books.value("SELECT sum(cost) FROM calls WHERE tenant = 'acme' AND user = 'ada'"))
+        for spend in (running, Spend()):
+            assert spend.totals(books.snapshot(), {account})[BudgetPeriod(account, "total", None)] == spent
+        books.store(*change)
+        roll_up_days(books)
 
 
 def test_a_new_price_and_a_late_call_show_at_once_and_are_rolled_up_later(books):

@@ -24,6 +24,7 @@ from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape, bucket_of
 from fleetmeter_warehouse.reports.reader import template
 from fleetmeter_warehouse.reports.selection import Filters
+from fleetmeter_warehouse.reports.stored_rollup import stored_rollups
 from fleetmeter_warehouse.rollups import START, roll_up
 from fleetmeter_warehouse.schema import TIME
 from fleetmeter_warehouse.sql import open_duckdb, render, scan
@@ -127,12 +128,26 @@ def _daily_costs(
 ) -> list[dict[str, Any]]:
     """The spend for each day of the billing zone and set of keys, where the last key is a wanted one."""
     shape, values, parts = Shape(keys, ("cost", "unpriced_calls"), Filters()), pa.array(wanted, pa.string()), []
-    for file in files:
-        span = file.first_us, file.last_us + 1
-        days = bucket_starts("day", from_microseconds(span[0]), from_microseconds(span[1]), snapshot.billing.zone)
-        rollup = FileRollup(snapshot, file, shape, span, tuple(days))
-        rows = rollup.table()
-        parts.append(rows.filter(pc.is_in(rows[keys[-1]], values)))
+
+    def wanted_rows(rows: pa.Table) -> pa.Table:
+        return rows.filter(pc.is_in(rows[keys[-1]], values))
+
+    spans = {file: (file.first_us, file.last_us + 1) for file in files}
+    days = {
+        file: bucket_starts("day", from_microseconds(since_us), from_microseconds(until_us), snapshot.billing.zone)
+        for file, (since_us, until_us) in spans.items()
+    }
+    every_day = sorted({start for starts in days.values() for start in starts})
+    for stored in stored_rollups(snapshot, list(files), shape, (0, 2**63), every_day):
+        if stored.span == stored.run.span and all(file in files for file in stored.run.files):
+            rows = wanted_rows(stored.table())
+            if not integers(rows["unpriced_calls"]).any():
+                parts.append(rows)
+                for file in stored.run.files:
+                    del spans[file]
+    for file, span in spans.items():
+        rollup = FileRollup(snapshot, file, shape, span, tuple(days[file]))
+        parts.append(wanted_rows(rollup.table()))
         if integers(parts[-1]["unpriced_calls"]).any():
             parts += _unpriced_spend(rollup, values)
     return added_up(parts, shape.measures).to_pylist() if parts else []
