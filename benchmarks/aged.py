@@ -58,6 +58,13 @@ def age(data_dir, model, days):
     step.publish()
 
 
+def calls_of(model, start_us, span_us, count):
+    calls = _table(start_us, count, start_us, span_us)
+    for name, value in {"node": NODE, "provider": "local", "model": model, "locality": "local"}.items():
+        calls = with_column(calls, name, pa.repeat(value, count))
+    return with_column(calls, "credential", pa.nulls(count, pa.string()))
+
+
 def _add_days(step, model, days, until_us):
     snapshot, files = step.ledger.snapshot(), []
     for day in days:
@@ -65,9 +72,7 @@ def _add_days(step, model, days, until_us):
         if until_us - start_us > FULL_DAYS * DAY_US:
             start_us, span_us = start_us + DAY_US // 2 + 60 * 10**6, SECONDS_OF_EARLIER_DAYS * 10**6
         count = span_us // 10**6 + 1
-        calls = _table(day, count, start_us, span_us)
-        for name, value in {"node": NODE, "provider": "local", "model": model, "locality": "local"}.items():
-            calls = with_column(calls, name, pa.repeat(value, count))
+        calls = calls_of(model, start_us, span_us, count)
         files += rewrite_calls(snapshot.store, price(calls, snapshot.price_book), compacted=True)
         numbered = SpoolCount(NODE, NODE, start_us, 0, count, start_us, start_us + span_us - 1, True)
         files += snapshot.store.write(spool_count.KIND, spool_count.count_rows([numbered]), compacted=True)

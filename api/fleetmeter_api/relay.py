@@ -6,7 +6,7 @@ from typing import Self
 from fastapi import Request, Response
 lazy import aiohttp
 
-from fleetmeter_control.coordinator.fleet import Addresses
+from fleetmeter_control.coordinator.peers import Addresses
 from fleetmeter_core.addresses import is_loopback
 from fleetmeter_core.coordination import RESERVATION_WAIT_MAX_S, url_at
 from fleetmeter_core.refusal import Refusal

@@ -5,7 +5,7 @@ from decimal import Decimal
 import openai
 import pytest
 
-from fleetmeter_control.coordinator.fleet import Addresses, peer_url
+from fleetmeter_control.coordinator.peers import Addresses, peer_url
 from tests.support.books import price
 from tests.support.fleets import budget, remote, statuses
 from tests.support.proxies import CHAT, ScriptedServer, chat_reply, eventually, hold_replies, json_reply, vllm

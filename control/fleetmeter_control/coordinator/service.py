@@ -19,8 +19,10 @@ import pyarrow as pa
 
 from fleetmeter_control.coordinator.authorizer import Authorizer
 from fleetmeter_control.coordinator.balances import Balances, LedgerCheck, Sought
-from fleetmeter_control.coordinator.fleet import Addresses, Fleet, FleetState
+from fleetmeter_control.coordinator.fleet import Fleet
 from fleetmeter_control.coordinator.journal import ReservationJournal, read_journal
+from fleetmeter_control.coordinator.member import FleetState
+from fleetmeter_control.coordinator.peers import Addresses
 from fleetmeter_control.coordinator.roles import Roster, read_presences
 from fleetmeter_control.fleet_limiter import FleetLimiter
 from fleetmeter_control.lease import RENEW_INTERVAL_S, Lease
