@@ -117,7 +117,7 @@ def cost(calls):
         "budget_forecast": lambda reader, now: history.forecasts(reader, uses, now),
         "spend_spike": history.spikes,
         "unpriced_calls": alert_evidence.unpriced,
-        "bad_verdict": alert_evidence.judgements,
+        "bad_verdict": alert_evidence.Verdicts().judgements,
     }
     for kind, check in checks.items():
         times_ms = []

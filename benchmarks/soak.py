@@ -1,6 +1,6 @@
 """Replays a Mooncake trace through `fleetmeter up`, with hang-ups and errors, and watches for anything that grows.
 
-python -m benchmarks.soak conversation_trace.jsonl [--minutes 20]
+python -m benchmarks.soak conversation_trace.jsonl [--minutes 60]
 
 The traces are in github.com/kvcache-ai/Mooncake, under FAST25-release/traces.
 """
@@ -25,7 +25,8 @@ import uvloop
 from tests.support.processes import Daemon, fleetmeter, fleetmeter_daemon, free_port
 
 BLOCK_TOKENS = 512
-STRETCHES = 5
+# The first quarter of them is the warm-up, in which caches fill.
+STRETCHES = 12
 # One of these is asked each second, beside the query that is timed.
 OTHER_ROUTES = ["/metrics", "/v1/calls", "/v1/speed?since=5m", "/v1/diagnosis", "/v1/retries", "/v1/gpu-cost"]
 FAST = {"slots": 24, "prompt_tps": 1e6, "decode_tps": 4000, "slowdown": 0.05}
@@ -64,7 +65,7 @@ async def watch(session, up, proxy_url, api_url, minutes, sent):
     for child in processes["up"].children():
         processes |= {role: child for role in ("proxy", "worker", "api") if role in child.cmdline()}
     print("| minutes |", *(f"{role}, MB |" for role in processes), "open files | small call, ms | /v1/usage, ms |")
-    other_routes = itertools.cycle(OTHER_ROUTES)
+    stretches, other_routes = [], itertools.cycle(OTHER_ROUTES)
     for group in range(1, STRETCHES + 1):
         samples = []
         end = time.monotonic() + minutes * 60 / STRETCHES
@@ -83,8 +84,12 @@ async def watch(session, up, proxy_url, api_url, minutes, sent):
             megabytes = (process.memory_info().rss / 2**20 for process in processes.values())
             samples.append((*megabytes, sum(process.num_fds() for process in processes.values()), *milliseconds))
             await asyncio.sleep(1)
-        medians = (f"{statistics.median(column):.1f} |" for column in zip(*samples, strict=True))
-        print(f"| {minutes * group / STRETCHES:g} |", *medians, flush=True)
+        stretches.append([statistics.median(column) for column in zip(*samples, strict=True)])
+        print(f"| {minutes * group / STRETCHES:g} |", *(f"{median:.1f} |" for median in stretches[-1]), flush=True)
+    by_role = {role: [stretch[place] for stretch in stretches] for place, role in enumerate(processes)}
+    by_role["all together"] = [sum(stretch[: len(processes)]) for stretch in stretches]
+    rises = (f"{role} {max(mb[STRETCHES // 4 :]) / mb[STRETCHES // 4] - 1:.1%}" for role, mb in by_role.items())
+    print(f"Past the first {minutes / 4:g} minutes, memory rose by at most:", ", ".join(rises))
 
 
 async def soak(up, proxy_url, api_url, rows, minutes):
@@ -113,7 +118,7 @@ def start_servers(stack, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--rows", type=int, help="replay only so many")
     options = parser.parse_args()
     rows = [json.loads(line) for line in options.trace.read_text().splitlines()[: options.rows]]

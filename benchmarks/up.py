@@ -67,11 +67,10 @@ class Run:
         self._client.post(f"{self._up.proxy_url}/v1/chat/completions", json=body, headers=headers).raise_for_status()
 
     def cpu_s(self):
-        """By role, to the nanosecond, with the threads that have ended."""
+        """By role."""
         supervisor = psutil.Process(self._up.pid)
         roles = {"up": supervisor} | {child.cmdline()[5]: child for child in supervisor.children()}
-        # The id of a process's CPU clock on Linux.
-        return {role: time.clock_gettime(~process.pid << 3 | 2) for role, process in roles.items()}
+        return {role: cpu_s(process.pid) for role, process in roles.items()}
 
     def delays_s(self):
         """From the end of a reply. Calls came just before it, as they do at one a second."""
@@ -101,6 +100,11 @@ class Run:
             version = self._site.ledger.snapshot().version
             delays_s.append(time.monotonic() - ended_at_s)
         return delays_s
+
+
+def cpu_s(pid):
+    """To the nanosecond, and with the threads that have ended. This is the id of a process's CPU clock on Linux."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def call_each_second(runs, seconds):

@@ -33,7 +33,8 @@ from fleetmeter_warehouse.reports import alert_evidence
 TICK_S = 2
 # After a check, rest this many times as long as it took, but not so long that an alert comes late.
 REST_FACTORS = {"fleet": 0, "balances": 10, "ledger": 50}
-REST_MAX = timedelta(seconds=15)
+# While the ledger keeps changing, each rest of a check that reads it is twice the last.
+REST_MAX = timedelta(seconds=24)
 # While no call and no change is stored, only the passing of time can alter what the ledger says.
 UNCHANGED_REST = timedelta(minutes=1)
 
@@ -58,6 +59,12 @@ class _Check:
         is_unchanged = self.source == "ledger" and books == self.books
         return abs(now - self.began_at) >= (UNCHANGED_REST if is_unchanged else self.rest)
 
+    def note_run(self, now: datetime, books: object, *, took: timedelta) -> None:
+        rest = REST_FACTORS[self.source] * took
+        if self.source == "ledger" and self.began_at and (now - self.began_at - self.rest).total_seconds() < 3 * TICK_S:
+            rest = max(rest, 2 * self.rest)
+        self.began_at, self.books, self.rest = now, books, took + min(rest, REST_MAX)
+
 
 class AlertMonitor:
     def __init__(
@@ -70,6 +77,7 @@ class AlertMonitor:
     ) -> None:
         self._ledger, self._coordinator, self._pipeline, self._reports = ledger, coordinator, pipeline, reports
         self._clock, self._history = clock, alert_evidence.SpendHistory()
+        self._judge = alert_evidence.Verdicts()
         self._snapshot = ledger.snapshot()
         self._dispatcher: Dispatcher | None = None
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -143,9 +151,7 @@ class AlertMonitor:
         try:
             symptoms = list(await check.find(now))
         finally:
-            check.began_at, check.books = now, books
-            took = self._clock() - now
-            check.rest = took + min(REST_FACTORS[check.source] * took, REST_MAX)
+            check.note_run(now, books, took=self._clock() - now)
         dispatcher.observe(check.kinds, symptoms, now)
         await dispatcher.save()
         self._send(dispatcher)
@@ -189,7 +195,7 @@ class AlertMonitor:
         return await self._reports.run(lambda reader: alert_evidence.unpriced(reader, now))
 
     async def _verdicts(self, now: datetime) -> Iterable[Symptom]:
-        judgements = await self._reports.run(lambda reader: alert_evidence.judgements(reader, now))
+        judgements = await self._reports.run(lambda reader: self._judge.judgements(reader, now))
         return fleet_rules.verdict_symptoms(judgements, self._open())
 
     async def _budget_uses(self) -> list[BudgetUse]:

@@ -1,6 +1,7 @@
 """The app on a port."""
 
 import asyncio
+import itertools
 import socket
 import ssl
 import sys
@@ -14,6 +15,7 @@ from fastapi import FastAPI
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fleetmeter_core.errors import FleetmeterError
+from fleetmeter_warehouse.memory import RELEASE_INTERVAL_S, release_free_memory
 
 HEAD_BYTES_MAX = 64 * 2**10
 
@@ -131,5 +133,9 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         # Uvicorn's own wakes ten times a second, which is much of what an idle API costs. Tick 0 renews the date.
-        while not (await self.on_tick(0) or self._stop.is_set()):
+        for tick in itertools.count(1):
+            if await self.on_tick(0) or self._stop.is_set():
+                return
             await asyncio.sleep(_TICK_S)
+            if tick % (RELEASE_INTERVAL_S / _TICK_S) == 0:
+                await asyncio.to_thread(release_free_memory)

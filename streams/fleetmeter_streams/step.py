@@ -35,6 +35,7 @@ from fleetmeter_warehouse.ledger.billing import check_billing
 from fleetmeter_warehouse.ledger.home import claim_home
 from fleetmeter_warehouse.ledger.migrations import migrate
 from fleetmeter_warehouse.ledger.witness import Sighting, Witness
+from fleetmeter_warehouse.memory import RELEASE_INTERVAL_S, release_free_memory
 
 __all__ = ["BATCH_BYTES_MAX", "GAP_REASON", "Reject", "Result", "Sender", "StalePosition", "Step"]
 
@@ -87,7 +88,7 @@ class Step:
         self._spool_dir, months = settings.spool_dir, settings.ledger.detail_months
         self._retention = None if months is None else Retention(self.ledger, months)
         self._saw_erasing = False
-        self._backlog_until = self._derive_due_at = self._erasure_due_at = 0.0
+        self._backlog_until = self._derive_due_at = self._erasure_due_at = self._release_due_at = 0.0
         self._published_at = time.monotonic()
         self._small_batches, self._applied_at = 0, 0.0
         if seen and found and seen.is_later_than(found) and not dry_run:
@@ -144,6 +145,9 @@ class Step:
             worked = self._despite_erasures(self._derive)
             rest_s = max(_REST_MIN_S, min(_REST_FACTOR * (time.thread_time() - began_s), _REST_MAX_S))
             self._derive_due_at = time.monotonic() + rest_s * (not worked)
+        if not in_backlog and time.monotonic() >= self._release_due_at:
+            release_free_memory()
+            self._release_due_at = time.monotonic() + RELEASE_INTERVAL_S
         self._publish_if_due()
         return worked
 

@@ -24,9 +24,13 @@ from fleetmeter_warehouse.ledger.files import DataFile, FileStore
 class Controls:
     """All control events in a set of files. Snapshots with the same control files share one."""
 
-    def __init__(self, store: FileStore, files: frozenset[DataFile]) -> None:
+    def __init__(self, store: FileStore, files: frozenset[DataFile], earlier: Controls | None = None) -> None:
+        """What `earlier` has read and decoded of these files is not done again."""
         self.files = files
-        self._store = store
+        known = earlier._parts if earlier else {}
+        self._parts: dict[DataFile, _ControlFile] = {
+            file: known.get(file) or _ControlFile(store, file) for file in files
+        }
         self._by_type: dict[type, list[Any]] = {}
 
     def of_type[Control: ControlEvent](self, control_type: type[Control]) -> list[Control]:
@@ -47,10 +51,32 @@ class Controls:
 
     @cached_property
     def last_set_at(self) -> datetime:
-        return pc.max(self._rows["set_at"]).as_py() or UNORDERED
+        return max((part.last_set_at for part in self._parts.values()), default=UNORDERED)
 
     def _decoded[Control: ControlEvent](self, control_type: type[Control], id_: str | None = None) -> list[Control]:
-        name, decode = type_name(control_type), msgspec.json.Decoder(control_type).decode
+        parts = self._parts.values()
+        found = (part.of_type(control_type) if id_ is None else part.decoded(control_type, id_) for part in parts)
+        return [event for events in found for event in events]
+
+
+class _ControlFile:
+    def __init__(self, store: FileStore, file: DataFile) -> None:
+        self._store, self._file = store, file
+        self._by_type: dict[type, list[Any]] = {}
+
+    def of_type[Control: ControlEvent](self, control_type: type[Control]) -> list[Control]:
+        if control_type not in self._by_type:
+            self._by_type[control_type] = self.decoded(control_type)
+        return self._by_type[control_type]
+
+    @cached_property
+    def last_set_at(self) -> datetime:
+        return pc.max(self._rows["set_at"]).as_py() or UNORDERED
+
+    def decoded[Control: ControlEvent](self, control_type: type[Control], id_: str | None = None) -> list[Control]:
+        if (name := type_name(control_type)) not in self._type_names:
+            return []
+        decode = msgspec.json.Decoder(control_type).decode
         wanted = pc.equal(self._rows["type"], name)
         wanted = wanted if id_ is None else pc.and_(wanted, pc.equal(self._rows["id"], id_))
         try:
@@ -60,9 +86,11 @@ class Controls:
 
     @cached_property
     def _rows(self) -> pa.Table:
-        names = ["type", "id", "set_at", "body"]
-        parts = [self._store.read(file, names) for file in self.files]
-        return pa.concat_tables(parts) if parts else control.KIND.schema.empty_table()
+        return self._store.read(self._file, ["type", "id", "set_at", "body"])
+
+    @cached_property
+    def _type_names(self) -> set[str]:
+        return set(self._rows["type"].unique().to_pylist())
 
 
 def control_rows(events: Sequence[ControlEvent], stored: Iterable[ControlEvent]) -> pa.Table:

@@ -103,7 +103,7 @@ class Snapshot:
         if self._controls is None or not self._controls_checked:
             files = frozenset(self.files("control"))
             if self._controls is None or self._controls.files != files:
-                self._controls = Controls(self.store, files)
+                self._controls = Controls(self.store, files, self._controls)
             self._controls_checked = True
         return self._controls
 

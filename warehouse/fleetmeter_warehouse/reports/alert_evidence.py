@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 from datetime import UTC, datetime, time, timedelta
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fleetmeter_core.alerts.alert import Symptom
 from fleetmeter_core.alerts.fleet_rules import Judgement
 from fleetmeter_core.alerts.money_rules import BudgetUse, ComingSpend
 from fleetmeter_core.budgets import Account, account_of
+from fleetmeter_core.times import EPOCH
 from fleetmeter_warehouse.outlook import outlook
 from fleetmeter_warehouse.reports.capacity.diagnosis import diagnosis
 from fleetmeter_warehouse.reports.planner import totals
@@ -22,6 +24,9 @@ from fleetmeter_warehouse.summed import summed_until
 
 VERDICT_SPAN = timedelta(hours=1)
 FORECAST_HISTORY_DAYS = 35
+# Verdicts stand until a call fails, or this share of the last hour's calls are new, or for this long.
+NEW_CALLS_SHARE = 0.05
+VERDICTS_KEPT = timedelta(minutes=3)
 
 _HOUR, _DAY = timedelta(hours=1), timedelta(days=1)
 
@@ -81,20 +86,43 @@ class SpendHistory:
 def unpriced(reader: Reader, now: datetime) -> list[Symptom]:
     """Failed calls are left out, or each mistyped name of a model would be an alert."""
     since = datetime.combine(now.astimezone(UTC).date(), time(), UTC) - money_rules.UNPRICED_DAYS * _DAY
-    rows = totals(reader, Selection(TimeRange(since, now)), ["provider", "model", "outcome"], None, ["unpriced_calls"])
     calls = Counter[tuple[str, str]]()
-    for row in rows.to_pylist():
+    for row in _outcomes(reader, TimeRange(since, now)):
         calls[row["provider"], row["model"]] += row["unpriced_calls"] * (row["outcome"] != "error")
     return [symptom for name, count in calls.items() for symptom in money_rules.unpriced_symptoms(*name, count)]
 
 
-def judgements(reader: Reader, now: datetime) -> list[Judgement]:
-    """A diagnosis is by far the dearest check, and has nothing to judge in an hour without local calls."""
-    period = TimeRange(now - VERDICT_SPAN, now)
-    if set(totals(reader, Selection(period), ["locality"], None, ["calls"])["locality"].to_pylist()) <= {"remote"}:
-        return []
-    rows = diagnosis(reader, period)
-    return [Judgement(**row) for row in rows.select(Judgement._fields).to_pylist()]
+class Verdicts:
+    """A diagnosis is by far the dearest check, so it is not repeated on nearly the same calls."""
+
+    def __init__(self) -> None:
+        self._judged_at, self._judgements = EPOCH, list[Judgement]()
+        # Of the calls from an hour before that time, then.
+        self._calls = self._failed = 0
+
+    def judgements(self, reader: Reader, now: datetime) -> list[Judgement]:
+        if timedelta() <= now - self._judged_at < VERDICTS_KEPT:
+            calls, failed = _call_counts(reader, TimeRange(self._judged_at - VERDICT_SPAN, now))
+            if failed == self._failed and abs(calls - self._calls) < NEW_CALLS_SHARE * self._calls:
+                return self._judgements
+        period = TimeRange(now - VERDICT_SPAN, now)
+        places = totals(reader, Selection(period), ["locality"], None, ["calls"])["locality"].to_pylist()
+        rows = diagnosis(reader, period).select(Judgement._fields).to_pylist() if set(places) - {"remote"} else []
+        self._calls, self._failed = _call_counts(reader, period)
+        self._judged_at, self._judgements = now, [Judgement(**row) for row in rows]
+        return self._judgements
+
+
+def _outcomes(reader: Reader, period: TimeRange) -> list[dict[str, Any]]:
+    """Two checks ask the same of each file, so that it is read once."""
+    by, measures = ["provider", "model", "outcome"], ["calls", "unpriced_calls"]
+    return list(totals(reader, Selection(period), by, None, measures).to_pylist())
+
+
+def _call_counts(reader: Reader, period: TimeRange) -> tuple[int, int]:
+    """All, and those that failed."""
+    rows = _outcomes(reader, period)
+    return sum(row["calls"] for row in rows), sum(row["calls"] for row in rows if row["outcome"] == "error")
 
 
 def _usual_spend(reader: Reader, since: datetime, until: datetime) -> dict[str, list[float] | None]:

@@ -1,0 +1,14 @@
+"""Allocators keep the pages of the largest job so far, so a process that never asks for them back only ever grows."""
+
+import ctypes
+
+import pyarrow as pa
+
+RELEASE_INTERVAL_S = 15
+
+
+def release_free_memory() -> None:
+    pa.default_memory_pool().release_unused()
+    # Only glibc has it.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
