@@ -8,8 +8,10 @@ from datetime import date
 from typing import NamedTuple
 
 from fleetmeter_core.events.erasure import Erasure
+from fleetmeter_core.times import from_microseconds
 from fleetmeter_streams.forget import is_erasing
-from fleetmeter_warehouse.gpu.stored import DAY_ROWS_MAX, Stretch, costed_days
+from fleetmeter_warehouse.columns import DAY_US
+from fleetmeter_warehouse.gpu.stored import DAY_ROWS_MAX, Stretch, costed_days, running_in
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 
 # A replaced file stays on disk for a day, so a split that keeps going stale is not written more often than this.
@@ -23,13 +25,32 @@ class _Refresh(NamedTuple):
     missing: list[Stretch]
 
 
-def refresh_split(ledger: Ledger, *, at_once: bool = False) -> bool:
+class SplitKeeper:
+    """A worker's. It goes through the years before yesterday only when something in them may have changed."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        # What the earlier days were made from, the last time that none of them was due.
+        self._settled: object = None
+
+    def work(self) -> bool:
+        snapshot, from_us = self._ledger.snapshot(), (time.time_ns() // 1000 // DAY_US - 1) * DAY_US
+        calls = running_in(snapshot.store, snapshot.files("call"), 0, from_us)
+        sources = snapshot.all_controls, calls, snapshot.files("gpu_split", None, from_microseconds(from_us))
+        if sources != self._settled:
+            if any(refresh.day < from_microseconds(from_us).date() for refresh in _due(snapshot, True, 0)):
+                return refresh_split(self._ledger)
+            self._settled = sources
+        return refresh_split(self._ledger, from_us=from_us)
+
+
+def refresh_split(ledger: Ledger, *, at_once: bool = False, from_us: int = 0) -> bool:
     """Commit the split of a few days, and say whether any was due. Each day changes whole, or not at all."""
     due: list[_Refresh] = []
     rows = 0
     if is_erasing(snapshot := ledger.snapshot()):
         return False
-    for refresh in _due(snapshot, at_once):
+    for refresh in _due(snapshot, at_once, from_us):
         due.append(refresh)
         rows += sum(file.rows for file in {file for stretch in refresh.missing for file in stretch.files})
         # With an odd stretch at the end, a thread would stand idle.
@@ -53,9 +74,9 @@ def refresh_split(ledger: Ledger, *, at_once: bool = False) -> bool:
     return True
 
 
-def _due(snapshot: Snapshot, at_once: bool) -> Iterator[_Refresh]:
-    now_ms, stored = time.time_ns() // 10**6, by_day(snapshot.files("gpu_split"))
-    for day in costed_days(snapshot):
+def _due(snapshot: Snapshot, at_once: bool, from_us: int) -> Iterator[_Refresh]:
+    now_ms, stored = time.time_ns() // 10**6, by_day(snapshot.files("gpu_split", from_microseconds(from_us)))
+    for day in costed_days(snapshot, from_us):
         files = stored.pop(day.day, [])
         if at_once or not any(0 <= now_ms - file.written_at_ms < REFRESH_INTERVAL_MS for file in files):
             refresh = _refresh_of(day, files, is_over=day.to_us <= now_ms * 1000)

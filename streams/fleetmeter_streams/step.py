@@ -23,7 +23,7 @@ from fleetmeter_streams.day_rollups import refresh_day_rollups
 from fleetmeter_streams.day_sums import DaySums
 from fleetmeter_streams.erase import erase_in_ledger, erase_in_spool
 from fleetmeter_streams.forget import forgotten_in, is_erasing
-from fleetmeter_streams.gpu_split import refresh_split
+from fleetmeter_streams.gpu_split import SplitKeeper, refresh_split
 from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.notices import Notices
 from fleetmeter_streams.pipeline import Pipeline, Result, Sender
@@ -47,9 +47,7 @@ _BACKLOG_BYTES = BATCH_BYTES_MAX // 8
 _BACKLOG_MEMORY_S = 3
 _FREED_PAGES_KEPT_MS = 10_000
 _CATALOG_INTERVAL_IN_BACKLOG_S = 10
-# A look at what is derived from the calls goes through every day.
-# The next comes after this many times as long as it took, within bounds.
-_REST_FACTOR, _REST_MIN_S, _REST_MAX_S = 2_000, 5, 60
+_DERIVE_INTERVAL_S = 5
 _ERASURE_CHECK_INTERVAL_S = 60
 # A commit of a few calls costs as much as one of hundreds. So after this many small ones in a row they come half as
 # often, which still keeps a call within 3 s of a query.
@@ -83,6 +81,7 @@ class Step:
         self._aimd = settings.aimd
         self._catalog = Catalog(self.ledger)
         self._maintenance = Maintenance(self.ledger)
+        self._split = SplitKeeper(self.ledger)
         self._day_sums = DaySums(self.ledger)
         self._notices = Notices()
         self._spool_dir, months = settings.spool_dir, settings.ledger.detail_months
@@ -141,10 +140,8 @@ class Step:
             self.erase(in_ledger=was_erasing and self._saw_erasing)
             self._erasure_due_at = time.monotonic() + _ERASURE_CHECK_INTERVAL_S
         if not (worked or in_backlog) and time.monotonic() >= self._derive_due_at:
-            began_s = time.thread_time()
             worked = self._despite_erasures(self._derive)
-            rest_s = max(_REST_MIN_S, min(_REST_FACTOR * (time.thread_time() - began_s), _REST_MAX_S))
-            self._derive_due_at = time.monotonic() + rest_s * (not worked)
+            self._derive_due_at = time.monotonic() + _DERIVE_INTERVAL_S * (not worked)
         if not in_backlog and time.monotonic() >= self._release_due_at:
             release_free_memory()
             self._release_due_at = time.monotonic() + RELEASE_INTERVAL_S
@@ -183,8 +180,7 @@ class Step:
         return Pipeline(records, sender, self._aimd, self.ledger.snapshot().all_controls.last_set_at)
 
     def _derive(self) -> bool:
-        ledger = self.ledger
-        return self._drop_detail() or refresh_split(ledger) or self._day_sums.work() or refresh_day_rollups(ledger)
+        return self._drop_detail() or self._split.work() or self._day_sums.work() or refresh_day_rollups(self.ledger)
 
     def _drop_detail(self) -> bool:
         return self._retention is not None and self._retention.work()

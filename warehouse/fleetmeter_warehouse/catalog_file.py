@@ -31,9 +31,9 @@ from fleetmeter_warehouse.catalog import (
 from fleetmeter_warehouse.columns import DAY_US
 from fleetmeter_warehouse.gpu.layout import cost_periods, overlaps
 from fleetmeter_warehouse.kinds import all_kinds
-from fleetmeter_warehouse.ledger import Ledger, Snapshot
+from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot
 from fleetmeter_warehouse.ledger.files import day_bounds_us
-from fleetmeter_warehouse.sql import CONTROL_ROWS, literal, open_duckdb, scan
+from fleetmeter_warehouse.sql import CONTROL_ROWS, by_schema, literal, open_duckdb, paths_sql, scan_paths
 from fleetmeter_warehouse.summed import summed_days
 
 CATALOG_NAME = "fleetmeter.duckdb"
@@ -111,6 +111,8 @@ class _Database:
         self._connection = connection
         self._path = Path()
         self._inputs: dict[str, object] = {}
+        # By kind, the files before the last day's, and the same by their columns.
+        self._earlier: dict[str, tuple[list[DataFile], dict[str, list[DataFile]]]] = {}
 
     def stamp_in(self, path: Path) -> str:
         """Empty if the file is missing or damaged."""
@@ -125,7 +127,7 @@ class _Database:
     def content_at(self, snapshot: Snapshot, published: Path) -> bytes:
         # A cleaner of temporary files may have taken it during a quiet week.
         is_blank = not self._path.is_file() and not self._open(published)
-        changed = [macro for macro in _macros(snapshot) if self._inputs.get(macro.name) != macro.inputs]
+        changed = [macro for macro in self._macros(snapshot) if self._inputs.get(macro.name) != macro.inputs]
         statements = "".join(f"CREATE OR REPLACE MACRO _{macro.name}() AS {macro.body()};" for macro in changed)
         self._connection.execute(f"BEGIN; {statements} COMMIT")
         self._inputs |= {macro.name: macro.inputs for macro in changed}
@@ -137,6 +139,23 @@ class _Database:
         if is_blank:
             _templates[definitions_id()] = content
         return content
+
+    def _macros(self, snapshot: Snapshot) -> Iterator[_Macro]:
+        for kind in _kinds_in_views():
+            yield from self._file_macros(snapshot, kind)
+        yield from _other_macros(snapshot)
+
+    def _file_macros(self, snapshot: Snapshot, kind: str) -> Iterator[_Macro]:
+        """The paths have macros of their own, since making one that reads files has DuckDB look for them all."""
+        files, latest_files = snapshot.earlier_and_latest(kind)
+        if kind not in self._earlier or self._earlier[kind][0] != files:
+            self._earlier[kind] = files, by_schema(files)
+        earlier, latest, paths = self._earlier[kind][1], by_schema(latest_files), {}
+        for schema, alike in (alike_by_schema := latest | earlier).items():
+            for part, of_part in (("earlier", earlier.get(schema, [])), ("latest", latest.get(schema, []))):
+                yield _Macro(f"{kind}_{schema}_{part}", of_part, partial(paths_sql, of_part))
+            paths[alike[0]] = f"trim(_{kind}_{schema}_earlier() || ' ' || _{kind}_{schema}_latest())"
+        yield _Macro(kind, set(alike_by_schema), lambda: f"TABLE FROM {scan_paths(snapshot, kind, paths)}")
 
     def _open(self, published: Path) -> bool:
         """Start from a file that has the views, and say whether there was one."""
@@ -169,17 +188,14 @@ def _kinds_in_views() -> list[str]:
 
 def _macro_calls() -> dict[str, str]:
     """What takes the place of each part of a view that depends on the snapshot."""
-    rows = {kind: f"(FROM _{kind}_earlier() UNION ALL FROM _{kind}_latest())" for kind in _kinds_in_views()}
-    return rows | {name: f"_{name}()" for name in (*CONTROL_ROWS, "commit", "billing_zone", "unsplit_days")}
+    names = *_kinds_in_views(), *CONTROL_ROWS, "commit", "billing_zone", "unsplit_days"
+    return {name: f"_{name}()" for name in names}
 
 
-def _macros(snapshot: Snapshot) -> Iterator[_Macro]:
-    def rows(source: Callable[..., str], *arguments: object) -> str:
-        return f"TABLE FROM {source(snapshot, *arguments)}"
+def _other_macros(snapshot: Snapshot) -> Iterator[_Macro]:
+    def rows(source: Callable[[Snapshot], str]) -> str:
+        return f"TABLE FROM {source(snapshot)}"
 
-    for kind in _kinds_in_views():
-        for part, files in zip(("earlier", "latest"), snapshot.earlier_and_latest(kind), strict=True):
-            yield _Macro(f"{kind}_{part}", files, partial(rows, scan, kind, files))
     controls, zone = snapshot.all_controls, snapshot.billing.timezone
     yield from (_Macro(name, controls, partial(rows, source)) for name, source in CONTROL_ROWS.items())
     yield _Macro("commit", stamp_of(snapshot), partial(rows, commit_sql))

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cache
 from importlib.resources import files as package_files
@@ -70,26 +70,36 @@ def floor_among(value: str, steps: Sequence[int]) -> str:
 
 def scan(snapshot: Snapshot, kind: str, files: Sequence[DataFile]) -> str:
     """SQL for the rows in these files, to put after FROM. It has all of the kind's columns, whatever the files have."""
-    if not files:
-        return f"(SELECT {_columns_sql(kind, ())} WHERE false)"
-    by_schema: dict[str, list[DataFile]] = {}
+    return scan_paths(snapshot, kind, {alike[0]: paths_sql(alike) for alike in by_schema(files).values()})
+
+
+def by_schema(files: Sequence[DataFile]) -> dict[str, list[DataFile]]:
+    found: dict[str, list[DataFile]] = {}
     for file in files:
-        by_schema.setdefault(file.schema_id, []).append(file)
+        found.setdefault(file.schema_id, []).append(file)
+    return found
+
+
+def paths_sql(files: Sequence[DataFile]) -> str:
+    """DuckDB parses and stores one long text many times faster than a list."""
+    return literal(" ".join(file.path for file in files))
+
+
+def scan_paths(snapshot: Snapshot, kind: str, paths: Mapping[DataFile, str]) -> str:
+    """As `scan`, given for each set of files with the same columns one of them, and SQL for all their paths."""
+    if not paths:
+        return f"(SELECT {_columns_sql(kind, ())} WHERE false)"
     root = literal(f"{glob.escape(snapshot.store.storage.url)}/")
 
-    def parquet(alike: Sequence[DataFile]) -> str:
-        # DuckDB parses and stores one long text many times faster than a list. No path has a NUL in it.
-        paths = literal(" ".join(file.path for file in alike))
-        joined = f"{root} || replace({paths}, ' ', chr(0) || {root})"
+    def parquet(file: DataFile) -> str:
+        # The root may have a space in it, but no NUL.
+        joined = f"{root} || replace({paths[file]}, ' ', chr(0) || {root})"
         return f"read_parquet(string_split({joined}, chr(0)), hive_partitioning = false)"
 
-    if by_schema.keys() == {schema_id()}:
-        return parquet(files)
+    if [file.schema_id for file in paths] == [schema_id()]:
+        return parquet(*paths)
     # DuckDB's own union_by_name would open every file before each query.
-    selects = (
-        f"SELECT {_columns_sql(kind, snapshot.store.columns_of(alike[0]))} FROM {parquet(alike)}"
-        for alike in by_schema.values()
-    )
+    selects = (f"SELECT {_columns_sql(kind, snapshot.store.columns_of(file))} FROM {parquet(file)}" for file in paths)
     return f"({' UNION ALL '.join(selects)})"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, date, datetime, time, timedelta
+from operator import attrgetter
 
 from fleetmeter_core.events.finance import ClosedMonth
 from fleetmeter_core.times import EPOCH
@@ -26,7 +27,10 @@ def is_summed(snapshot: Snapshot, calls: DataFile) -> bool:
 
 def call_count(snapshot: Snapshot, since: datetime | None = None) -> int:
     """How many were stored, which retention does not change."""
-    return sum((snapshot.summary(file, "dropped_call") or file).rows for file in snapshot.files("call", since))
+    files = snapshot.files("call", since)
+    if snapshot.files("dropped_call"):
+        files = [snapshot.summary(file, "dropped_call") or file for file in files]
+    return sum(map(attrgetter("rows"), files))
 
 
 def midnights(snapshot: Snapshot, day: date) -> set[datetime]:

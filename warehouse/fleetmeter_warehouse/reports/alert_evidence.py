@@ -24,8 +24,8 @@ from fleetmeter_warehouse.summed import summed_until
 
 VERDICT_SPAN = timedelta(hours=1)
 FORECAST_HISTORY_DAYS = 35
-# Verdicts stand until a call fails, or this share of the last hour's calls are new, or for this long.
-NEW_CALLS_SHARE = 0.05
+# Verdicts stand for a while, unless a call fails, the hour's calls double, or both this many and this share are new.
+NEW_CALLS, NEW_CALLS_SHARE = 100, 0.05
 VERDICTS_KEPT = timedelta(minutes=3)
 
 _HOUR, _DAY = timedelta(hours=1), timedelta(days=1)
@@ -103,7 +103,8 @@ class Verdicts:
     def judgements(self, reader: Reader, now: datetime) -> list[Judgement]:
         if timedelta() <= now - self._judged_at < VERDICTS_KEPT:
             calls, failed = _call_counts(reader, TimeRange(self._judged_at - VERDICT_SPAN, now))
-            if failed == self._failed and abs(calls - self._calls) < NEW_CALLS_SHARE * self._calls:
+            enough = min(self._calls, max(NEW_CALLS, NEW_CALLS_SHARE * self._calls))
+            if failed == self._failed and abs(calls - self._calls) < enough:
                 return self._judgements
         period = TimeRange(now - VERDICT_SPAN, now)
         places = totals(reader, Selection(period), ["locality"], None, ["calls"])["locality"].to_pylist()
