@@ -148,8 +148,8 @@ def test_old_and_new_files_are_read_compacted_and_rebuilt_together(old, monkeypa
     assert run(IMPORT).startswith("5 rows: 0 stored, 5 repeated, 0 rejected.")
 
 
-@pytest.mark.parametrize("moment", range(2 * len(STEPS)))
-@pytest.mark.parametrize("place", ["disk", "s3"])
+# The steps are the same in both places, so S3, where each check takes seconds, gets only a kill between two of them.
+@pytest.mark.parametrize(("place", "moment"), [*(("disk", moment) for moment in range(2 * len(STEPS))), ("s3", 3)])
 def test_a_kill_at_any_step_leaves_whole_books_and_the_next_start_goes_on(old, request, monkeypatch, place, moment):
     if place == "s3":
         server = request.getfixturevalue("s3_server")
