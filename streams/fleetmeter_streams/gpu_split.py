@@ -36,9 +36,10 @@ class SplitKeeper:
     def work(self) -> bool:
         snapshot, from_us = self._ledger.snapshot(), (time.time_ns() // 1000 // DAY_US - 1) * DAY_US
         calls = running_in(snapshot.store, snapshot.files("call"), 0, from_us)
-        sources = snapshot.all_controls, calls, snapshot.files("gpu_split", None, from_microseconds(from_us))
+        first_day = from_microseconds(from_us).date()
+        sources = snapshot.all_controls, calls, [file for file in snapshot.files("gpu_split") if file.day < first_day]
         if sources != self._settled:
-            if any(refresh.day < from_microseconds(from_us).date() for refresh in _due(snapshot, True, 0)):
+            if any(refresh.day < first_day for refresh in _due(snapshot, True, 0)):
                 return refresh_split(self._ledger)
             self._settled = sources
         return refresh_split(self._ledger, from_us=from_us)
@@ -75,7 +76,8 @@ def refresh_split(ledger: Ledger, *, at_once: bool = False, from_us: int = 0) ->
 
 
 def _due(snapshot: Snapshot, at_once: bool, from_us: int) -> Iterator[_Refresh]:
-    now_ms, stored = time.time_ns() // 10**6, by_day(snapshot.files("gpu_split", from_microseconds(from_us)))
+    now_ms, first_day = time.time_ns() // 10**6, from_microseconds(from_us).date()
+    stored = by_day(file for file in snapshot.files("gpu_split") if file.day >= first_day)
     for day in costed_days(snapshot, from_us):
         files = stored.pop(day.day, [])
         if at_once or not any(0 <= now_ms - file.written_at_ms < REFRESH_INTERVAL_MS for file in files):

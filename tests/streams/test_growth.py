@@ -4,15 +4,17 @@ import contextlib
 import sys
 from collections import Counter
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, time, timedelta
+from unittest import mock
 
 from fleetmeter_control.coordinator.fleet import Fleet
 from fleetmeter_control.coordinator.peers import Addresses
 from fleetmeter_control.policy import policy_in
 from fleetmeter_core.coordination import Demand, Heartbeat, NodeLoad, Peer
 from fleetmeter_core.settings.admission import AimdSettings
-from fleetmeter_streams import maintenance
+from fleetmeter_streams import gpu_split, maintenance
 from fleetmeter_warehouse.columns import DAY_US
+from fleetmeter_warehouse.gpu.stored import Split
 from fleetmeter_warehouse.ledger import Change, Ledger
 from fleetmeter_warehouse.ledger.files import FileStore
 from tests.support.books import Books, call, mint_key
@@ -73,6 +75,23 @@ def test_a_commit_is_the_same_work_after_five_years(tmp_path, monkeypatch):
     assert 0 < old["Storage.read"] <= 2
     # One more call for each day would be 1,825.
     assert old.total() - new.total() < 300
+
+
+def test_a_worker_splits_each_day_once_and_an_early_one_again_if_a_call_comes_late(books):
+    def ran(midnight):
+        times = {"sent_at": midnight - timedelta(minutes=1), "ended_at": midnight + timedelta(minutes=1)}
+        return call(locality="local", input_tokens=1, output_tokens=1, **times)
+
+    today, keeper = datetime.combine(datetime.now(UTC), time(), UTC), gpu_split.SplitKeeper(books.ledger)
+    books.store({"type": "node_cost", "node": "gpu-1", "per_gpu_hour": 1, "valid_from": "2020-01-01T00:00:00Z"})
+    for late in ([1, 2, 3, 4], [4]):
+        books.store(*(ran(today - timedelta(days=back)) for back in late))
+        with mock.patch.object(gpu_split, "REFRESH_INTERVAL_MS", 0):
+            assert [keeper.work() for _ in range(3)][::2] == [True, False]
+        assert Split(books.snapshot()).is_stored
+    with counted_calls() as calls:
+        assert not keeper.work()
+    assert calls["_refresh_of"] <= 2
 
 
 def test_a_change_reads_no_earlier_change_again(books, monkeypatch):
