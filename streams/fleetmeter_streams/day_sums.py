@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from fleetmeter_core.events.finance import Payer
 from fleetmeter_streams.forget import is_erasing
+from fleetmeter_streams.passed_checks import PassedChecks
 from fleetmeter_warehouse.kinds import day_charges, day_node_costs
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.ledger.files import new_name
@@ -84,29 +85,33 @@ def stored_sums(snapshot: Snapshot) -> list[DataFile]:
     return [*snapshot.files(day_charges.KIND.name), *snapshot.files(day_node_costs.KIND.name)]
 
 
-def wrong_day_sums(ledger: Ledger, since: datetime | None) -> Iterator[str]:
+def wrong_day_sums(ledger: Ledger, since: datetime | None, passed: PassedChecks | None = None) -> Iterator[str]:
     """Charges must agree with the calls' own summaries, and nodes' costs are worked out again."""
     if not stored_sums(ledger.snapshot()):
         return
+    passed = passed or PassedChecks(ledger.storage, None)
     with Reader(Database(ledger)) as reader:
         for month in _months(reader.snapshot, datetime.now(UTC).date()):
             book = terms_of(reader.snapshot, month)
             with suppress(OSError, pa.ArrowException, duckdb.Error):
-                if (since and book.until <= since) or _are_true(reader, book, since):
+                if (since and book.until <= since) or _are_true(reader, book, since, passed):
                     continue
             yield f"{month}: its stored sums are lost, or differ from the calls. `fleetmeter rebuild` mends this."
 
 
-def _are_true(reader: Reader, book: TermsBook, since: datetime | None) -> bool:
+def _are_true(reader: Reader, book: TermsBook, since: datetime | None, passed: PassedChecks) -> bool:
     def by_payer(rows: pa.Table) -> set[tuple[object, ...]]:
         sums = added_up([rows.select([*Payer._fields, *measures])], measures).select([*Payer._fields, *measures])
         return {tuple(row.values()) for row in sums.to_pylist()}
 
+    def check(query: DayQuery, file: DataFile) -> list[str]:
+        return [] if reader.snapshot.store.read(file).equals(query.rows_to_store(reader)) else [file.path]
+
     measures = [*SUMMED, "cost"]
     summarized = totals(reader, Selection(book.period), Payer._fields, None, measures)
     stored = ((query, query.file_in(reader.snapshot)) for query in node_days(reader, book))
-    return by_payer(charge_sums(reader, book, ())) == by_payer(summarized) and all(
-        reader.snapshot.store.read(file).equals(query.rows_to_store(reader))
+    return by_payer(charge_sums(reader, book, ())) == by_payer(summarized) and not any(
+        passed.run("node costs", [file, *query.files], query.digest, partial(check, query, file))
         for query, file in stored
         if file and not (since and query.until <= since)
     )

@@ -79,6 +79,7 @@ def _program_digest() -> bytes:
     """Any upgrade may change a rule or a check."""
     digest = xxh3_128(f"{pa.__version__} {np.__version__}".encode())
     for package in (fleetmeter_core, fleetmeter_warehouse, fleetmeter_streams):
-        for source in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(source.read_bytes())
+        for source in sorted(Path(package.__path__[0]).rglob("*")):
+            if source.suffix in (".py", ".sql"):
+                digest.update(source.read_bytes())
     return digest.digest()

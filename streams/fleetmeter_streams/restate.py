@@ -1,7 +1,7 @@
 """Stored calls under new rules. A price, a reassignment or a void commits with the files that it changes."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -53,7 +53,13 @@ class Rules:
         changed = {move.id for move in self.moves} ^ {move.id for move in self.stored_moves}
         self._reach = [move.since or EPOCH for move in both(Reassignment) if move.id in changed]
         self._reach += [EPOCH for event in arriving if isinstance(event, Void)]
-        if any(isinstance(event, Price | ExchangeRate | Billing) for event in arriving):
+        rated = {event.currency for event in arriving if isinstance(event, ExchangeRate)}
+        # Otherwise a cost changes only with its call's tenant, or if it is a provider's own figure at a new rate.
+        self.changes_tariffs = any(isinstance(event, Price | Billing) for event in arriving) or (
+            bool(rated) and any(price.currency in rated for price in snapshot.controls(Price))
+        )
+        self.changes_rates = bool(rated)
+        if self.changes_tariffs or self.changes_rates:
             billing = max(both(Billing), key=lambda event: event.order, default=snapshot.billing)
             self.book = PriceBook(both(Price), both(ExchangeRate), billing.currency)
             self._reach += [event.valid_from for event in arriving if isinstance(event, Price | ExchangeRate)]
@@ -131,7 +137,13 @@ class Restatement:
 
     def _restate(self, snapshot: Snapshot, file: DataFile) -> Restated:
         rules, moving = self.rules, self._moving
-        columns = dict.fromkeys((*PRICING_COLUMNS, *(REASSIGNING_COLUMNS if moving else ()), "import_id", "cost"))
+
+        def with_columns(calls: pa.Table, names: Iterable[str]) -> pa.Table:
+            """Most changes leave most files alone, so each step reads only the columns that it adds."""
+            more = snapshot.store.read(file, [name for name in names if name not in calls.column_names])
+            return pa.table([*calls.columns, *more.columns], [*calls.column_names, *more.column_names])
+
+        columns = dict.fromkeys(("import_id", "reported_cost", "tenant", *(REASSIGNING_COLUMNS if moving else ())))
         calls = snapshot.store.read(file, list(columns))
         kept = ~is_voided(calls, rules.voided_imports)
         tenants = tenants_restated(calls, rules.stored_moves, rules.moves) if moving else calls["tenant"]
@@ -139,6 +151,10 @@ class Restatement:
         if moving:
             pairs = pa.table({"old": calls["tenant"], "new": tenants}).group_by(["old", "new"]).aggregate([])
             self._tenant_pairs[file.name] = {(pair["old"], pair["new"]) for pair in pairs.to_pylist()}
+        is_converted = rules.changes_rates and calls["reported_cost"].null_count < len(calls)
+        if kept.all() and not (moved or rules.changes_tariffs or is_converted or self._even_if_unchanged):
+            return Restated()
+        calls = with_columns(calls, (*PRICING_COLUMNS, "cost"))
         new_costs = costs(with_tenants(calls, tenants) if moved else calls, rules.book)
         repriced = int((differ(new_costs, calls["cost"]) & kept).sum())
         if kept.all() and not (repriced or moved or self._even_if_unchanged):

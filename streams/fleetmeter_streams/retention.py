@@ -14,7 +14,7 @@ from fleetmeter_core.times import from_microseconds, to_microseconds
 from fleetmeter_streams.forget import with_column
 from fleetmeter_streams.maintenance import COMPACTED_ROWS_MAX
 from fleetmeter_streams.summaries import rewrite_calls
-from fleetmeter_streams.sums import DaySums
+from fleetmeter_streams.sums import SummedDay
 from fleetmeter_warehouse.columns import DAY_US, Flags, integers
 from fleetmeter_warehouse.gpu.layout import Layout
 from fleetmeter_warehouse.gpu.stored import Stretch, running_in
@@ -97,7 +97,7 @@ def _began_since(calls: pa.Table, since_us: int) -> Flags:
 
 def _summing_up(snapshot: Snapshot, day_us: int, due: Sequence[DataFile], since_us: int) -> Change:
     store, day = snapshot.store, from_microseconds(day_us).date()
-    sums, change = DaySums(snapshot, day), Change()
+    sums, change = SummedDay(snapshot, day), Change()
     if day not in summed_days(snapshot):
         parts = [summed_split.SCHEMA.empty_table(), *map(sums.sum_split, filter(len, _split_of(snapshot, day_us)))]
         shares = sums.sum_split(pa.concat_tables(parts)) if len(parts) > 2 else parts[-1]

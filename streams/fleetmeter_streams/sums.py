@@ -56,7 +56,7 @@ _SPLIT_KEYS = (*_BOUNDED, "head", "server_gpus", "assigned_gpus")
 _SPLIT_SUMS = ("picoseconds", "prompt_picoseconds", "tokens", "summed_calls")
 
 
-class DaySums:
+class SummedDay:
     def __init__(self, snapshot: Snapshot, day: date) -> None:
         self._snapshot, self._day = snapshot, day
         self._from_us = day_bounds_us(day)[0]

@@ -1,6 +1,6 @@
 """Checks the books against themselves, one day or one file at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -39,7 +39,13 @@ _REBUILD = "`fleetmeter rebuild` mends this."
 _DAY = timedelta(days=1)
 
 
-def differences(snapshot: Snapshot, since: datetime | None = None, *, memory: Path | None = None) -> Iterator[str]:
+def differences(
+    snapshot: Snapshot,
+    since: datetime | None = None,
+    *,
+    memory: Path | None = None,
+    further: Callable[[PassedChecks], Iterable[str]] = lambda passed: (),
+) -> Iterator[str]:
     """A sentence for each thing that is wrong. The file `memory` keeps which checks have passed, for the next run."""
     passed, pool = PassedChecks(snapshot.store.storage, memory), ThreadPoolExecutor(FILES_AT_ONCE)
     try:
@@ -55,6 +61,7 @@ def differences(snapshot: Snapshot, since: datetime | None = None, *, memory: Pa
             yield from wrong_day_rollups(snapshot, since)
             for found in pool.map(partial(_wrong_split, snapshot, passed), _stored_stretches(snapshot, since)):
                 yield from found
+        yield from further(passed)
     finally:
         pool.shutdown(cancel_futures=True)
         passed.save()

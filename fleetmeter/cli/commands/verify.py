@@ -1,4 +1,5 @@
 from datetime import UTC, datetime, timedelta
+from functools import partial
 lazy from itertools import chain
 
 import click
@@ -36,8 +37,8 @@ def command(settings: Settings, since: str | None) -> None:
         gaps = list(gaps_ahead(ledger, spool_partitions(settings.spool_dir)))
     snapshot = ledger.snapshot()
     found = 0
-    wrong = differences(snapshot, start, memory=settings.data_dir / "verified")
-    for difference in chain(gaps, wrong, wrong_day_sums(ledger, start)):
+    memory, further = settings.data_dir / "verified", partial(wrong_day_sums, ledger, start)
+    for difference in chain(gaps, differences(snapshot, start, memory=memory, further=further)):
         found += 1
         say(difference)
     # One report may be on its way.
