@@ -1,4 +1,4 @@
-"""Fleetmeter, Bytewax and Quix Streams drain the same Kafka topic: calls per CPU-second of each.
+"""Fleetmeter, Bytewax and Quix Streams drain the same Kafka topic: calls per CPU-second, compaction included.
 
 python -m benchmarks.streams.peers [--calls 1000000] [--rounds 2]
 """
@@ -51,10 +51,6 @@ def race(task, folder, names, rounds):
             script, task, output, python=sys.executable if windows is None else peers_python(), windows=windows
         )
         rates[name].append(task["calls"] / result["cpu_s"])
-        if "with_compaction_cpu_s" in result:
-            rates["Fleetmeter, with the compaction that follows"].append(
-                task["calls"] / result["with_compaction_cpu_s"]
-            )
         if "totals" in result:
             totals.add(tuple(result["totals"]))
         if len(totals) > 1:
@@ -75,7 +71,7 @@ def main():
             rates, totals = race(task, Path(scratch), options.only, options.rounds)
             print(f"\n{calls_per_record} a record. Minutes, calls, tokens in and out, picos: {totals}")
             for name, runs in rates.items():
-                print(f"  {name:42} {statistics.mean(runs):9,.0f}   ({min(runs):,.0f} to {max(runs):,.0f})", flush=True)
+                print(f"  {name:26} {statistics.mean(runs):9,.0f}   ({min(runs):,.0f} to {max(runs):,.0f})", flush=True)
 
 
 if __name__ == "__main__":

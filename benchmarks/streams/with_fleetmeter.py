@@ -1,4 +1,4 @@
-"""The real worker, into the ledger in TASK["output"]."""
+"""The real worker, into the ledger in TASK["output"], with any compaction that the backlog leaves due."""
 
 import json
 import resource
@@ -18,11 +18,9 @@ started_cpu_s = time.process_time()
 kafka = KafkaSettings(servers=job.TASK["broker"], topic=job.TASK["topic"])
 step = Step(Settings(data=job.TASK["output"], kafka=kafka))
 run_on_kafka(step, kafka, threading.Event(), drain=True)
-cpu_s = time.process_time() - started_cpu_s
 step.settle()
 result = {
-    "cpu_s": cpu_s,
-    "with_compaction_cpu_s": time.process_time() - started_cpu_s,
+    "cpu_s": time.process_time() - started_cpu_s,
     "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
 }
 with connect(step.ledger.snapshot()) as books:

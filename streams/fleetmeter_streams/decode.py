@@ -79,14 +79,15 @@ class _Decoder:
 
     def read(self, records: Sequence[bytes], *, any_names: bool) -> Batch:
         columns: dict[EventKind, Columns] = {}
-        start, decode_line = 0, decode_event
+        decode_line: _Decode = decode_event
+        start = 0
         for some in _passes(records):
             if CALL in columns:
                 narrow_call, decode_line = _narrowed(columns[CALL].names)
                 self.kind_of_event[narrow_call] = CALL
             events, record_starts = self._decode_all(some, start, decode_line)
             self.record_starts += record_starts
-            by_kind = self._in_pairs(events, start, record_starts) or self._sort_by_kind(
+            by_kind = self._if_uniform(events, start, record_starts) or self._sort_by_kind(
                 events, start, {*record_starts}
             )
             for kind, found in by_kind.items():
@@ -134,18 +135,21 @@ class _Decoder:
             self.unusable.append(Unusable(start + len(events) - 1, reason, None))
         return events
 
-    def _in_pairs(self, events: list[Any], start: int, record_starts: list[int]) -> dict[EventKind, _Found] | None:
-        """The events, if all are of one kind and each is followed by its detail, as in nearly all that proxies send."""
-        kind = self.kind_of_event.get(type(events[0])) if events else None
-        firsts, seconds = events[::2], events[1::2]
+    def _if_uniform(self, events: list[Any], start: int, record_starts: list[int]) -> dict[EventKind, _Found] | None:
+        """The events, if all are of one kind, and each or none is followed by its detail. Nearly all passes are."""
+        if not events or not (kind := self.kind_of_event.get(type(events[0]))):
+            return None
+        firsts, seconds, lines = events[::2], events[1::2], range(start, start + len(events))
+        if len({*map(type, firsts)}) > 1:
+            return None
+        if (second_types := {*map(type, seconds)}) == {type(events[0])}:
+            return {kind: _Found(list(lines), events, [_NO_DETAIL[kind]] * len(events) if kind.detail else [])}
         if (
-            kind is not None
-            and len({*map(type, firsts)}) == 1
-            and {*map(type, seconds)} == {kind.detail}
+            second_types == {kind.detail}
             and [event.id for event in firsts] == [detail.id for detail in seconds]
             and {line % 2 for line in record_starts} == {start % 2}
         ):
-            return {kind: _Found(list(range(start, start + len(events), 2)), firsts, seconds)}
+            return {kind: _Found(list(lines[::2]), firsts, seconds)}
         return None
 
     def _sort_by_kind(self, events: list[Any], start: int, record_starts: set[int]) -> dict[EventKind, _Found]:

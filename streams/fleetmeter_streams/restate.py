@@ -43,7 +43,7 @@ class Rules:
         def both[Control: ControlEvent](kind: type[Control]) -> list[Control]:
             return [*snapshot.controls(kind), *(event for event in arriving if isinstance(event, kind))]
 
-        self._events = snapshot.billing.currency, *map(snapshot.controls, _RULE_TYPES), arriving
+        self._events = snapshot.billing.currency, *(snapshot.controls(kind) for kind in _RULE_TYPES), arriving
         self.book = snapshot.price_book
         self.voided_imports = {void.import_id for void in both(Void)}
         self.stored_moves = standing(snapshot.controls(Reassignment), snapshot.controls(ReassignmentUndone))

@@ -50,7 +50,8 @@ def billed_microseconds(calls: pa.Table) -> Integers:
 
 def sorted_by_time(rows: pa.Table) -> pa.Table:
     """Rows with equal times keep their order."""
-    return take_rows(rows, np.argsort(integers(rows["ended_at"]), kind="stable"))
+    times_us = integers(rows["ended_at"])
+    return rows if np.all(times_us[:-1] <= times_us[1:]) else take_rows(rows, np.argsort(times_us, kind="stable"))
 
 
 def take_rows(rows: pa.Table, numbers: Integers) -> pa.Table:
