@@ -11,7 +11,7 @@ from fleetmeter_producers.probe.speeds import Trial, drags, level_of, rates_of
 from fleetmeter_producers.sampler import servers
 from fleetmeter_producers.sampler.scrape import parse
 from fleetmeter_producers.simulated import ServerProfile, SimulatedServer
-from tests.capacity import batching
+from tests.capacity.batching import H100
 from tests.support.books import Books
 from tests.support.processes import fleetmeter, free_port
 from tests.support.proxies import in_background
@@ -37,16 +37,16 @@ async def test_it_finds_the_speeds_at_rising_concurrency_and_sends_no_more_than_
 
 def test_trials_of_a_server_that_batches_give_back_its_own_rates():
     def trial(prompt_tokens, together=1):
-        step_s = batching.STEP_S + together * (batching.STEP_S_PER_CALL + batching.CONTEXT_S * (prompt_tokens + 50))
-        token_s = batching.TOKEN_S + batching.ATTENTION_S * prompt_tokens / 2
+        step_s = H100.step_s + together * (H100.step_s_per_call + H100.context_s * (prompt_tokens + 50))
+        token_s = H100.token_s + H100.attention_s * prompt_tokens / 2
         return Trial(work_of(prompt_tokens, 0, 100), 1 / token_s / together, 1 / step_s)
 
     rates = rates_of(trial(6000), *drags(trial(6000), trial(30_000)))
-    true = (batching.STEP_S + batching.STEP_S_PER_CALL, batching.TOKEN_S, batching.ATTENTION_S, batching.CONTEXT_S)
+    true = (H100.step_s + H100.step_s_per_call, H100.token_s, H100.attention_s, H100.context_s)
     assert rates == pytest.approx(true)
     level = level_of(32, trial(2000, together=32), rates)
     assert (1 / level.prompt_tps, 1 / level.decode_tps) == pytest.approx(
-        (32 * batching.TOKEN_S, batching.STEP_S + 32 * batching.STEP_S_PER_CALL), rel=1e-4
+        (32 * H100.token_s, H100.step_s + 32 * H100.step_s_per_call), rel=1e-4
     )
 
 

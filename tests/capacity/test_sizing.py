@@ -12,7 +12,7 @@ from fleetmeter_core.capacity.sizer import Sizer, Target, Workload
 from fleetmeter_core.events.capacity import Level, Profile, RetryTrial
 from fleetmeter_warehouse.reports.ranges import BadParameter
 from tests.capacity import batching
-from tests.capacity.batching import Clients
+from tests.capacity.batching import H100, Clients
 from tests.capacity.reports import sized
 from tests.support.books import Books, call, price, timing, utc
 from tests.support.samples import gpu_sample, server_sample
@@ -168,14 +168,14 @@ BATCHING_PROFILE = {
     "levels": [
         {
             "concurrency": count,
-            "prompt_tps": 1 / batching.TOKEN_S / count,
-            "decode_tps": 1 / (batching.STEP_S + count * batching.STEP_S_PER_CALL),
+            "prompt_tps": 1 / H100.token_s / count,
+            "decode_tps": 1 / (H100.step_s + count * H100.step_s_per_call),
         }
         for count in (1, 2, 8, 32, 256)
     ],
     "prompt_tokens_max": 32_768,
-    "prompt_drag": batching.ATTENTION_S / batching.TOKEN_S,
-    "decode_drag": batching.CONTEXT_S / batching.STEP_S,
+    "prompt_drag": H100.attention_s / H100.token_s,
+    "decode_drag": H100.context_s / H100.step_s,
     "prefill_stall": 0.88,
 }
 CODING_AGENTS = Clients(30, 3, 8000, 7168, 300, until_s=300)
@@ -211,7 +211,7 @@ def test_a_server_that_batches_runs_as_predicted(
     steady = [
         each for each in batching.serve(clients, kv_cache_tokens=kv_cache_tokens) if 30 < each.ended_s < clients.until_s
     ]
-    quantiles = statistics.quantiles([1000 * (each.ended_s - each.sent_s) for each in steady], n=20)
+    quantiles = statistics.quantiles([1000 * (each.ended_s - each.at_s) for each in steady], n=20)
     question = {"nodes": 1, "slots": 256, "kv_cache_tokens": kv_cache_tokens, "speeds_from": speeds_from}
     found = sized_for(batching_books, clients, **question)
     assert found.calls_per_second == pytest.approx(len(steady) / (clients.until_s - 30), rel=rate_error)

@@ -1,16 +1,32 @@
-"""A batching server on a clock of its own, which knows the time that each call caused."""
+"""A continuous-batching server in simulated time, which knows what each call caused. It uses no product code.
 
-from collections import Counter
+Each turn is one decode step for all the replies, and one chunk of the oldest prompts.
+"""
+
+import heapq
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import NamedTuple
 
 from tests.support.books import call, timing, utc
 
 START = utc("2026-10-01T10:00")
-STEP_S, PROMPT_TOKEN_S, CONTEXT_TOKEN_S, CHUNK_TOKENS = 0.01, 4e-5, 6e-8, 2048
+CHUNK_TOKENS = 2048
 
 
-@dataclass
+class Server(NamedTuple):
+    # A decode step, what each reply adds to it, and what each token of a reply's context does.
+    step_s: float = 0.01
+    step_s_per_call: float = 0
+    context_s: float = 6e-8
+    # A token of a prompt, and what each token before it adds.
+    token_s: float = 4e-5
+    attention_s: float = 0
+    kv_cache_tokens: int = 10**9
+
+
+@dataclass(eq=False)
 class Request:
     tenant: str
     at_s: float
@@ -18,12 +34,18 @@ class Request:
     output_tokens: int
     cached_tokens: int = 0
     fields: dict = field(default_factory=dict)
-    done: int = 0
+    # Its tokens so far, of the prompt's uncached part and of the reply.
+    read: int = 0
     written: int = 0
     taken_up_s: float = 0
     first_s: float = 0
     ended_s: float = 0
     caused_s: float = 0
+    # The seconds of all calls on the server, itself included, while it was there.
+    call_seconds: float = 0
+
+    def __lt__(self, other):
+        return self.at_s < other.at_s
 
 
 def mix(chance, seconds=120, from_s=0):
@@ -37,36 +59,68 @@ def mix(chance, seconds=120, from_s=0):
     return requests
 
 
-def serve(requests, slowdown=lambda request, now_s: 1):
-    """One chunk of one prompt, then one step for all replies, and so on."""
-    waiting, running, now_s = sorted(requests, key=lambda request: request.at_s), [], 0.0
-    while waiting or running:
-        now_s = now_s if running else max(now_s, waiting[0].at_s)
-        if waiting and (head := waiting[0]).at_s <= now_s:
-            tokens = min(CHUNK_TOKENS, head.input_tokens - head.cached_tokens - head.done)
-            head.taken_up_s = head.taken_up_s if head.done else now_s
-            head.done += tokens
-            head.caused_s += (spent_s := tokens * PROMPT_TOKEN_S * slowdown(head, now_s))
-            now_s += spent_s
-            if head.cached_tokens + head.done == head.input_tokens:
-                head.first_s, head.ended_s, head.written = now_s, now_s, 1
-                running.append(waiting.pop(0))
-        running = [request for request in running if request.written < request.output_tokens]
-        parts = [(STEP_S / len(running) + it.input_tokens * CONTEXT_TOKEN_S) * slowdown(it, now_s) for it in running]
-        now_s += sum(parts)
-        for request, part_s in zip(running, parts, strict=True):
-            request.caused_s, request.written, request.ended_s = request.caused_s + part_s, request.written + 1, now_s
-    return requests
+def serve(
+    requests, slowdown=lambda request, now_s: 1, *, server=None, on_arrival=None, next_after=lambda request: None
+):
+    """Return the requests in the order of their ends. `next_after` may give one more, which a reply has led to."""
+    server, due = server or Server(), sorted(requests)
+    now_s, waiting, running, served = 0, deque(), [], []
+    while due or waiting or running:
+        now_s = now_s if waiting or running else max(now_s, due[0].at_s)
+        while due and due[0].at_s <= now_s:
+            waiting.append(heapq.heappop(due))
+            if on_arrival:
+                on_arrival(waiting[-1])
+        while waiting and _tokens_held([*running, waiting[0]]) <= server.kv_cache_tokens:
+            running.append(waiting.popleft())
+        turn_s = _turn(running, server, slowdown, now_s)
+        now_s += turn_s
+        for each in (*running, *waiting):
+            each.call_seconds += turn_s * (len(running) + len(waiting))
+        for each in [each for each in running if each.written]:
+            each.first_s = each.first_s or now_s
+            if each.written >= each.output_tokens:
+                each.ended_s = now_s
+                running.remove(each)
+                served.append(each)
+                if following := next_after(each):
+                    heapq.heappush(due, following)
+    return served
 
 
-def events_of(requests, change=lambda event, measured: None):
+def _tokens_held(requests):
+    return sum(each.input_tokens + each.output_tokens for each in requests)
+
+
+def _turn(running, server, slowdown, now_s):
+    replies, left, turn_s = sum(each.written > 0 for each in running), CHUNK_TOKENS, 0
+    for each in running:
+        pace, context = slowdown(each, now_s), each.cached_tokens + each.read + each.written
+        if each.written:
+            seconds = server.step_s / replies + server.step_s_per_call + server.context_s * context
+            each.written += 1
+        elif left:
+            tokens = min(left, each.input_tokens - context)
+            seconds = tokens * (server.token_s + server.attention_s * (context + tokens / 2))
+            each.taken_up_s = each.taken_up_s if each.read else now_s
+            each.read, left = each.read + tokens, left - tokens
+            # The last chunk of a prompt gives the first token.
+            each.written = int(context + tokens == each.input_tokens)
+        else:
+            continue
+        each.caused_s += pace * seconds
+        turn_s += pace * seconds
+    return turn_s
+
+
+def events_of(requests, change=lambda event, measured: None, start=START):
     """As the proxy records streams. `change` may edit each call and its timing."""
     events = []
     for request in requests:
         event = call(
             **{name: getattr(request, name) for name in ("tenant", "input_tokens", "cached_tokens", "output_tokens")},
-            sent_at=START + timedelta(seconds=request.at_s),
-            ended_at=START + timedelta(seconds=request.ended_s),
+            sent_at=start + timedelta(seconds=request.at_s),
+            ended_at=start + timedelta(seconds=request.ended_s),
             **request.fields,
         )
         first_ms, decode_ms = 1000 * (request.first_s - request.at_s), 1000 * (request.ended_s - request.first_s)
