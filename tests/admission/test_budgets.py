@@ -169,8 +169,10 @@ async def test_a_call_that_hangs_up_while_it_waits_leaves_no_hold(fleet, server)
 
 
 async def test_with_the_coordinator_down_only_budgeted_tenants_stop_even_after_the_proxy_restarts(
-    fleet, server, impatient
+    fleet, server, impatient, monkeypatch
 ):
+    # The next coordinator would wait this long for the proxy that has gone.
+    monkeypatch.setattr("fleetmeter_control.coordinator.fleet.WARM_UP_S", 0.2)
     await fleet.decide(PRICE, budget("5"))
     proxy = await fleet.add_proxy(remote(server), node="gpu")
     await fleet.stop_coordinator()

@@ -27,7 +27,7 @@ def stack(request, tmp_path_factory, llama_server):
     site = Site(tmp_path_factory.mktemp("site"), kafka=kafka)
     with site.up(llama_server) as up:
         options = ("--capabilities", "tools", "--context-window", "128k", "--per-second", PER_SECOND)
-        site.run("provider", "model", "local", MODEL, *options)
+        site.run_here("provider", "model", "local", MODEL, *options)
         yield SimpleNamespace(site=site, up=up, llama_url=llama_server)
 
 
@@ -68,7 +68,7 @@ def test_stored_tokens_are_the_servers_own_counts(stack):
 
 def test_four_of_six_calls_run_and_waiting_is_free(stack):
     def ask(_):
-        client.chat.completions.create(model=MODEL, messages=QUESTION, max_tokens=16, extra_body={"ignore_eos": True})
+        client.chat.completions.create(model=MODEL, messages=QUESTION, max_tokens=6, extra_body={"ignore_eos": True})
 
     with client_of(stack, "crowd") as client, ThreadPoolExecutor(6) as threads:
         list(threads.map(ask, range(6)))

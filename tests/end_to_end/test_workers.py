@@ -85,7 +85,7 @@ def test_tls_and_sasl_carry_events_both_ways(tmp_path, kafka_broker):
 def test_a_user_who_began_embedded_moves_to_kafka_with_their_data(site, kafka_broker):
     stored, waiting, later = calls(10), calls(10), calls(10)
     site.spool(*stored)
-    site.run("worker", "--drain")
+    site.run_here("worker", "--drain")
     site.spool(*waiting)
 
     site.configure(kafka=kafka_section(kafka_broker))
@@ -94,7 +94,7 @@ def test_a_user_who_began_embedded_moves_to_kafka_with_their_data(site, kafka_br
 
     assert sorted(site.column("SELECT id FROM calls")) == sorted(one["id"] for one in stored + waiting + later)
     assert site.column("SELECT reason FROM rejects") == []
-    site.run("verify")
+    site.run_here("verify")
 
 
 def test_records_that_kafka_dropped_stop_the_worker_until_the_loss_is_accepted(one_partition):
@@ -109,7 +109,7 @@ def test_records_that_kafka_dropped_stop_the_worker_until_the_loss_is_accepted(o
     assert "Kafka dropped offsets 2 to 4 before they were read" in line and "--accept-loss" in line
     assert site.call_count() == 2
 
-    site.run("worker", "--accept-loss")
+    site.run_here("worker", "--accept-loss")
     assert site.call_count() == 4
     assert site.column("SELECT reason FROM rejects") == [
         f"{GAP_REASON}: Kafka dropped offsets 2 to 4 before they were read"
@@ -186,13 +186,13 @@ def test_one_well_compressed_fetch_is_committed_in_bounded_batches(one_partition
 
 def test_a_commit_that_outlasts_the_session_keeps_the_worker_in_its_group(tmp_path, kafka_broker):
     group = kafka_broker.new_topic_name()
-    site = Site(tmp_path, kafka=kafka_section(kafka_broker, group=group, session_timeout_s=3))
+    site = Site(tmp_path, kafka=kafka_section(kafka_broker, group=group, session_timeout_s=2))
     members_around_commit = []
 
     class Slow(Step):
         def apply(self, chunks):
             members_around_commit.append(members(site, group))
-            time.sleep(5)
+            time.sleep(3)
             members_around_commit.append(members(site, group))
             return super().apply(chunks)
 

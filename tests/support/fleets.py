@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 from decimal import Decimal
+from unittest import mock
 
 import aiohttp
 import msgspec
@@ -51,6 +52,8 @@ class Fleet(contextlib.AsyncExitStack):
     async def __aenter__(self):
         await super().__aenter__()
         self.http = await self.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
+        # An API looks for its stop only twice a second, which each test would wait for.
+        self.enter_context(mock.patch("fleetmeter_api.server._TICK_S", 0.02))
         self.push_async_callback(self.stop_coordinator)
         return self
 

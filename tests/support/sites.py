@@ -19,6 +19,7 @@ from fleetmeter_transport.spool import SpoolWriter
 from fleetmeter_warehouse.catalog import connect
 from fleetmeter_warehouse.ledger import Ledger
 from tests.support.books import ndjson
+from tests.support.command_line import CommandLine
 from tests.support.processes import fleetmeter, fleetmeter_daemon, free_port, wait_until
 
 
@@ -50,6 +51,11 @@ class Site:
 
     def run(self, *arguments, **options):
         return fleetmeter(*arguments, cwd=self.folder, env=self.env, **options)
+
+    def run_here(self, *arguments):
+        """In this process, which saves the second or two that a new one takes to start."""
+        where = ("--config", self.folder / "fleetmeter.toml", "--data", self.data_dir)
+        return CommandLine(self.folder).run(*map(str, (*where, *arguments)))
 
     def refusal(self, *arguments):
         """The one line with which a command fails."""
