@@ -111,7 +111,7 @@ class _Reader:
         self.paths = in_metadata | {name: [name] for name in self.fields}
         self.metadata_keys = [*dict.fromkeys(path[1] for path in in_metadata.values())]
         read = dict.fromkeys((*self.metadata_keys, "usage_object"), msgspec.Raw)
-        entry: Any = _Entry[TypedDict("Metadata", read, total=False)]  # type: ignore[misc, valid-type]
+        entry: Any = _Entry[TypedDict("Metadata", read, total=False)]  # type: ignore[misc, operator]
         self.decode_one, self.decode_all = msgspec.json.Decoder(entry).decode, msgspec.json.Decoder(list[entry]).decode
 
 

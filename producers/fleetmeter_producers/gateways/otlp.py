@@ -18,7 +18,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceResponse,
 )
 from opentelemetry.proto.common.v1 import common_pb2
-from opentelemetry.proto.common.v1.common_pb2 import KeyValue
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
@@ -96,7 +96,7 @@ _Request, _EncodedSpan = _types()
 @lru_cache(maxsize=1)
 def _float_heads(wanted: frozenset[str]) -> dict[bytes, str]:
     """An attribute that is a float ends in its eight bytes. These are the bytes before them, and the name in those."""
-    return {KeyValue(key=name, value={"double_value": 0}).SerializeToString()[:-8]: name for name in wanted}
+    return {KeyValue(key=name, value=AnyValue(double_value=0)).SerializeToString()[:-8]: name for name in wanted}
 
 
 def _wanted_attributes(of_each: Iterable[list[bytes]], wanted: frozenset[str]) -> Iterator[Attributes]:
