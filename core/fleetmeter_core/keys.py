@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import secrets
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -29,12 +28,6 @@ def secret_from(key_id: str, random_hex: str) -> str:
 def without_secret(id_or_secret: str) -> str:
     """What to name a key by in an address, which may be logged."""
     return found[1] if (found := re.fullmatch(r"(fm_[0-9a-f]{10})_[0-9a-f]{48}", id_or_secret)) else id_or_secret
-
-
-def mint_secret() -> tuple[str, str]:
-    """A new key's id and its secret."""
-    key_id = key_id_from(secrets.token_hex())
-    return key_id, secret_from(key_id, secrets.token_hex())
 
 
 def digest_of(secret: bytes) -> str:

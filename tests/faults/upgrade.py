@@ -9,11 +9,11 @@ from pathlib import Path
 
 import click
 
-from fleetmeter_core.keys import digest_of, mint_secret
+from fleetmeter_core.keys import digest_of
 from tests.faults import judge
 from tests.faults.clients import LIMIT, NO_COORDINATOR, PER_OUTPUT_TOKEN, SPENT, UNBUDGETED, Clients, Provider
 from tests.faults.fleet import PROXIES
-from tests.support.books import ndjson, price
+from tests.support.books import mint_secret, ndjson, price
 from tests.support.processes import FLEETMETER, Daemon, free_port, run, wait_until
 from tests.support.services import Broker
 from tests.support.sites import Site, kafka_section

@@ -3,12 +3,13 @@
 import itertools
 import json
 import re
+import secrets
 from datetime import UTC, datetime
 
 import msgspec
 
 from fleetmeter_core.events.admission import Key
-from fleetmeter_core.keys import digest_of, mint_secret
+from fleetmeter_core.keys import digest_of, key_id_from, secret_from
 from fleetmeter_core.settings import Settings
 from fleetmeter_streams.step import Sender, Step
 from fleetmeter_warehouse.catalog import connect, views
@@ -36,6 +37,12 @@ def timing(of_call, **fields):
 
 def price(**fields):
     return {"type": "price", "provider": "local", "model": "smol", "valid_from": "2026-01-01T00:00:00Z", **fields}
+
+
+def mint_secret():
+    """A new key's id and its secret."""
+    key_id = key_id_from(secrets.token_hex())
+    return key_id, secret_from(key_id, secrets.token_hex())
 
 
 def mint_key(role, **fields):

@@ -173,10 +173,6 @@ class Balances:
         for reservation_id in unused:
             self._drop(reservation_id)
 
-    @property
-    def has_unsure(self) -> bool:
-        return bool(self._unsure_ids)
-
     def sought(self, is_live: Callable[[str], bool], *, only_unsure: bool) -> Sought:
         settled = {id: self._settled[id].call for id in (self._unsure_ids if only_unsure else self._settled)}
         entries = (held.entry for held in self._open.values())
