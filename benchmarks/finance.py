@@ -56,7 +56,7 @@ COMMANDS = {
     f"fx CHF 1.2 --from {MONTH}-01": REWRITE_S,
     f"statement --month {MONTH}": ANSWER_S,
     **{f"export --month {MONTH} --format {kind} --output {kind}": ANSWER_S for kind in ("csv", "focus", "xlsx")},
-    f"statement --month {MONTH} --by user": ANSWER_S,
+    f"statement --month {MONTH} --by user --tenant {TENANTS[9]}": ANSWER_S,
     f"gpus --since {MONTH}-01 --by user": ANSWER_S,
     f"close {MONTH} --dry-run": ANSWER_S,
     f"close {MONTH} --force": ANSWER_S,

@@ -130,7 +130,9 @@ def _implied(change: PriceChange, base: Price | None, books_currency: str) -> di
         return (_NO_RATES if implied["currency"] != before else {}) | implied
     if any(rate is not None for name, rate in change.stated.items() if name.startswith("per_")):
         if before:
-            raise ValueError(f"the price of {change.scope.text} is in {before}, so name the currency of these rates")
+            raise ValueError(
+                f"the price of {change.scope.text} is in {before}, so name the currency of these rates with --currency"
+            )
         implied["currency"] = None
     return implied
 

@@ -23,6 +23,8 @@ def statement_text(stated: Overview, *, filtered: bool = False) -> str:
         said.append(f"That includes corrections for {', '.join(stated.corrects)}.")
     if unpriced := total.unpriced_calls:
         said.append(f"Calls with no price, which the charges leave out: {unpriced:,}. See `fleetmeter prices adopt`.")
+    if uncosted := stated.uncosted_calls:
+        said.append(f"Local calls with no GPU cost, for which nothing is due: {uncosted:,}. See `fleetmeter node`.")
     if estimated := total.estimated_tokens:
         said.append(f"Tokens that are estimates, as the server gave no count: {estimated:,}.")
     return "\n".join(map(harmless, said))

@@ -135,3 +135,11 @@ def test_a_past_month_is_added_up_once_until_it_changes(books, monkeypatch):
         for ended_at, calls, tallies in (("2026-11-05", 2, 1), ("2026-11-06", 2, 1), ("2026-10-06", 3, 2)):
             books.store(call(ended_at=f"{ended_at}T00:00:00Z"))
             assert (api.get("/v1/statement?month=2026-10").json()["total"]["calls"], len(tallied)) == (calls, tallies)
+
+
+def test_a_first_month_is_told_what_it_lacks_and_nothing_else(cli):
+    assert "converted" not in cli("billing set --currency EUR")
+    cli.books.store(*two_tenants()[1:])
+    assert "no GPU cost, for which nothing is due: 2." in cli("statement --month 2026-10")
+    cli("node gpu-1 --per-gpu-hour 1 --from 2026-10-01 --until 2026-10-02")
+    assert cli("close 2026-10 --dry-run").endswith("Amount due: 0.75 EUR.\nNothing is in doubt, so it can be closed.\n")

@@ -160,6 +160,7 @@ class AmountsDue(Rows[AmountDueRow]):
     closed_at: datetime | None
     corrects: list[str] = Field(description="The earlier months that it has corrections for")
     total: StatementTotal | None = Field(description="Null if it has no lines")
+    uncosted_calls: int = Field(description="Those of lines that are due at their GPU cost, and have none")
     changes: list[StatementChange] = Field(description="Its corrections and adjustments, line by line")
 
 

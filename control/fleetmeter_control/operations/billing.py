@@ -6,17 +6,23 @@ import msgspec
 
 from fleetmeter_control.operation import FINANCE, operation
 from fleetmeter_control.operations.store import LedgerWriter, checked
+from fleetmeter_core.events.admission import Budget
+from fleetmeter_core.events.chargeback import Adjustment
 from fleetmeter_core.events.fields import Name, doc
-from fleetmeter_core.events.finance import Billing, Idle, LocalCalls
+from fleetmeter_core.events.finance import Billing, Idle, LocalCalls, NodeCost
+from fleetmeter_core.events.prices import Price
 from fleetmeter_core.times import time_zone
 from fleetmeter_warehouse.reports.ranges import BadParameter
 from fleetmeter_warehouse.reports.reader import Reader
+
+_WITH_AMOUNTS = (Price, NodeCost, Budget, Adjustment)
 
 
 class BillingSet(msgspec.Struct):
     billing: Billing
     changed: bool
     currency_before: str
+    holds_amounts: Annotated[bool, doc("Whether the books have any call, price, cost, budget or adjustment")]
     stale_settings: Annotated[list[str], doc("Those under [billing] that now disagree, and so stop every change")]
 
 
@@ -49,4 +55,6 @@ def set_billing(
     billing = checked(Billing, **before.decision | {name: value for name, value in given.items() if value is not None})
     changed = writer.store_if_different(billing)
     stale = [name for name, value in writer.settings.billing.stated.items() if value != getattr(billing, name)]
-    return BillingSet(writer.snapshot.billing, changed, before.currency, stale)
+    snapshot = writer.snapshot
+    holds_amounts = any((snapshot.files("call"), *map(snapshot.controls, _WITH_AMOUNTS)))
+    return BillingSet(snapshot.billing, changed, before.currency, holds_amounts, stale)

@@ -63,7 +63,7 @@ def set_fields(books: Books, **fields: Any) -> None:
         say(f"What is due goes by --local-calls {billing.local_calls} and --idle {billing.idle}.")
     if not done.changed:
         say(UNCHANGED)
-    if billing.currency != done.currency_before:
+    if billing.currency != done.currency_before and done.holds_amounts:
         say(f"Nothing was converted: every amount that was in {done.currency_before} now reads as {billing.currency}.")
     if stale := done.stale_settings:
         say(f"Correct or remove {' and '.join(stale)} under [billing]: nothing can write with settings that disagree.")

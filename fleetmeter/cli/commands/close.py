@@ -32,3 +32,5 @@ def command(books: Books, month: str, dry_run: bool, force: bool) -> None:
     if done.doubts:
         say("This would be frozen wrongly:" if dry_run else "It was closed in spite of this:")
         say(*(f"- {doubt.text}" for doubt in done.doubts))
+    elif dry_run:
+        say("Nothing is in doubt, so it can be closed.")

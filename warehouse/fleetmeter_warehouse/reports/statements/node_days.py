@@ -61,7 +61,7 @@ def node_costs(
     texts = pa.schema({"day": pa.date32(), **dict.fromkeys(label_names(labels), pa.string())}).empty_table()
     parts, stored, missing = [texts, no_rows(day_node_costs.KIND)], [], []
     for day in _days(reader, period, book):
-        if not labels and (rows := day.query.stored_rows(reader)) is not None:
+        if not labels and (rows := _stored_rows(reader, day, book)) is not None:
             rows = rows.append_column("day", pa.repeat(day.query.day, len(rows)))
             stored.append(rows.append_column("since_us", pa.repeat(to_microseconds(day.since), len(rows))))
         elif (rows := cache.find((day.query.digest, stretch, *labels))) is not None:
@@ -101,6 +101,12 @@ def fetch_split(
     sums = scan(snapshot, "summed_split", [it for it in snapshot.files("summed_split") if days[0] <= it.day <= days[1]])
     sql = render(source, snapshot, gpu_split=split_sql(snapshot, split), summed_split=sums, **spans, **parts)
     return reader.fetch(sql, parameters, **{UNSTORED_SPLIT: split}, **tables)
+
+
+def _stored_rows(reader: Reader, day: _Day, book: TermsBook | None) -> pa.Table | None:
+    """Shares are rounded in the order of their labels, so rows that were stored without one may be a digit off."""
+    rows = day.query.stored_rows(reader)
+    return None if rows and book and book.sets_apart(rows["provider"].unique().drop_null().to_pylist()) else rows
 
 
 def _fetch(period: TimeRange, labels: Sequence[str], reader: Reader) -> pa.Table:

@@ -15,7 +15,7 @@ from fleetmeter_core.events.finance import Idle, Payer
 from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.reader import Answer, Reader
 from fleetmeter_warehouse.reports.selection import Filters, parse_by
-from fleetmeter_warehouse.reports.statements.breakdown import Breakdown, break_down
+from fleetmeter_warehouse.reports.statements.breakdown import Breakdown, Part, break_down
 from fleetmeter_warehouse.reports.statements.rows import CAVEATS, COSTS, DUE, statement_rows
 from fleetmeter_warehouse.reports.statements.statement import statement
 
@@ -47,6 +47,7 @@ class Overview(msgspec.Struct):
     closed_at: datetime | None
     corrects: Annotated[list[str], doc("The earlier months that it has corrections for")]
     total: Annotated[Total | None, doc("Null if it has no lines")]
+    uncosted_calls: Annotated[int, doc("Those of lines that are due at their GPU cost, and have none")] = 0
 
 
 def statement_summary(
@@ -73,7 +74,14 @@ def overview(breakdown: Breakdown, lines: pa.Table) -> Overview:
         closed_at=closing.when if closed else None,
         corrects=sorted(pc.unique(lines["corrects"]).drop_null().to_pylist()),
         total=msgspec.convert(summary_rows(lines, ()).to_pylist()[0] | caveats, Total) if len(lines) else None,
+        uncosted_calls=sum(part.line.figures.calls for part in breakdown.parts if _is_uncosted(part, closing.month)),
     )
+
+
+def _is_uncosted(part: Part, month: str) -> bool:
+    line, figures = part.line, part.line.figures
+    is_at_gpu_cost = line.month == month and line.terms.basis == "gpu_cost" and not part.is_remainder
+    return is_at_gpu_cost and figures.output_tokens > 0 and not figures.gpu_microseconds
 
 
 def summary_rows(lines: pa.Table, by: Sequence[str]) -> pa.Table:

@@ -45,8 +45,13 @@ class TermsBook:
         return f"CASE WHEN {' OR '.join(touched)} THEN {floor_among(ended_us, starts_us)} END"
 
     def divides(self, since: datetime, until: datetime) -> bool:
-        """Whether that label can tell apart two calls of one tenant that ended in this time."""
-        return any(column != "tenant" or since < at < until for column, _, at in self._changes)
+        """Whether any terms change within this time."""
+        return any(since < at < until for _, _, at in self._changes)
+
+    def sets_apart(self, providers: Iterable[str]) -> bool:
+        """Whether that label is given to the calls of some of these providers, and not to those of others."""
+        touched = {name for column, name, _ in self._changes if column == "provider"}
+        return len({provider in touched for provider in providers}) > 1
 
     @cached_property
     def _changes(self) -> list[tuple[str, str, datetime]]:
