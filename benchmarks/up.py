@@ -21,14 +21,15 @@ from tests.support.processes import wait_until
 from tests.support.services import MODEL, Broker, llama_cpp
 from tests.support.sites import Site
 
-WARM_UP_S = 10
+# The checks for alerts slow down to their steady pace within this time.
+WARM_UP_S = 45
 
 
 @click.command()
 @click.option("--days", multiple=True, default=[0, 1095], show_default=True, help="The ledger's age. Repeat it.")
-@click.option("--busy-s", default=120, show_default=True, help="For how long a call comes each second.")
+@click.option("--busy-s", default=90, show_default=True, help="For how long a call comes each second.")
 @click.option("--idle-s", default=0, show_default=True)
-@click.option("--delays", default=10, show_default=True, help="How many calls to wait for.")
+@click.option("--delays", default=5, show_default=True, help="How many calls to wait for.")
 @click.option("--kafka", is_flag=True)
 def main(days, busy_s, idle_s, delays, kafka):
     """The ledgers are measured at the same time, so that the machine's drift touches them alike."""

@@ -75,6 +75,8 @@ class SpendHistory:
         """Windows begin on the hour, so the stored hourly sums answer for them."""
         start = now.astimezone(UTC).replace(minute=0, second=0, microsecond=0) - 23 * _HOUR
         usual = self._usual(reader, start - money_rules.USUAL_DAYS * _DAY, start)
+        if not any(usual.values()):
+            return []
         return [
             symptom
             for tenant, hourly in _hourly_spend(reader, start, now, 24)
