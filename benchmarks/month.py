@@ -31,7 +31,7 @@ _CALLS_PER_RECORD = 1_000
 
 @click.command()
 @click.option("--days", default=30, show_default=True)
-@click.option("--round-s", default=3_600, show_default=True)
+@click.option("--round-s", default=21_600, show_default=True)
 def main(days, round_s):
     first_day = int(time.time()) // DAY_S - days - 1
     set_clock = fast_clock()

@@ -4,7 +4,7 @@ import ctypes
 
 import pyarrow as pa
 
-RELEASE_INTERVAL_S = 15
+RELEASE_INTERVAL_S = 30
 
 
 def release_free_memory() -> None:

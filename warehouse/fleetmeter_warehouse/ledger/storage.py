@@ -171,7 +171,8 @@ class S3Storage(Storage):
         # Arrow writes the files and obstore the log. Left alone, they heed different variables.
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        self.filesystem = pyarrow.fs.S3FileSystem(endpoint_override=endpoint, region=region)
+        # Opened late, a small file is one request, and not the three of an upload in parts.
+        self.filesystem = pyarrow.fs.S3FileSystem(endpoint_override=endpoint, region=region, allow_delayed_open=True)
         options = {"aws_region": region, "aws_endpoint_url": endpoint}
         self._options: Any = {name: value for name, value in options.items() if value}
         self._endpoint = endpoint or ""
