@@ -192,6 +192,8 @@ class HeartbeatReply(Message, kw_only=True):
     placements: dict[str, str] = {}
     # The fleet's time, in seconds since 1970.
     time_s: float | None = None
+    # When to send the next, unless there is news. A large fleet is told to wait longer.
+    interval_s: float = HEARTBEAT_INTERVAL_S
 
 
 def url_at(host: str, port: int | None, scheme: str = "http") -> str:
