@@ -76,7 +76,7 @@ def write_rollups(snapshot: Snapshot, run: FileRun) -> list[DataFile]:
         shape = Shape(*rollup, Filters())
         of_files = (FileRollup(snapshot, file, shape, run.span, run.starts) for file in run.files)
         rows = added_rollups([one.table() for one in of_files], *rollup)
-        # In this order, a tenant's or a user's rows lie in one row group, and hash more quickly.
+        # In this order, a user's rows lie in one row group, and hash more quickly.
         rows = rows.sort_by([(pc.field(name), "ascending") for name in rollup.keys])
         columns = dict(zip(stored_names(rows.column_names), rows.columns, strict=True))
         rows = pa.table({field.name: columns.get(field.name, pa.nulls(len(rows), field.type)) for field in KIND.schema})

@@ -1,11 +1,14 @@
 from datetime import timedelta
 from decimal import Decimal
+from unittest import mock
 
 import pytest
 
 from fleetmeter_core.capacity.reuse import cache_state
+from fleetmeter_warehouse.reports import file_groups
 from tests.capacity.reports import retried
 from tests.support.books import Books, call, price, timing, utc
+from tests.support.statements import compact_each
 
 START = utc("2026-12-01T10:00:00")
 
@@ -185,3 +188,13 @@ def test_cache_state(history, state):
 def test_retries_of_a_model_with_no_price_do_not_look_free(report):
     [row] = report(*cancelled_and_retried(0, 0))
     assert (row["retries"], row["wasted_cost"]) == (1, None)
+
+
+def test_a_long_retry_is_found_from_another_group_of_files(tmp_path):
+    books = Books(tmp_path)
+    for events in (attempt(0, 46, outcome="cancelled"), attempt(400, 3000), attempt(9000, 1)):
+        books.store(*events)
+        compact_each(books)
+    with mock.patch.object(file_groups, "GROUP_CALLS_MIN", 1):
+        [row] = retried(books)
+    assert (row["calls"], row["retries"], len(books.snapshot().files("call"))) == (3, 1, 3)

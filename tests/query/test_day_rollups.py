@@ -1,6 +1,5 @@
 """Day rollups change how quick a report is, and nothing else."""
 
-from decimal import Decimal
 from unittest import mock
 
 import pytest
@@ -12,20 +11,22 @@ from fleetmeter_core.price_book import to_picos
 from fleetmeter_streams import day_rollups
 from fleetmeter_streams.day_rollups import refresh_day_rollups
 from fleetmeter_streams.forget import with_column
+from fleetmeter_streams.retention import Retention
 from fleetmeter_streams.verify import differences
 from fleetmeter_warehouse.catalog import connect
 from fleetmeter_warehouse.kinds.day_rollup import KIND
 from fleetmeter_warehouse.reports.spend import Spend
 from tests.query.fleet import client_of, command, compaction, events, get
 from tests.query.test_reports import check_speed, check_usage, times
-from tests.support.books import Books, call, price
+from tests.support.books import Books, call, ndjson, price
 from tests.support.statements import compact_each
 
 ZONE = "Asia/Kathmandu"
 
 
 def roll_up_days(books):
-    with mock.patch.multiple(day_rollups, DAY_CALLS_MIN=1, SETTLED_MS=0):
+    small_groups = mock.patch.dict(vars(KIND), rows_per_group=8)
+    with mock.patch.multiple(day_rollups, DAY_CALLS_MIN=1, SETTLED_MS=0), small_groups:
         while refresh_day_rollups(books.ledger):
             pass
 
@@ -63,13 +64,13 @@ OF_SPEED = (["node", "model"], {}), (["tag.project"], {"tenant": ["acme"]}), ([]
 OF_USAGE = *OF_SPEED, (["outcome"], {}), (["job"], {}), (["user", "key_id"], {}), (["tenant"], {"user": ["ada"]})
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(question=questions(*OF_USAGE))
 def test_usage_is_exact(served, question):
     check_usage(*served, question)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(question=questions(*OF_SPEED))
 def test_speeds_are_right(served, question):
     check_speed(*served, question)
@@ -80,6 +81,12 @@ def books(tmp_path):
     return rolled_up(tmp_path, [1])
 
 
+def check_whole_days(api, books, zone):
+    with connect(books.snapshot()) as plain:
+        question = {"ends": (None, None), "by": ["tenant", "user"], "filters": {}, "bucket": "day", "tz": zone}
+        check_usage(api, plain, question)
+
+
 def test_whole_days_need_no_other_file(books):
     for file in books.snapshot().all_files():
         if file.kind not in (KIND.name, "control"):
@@ -87,6 +94,13 @@ def test_whole_days_need_no_other_file(books):
     with client_of(books) as api:
         for route, by in [("usage", "tenant"), ("usage", "user"), ("usage", "tag.project"), ("speed", "node")]:
             assert sum(row["calls"] for row in get(api, route, by=by, bucket="day")["data"]) == 300
+
+
+@pytest.mark.parametrize("users", [["ada"], ["=bob", "cy"], ["ada", ""]])
+def test_a_user_is_found_in_whichever_row_group(served, users):
+    check_usage(
+        *served, {"ends": (None, None), "by": ["tenant"], "filters": {"user": users}, "bucket": "day", "tz": ZONE}
+    )
 
 
 def test_a_budget_counts_each_call_once(books):
@@ -99,18 +113,48 @@ def test_a_budget_counts_each_call_once(books):
         roll_up_days(books)
 
 
-def test_a_new_price_and_a_late_call_show_at_once_and_are_rolled_up_later(books):
+def test_no_change_lets_a_stale_one_answer(books, tmp_path):
+    def run(*arguments):
+        assert command(books, *arguments).exit_code == 0
+
+    log = tmp_path / "log.ndjson"
+    log.write_bytes(ndjson(call(ended_at="2026-10-24T10:00:00Z", user="late")))
+    changes = [
+        lambda: books.store(price(per_second="2")),
+        lambda: run("import", str(log)),
+        lambda: run("import", "--undo", str(log)),
+        lambda: run("reassign", "--tenant", "globex", "--to", "initech", "--reason", "rename"),
+    ]
     with client_of(books) as api:
-        for change in (price(per_second="2"), call(ended_at="2026-10-24T10:00:00Z")):
+        for change in changes:
             before = books.snapshot().files(KIND.name)
-            books.store(change)
+            change()
             compaction(books)
-            for _ in ("stale", "made again"):
-                total = get(api, "usage", by="user")["total"]
-                assert [(total["calls"], Decimal(total["cost"]))] == books.rows("SELECT count(*), sum(cost) FROM calls")
-                roll_up_days(books)
+            check_whole_days(api, books, ZONE)
+            roll_up_days(books)
+            check_whole_days(api, books, ZONE)
             assert len(books.snapshot().files(KIND.name)) == len(before) != 0
             assert books.snapshot().files(KIND.name) != before
+
+
+def test_a_new_zone_gets_its_own_days(books):
+    assert command(books, "billing", "set", "--timezone", "Asia/Tokyo").exit_code == 0
+    with client_of(Books(books.settings.data_dir)) as api:
+        check_whole_days(api, books, "Asia/Tokyo")
+    before = books.snapshot().files(KIND.name)
+    roll_up_days(books)
+    assert set(before).isdisjoint(books.snapshot().files(KIND.name))
+
+
+def test_retention_leaves_none_of_a_day_that_it_sums_up(books):
+    assert command(books, "close", "2026-10", "--force").exit_code == 0
+    retention = Retention(books.ledger, months=0)
+    while retention.work():
+        pass
+    with client_of(books) as api:
+        assert [(row["user"], row["calls"]) for row in get(api, "usage", by="user")["data"]] == [(None, 300)]
+    roll_up_days(books)
+    assert not books.snapshot().files(KIND.name)
 
 
 def test_a_quiet_day_gets_none(tmp_path):

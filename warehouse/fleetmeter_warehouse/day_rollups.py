@@ -27,6 +27,7 @@ _DIGEST_LENGTH = 16
 
 
 class DayRollup(NamedTuple):
+    # Its rows are in the order of these.
     keys: tuple[str, ...]
     measures: tuple[str, ...]
 
@@ -40,7 +41,7 @@ DAY_ROLLUPS = (
     DayRollup(("node", "provider", "model"), USAGE + MEANS + HISTOGRAMS),
     DayRollup(("tenant", "provider", "model", "outcome"), USAGE),
     DayRollup(("tenant", "job"), USAGE),
-    DayRollup(("tenant", "user", "key_id"), USAGE),
+    DayRollup(("user", "tenant", "key_id"), USAGE),
 )
 
 

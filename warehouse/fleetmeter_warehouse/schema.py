@@ -47,6 +47,8 @@ class Kind:
     rows_per_group: int = 65_536
     # Columns with few distinct values, which Parquet stores as a dictionary. None tries that for every column.
     dictionary_columns: tuple[str, ...] | None = None
+    # Columns besides the time by which files may be sorted, so that a reader can pass over row groups.
+    sort_columns: tuple[str, ...] = ()
 
 
 def column(name: str, arrow_type: pa.DataType, comment: str) -> pa.Field:

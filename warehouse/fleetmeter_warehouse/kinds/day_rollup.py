@@ -14,6 +14,7 @@ KIND = Kind(
     SCHEMA,
     START,
     is_derived=True,
-    rows_per_group=32_768,
+    rows_per_group=16_384,
+    sort_columns=("user",),
     dictionary_columns=(START, *_FEW, TAG_VALUE.name),
 )

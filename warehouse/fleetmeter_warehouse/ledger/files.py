@@ -3,10 +3,10 @@
 import contextlib
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -91,6 +91,17 @@ class FileReader:
         for number in range(metadata.num_row_groups):
             span = metadata.row_group(number).column(place).statistics
             yield number, span.min_raw, span.max_raw
+
+    def groups_with(self, wanted: Mapping[str, Sequence[str]]) -> list[int]:
+        """The row groups that may have one of the wanted texts in each of those columns."""
+        metadata, names = self._parquet.metadata, self._parquet.schema.names
+
+        def may_have(number: int, name: str) -> bool:
+            span = metadata.row_group(number).column(names.index(name)).statistics
+            return not (span and span.has_min_max) or any(span.min <= text <= span.max for text in wanted[name])
+
+        known = [name for name in self._kind.sort_columns if name in wanted]
+        return [number for number in range(metadata.num_row_groups) if all(may_have(number, name) for name in known)]
 
 
 def _tag_values(tags: pa.ChunkedArray | pa.Array, name: str) -> pa.ChunkedArray | pa.Array:
@@ -179,7 +190,7 @@ class FileStore:
                 rows,
                 output,
                 row_group_size=kind.rows_per_group,
-                write_statistics=[kind.time_column] if kind.time_column else False,
+                write_statistics=[kind.time_column, *kind.sort_columns] if kind.time_column else False,
                 write_batch_size=8192,
                 store_schema=False,
                 **_encodings(kind, compacted=compacted, is_tiny=len(rows) < _DICTIONARY_ROWS_MIN),
@@ -210,6 +221,16 @@ def new_name(*, compacted: bool, note: str = "") -> str:
 def longest_call_s(calls: pa.Table) -> int:
     """The note of a file of calls. It tells how long before their ends they may have been running."""
     return -(-int(duration_microseconds(calls).max(initial=0)) // 1_000_000)
+
+
+def longest_call_us(store: FileStore, file: DataFile) -> int:
+    return (int(file.note) if file.note else _read_longest_call_s(store, file)) * 1_000_000
+
+
+@lru_cache(maxsize=16_384)
+def _read_longest_call_s(store: FileStore, file: DataFile) -> int:
+    """A file of format 1 does not have it in its name."""
+    return longest_call_s(store.read(file, ["sent_at", "ended_at"]))
 
 
 def _path(kind: str, day: date, name: str) -> str:

@@ -28,9 +28,9 @@ def _hashes(texts: pa.ChunkedArray) -> Integers:
     """Of each text's last 8 bytes and the 8 in its middle. Texts that share a hash only leave more contenders."""
     padded = pc.ascii_lpad(texts.fill_null(""), 16).combine_chunks()
     offsets = np.frombuffer(padded.buffers()[1], np.int32, len(padded) + 1)
-    words = np.ndarray(max(offsets[-1] - 7, 0), np.uint64, padded.buffers()[2] or b"", strides=(1,))
+    words = np.ndarray(max(int(offsets[-1]) - 7, 0), np.uint64, padded.buffers()[2] or b"", strides=(1,))
     mixed = (words[offsets[1:] - 8] * _ODD + words[offsets[1:] - np.diff(offsets) // 2 - 8]) * _ODD
-    return ((mixed ^ mixed >> 32) * _ODD >> 32).astype(np.int64)
+    return np.asarray((mixed ^ mixed >> 32) * _ODD >> 32, np.int64)
 
 
 def contenders(rows: pa.Table, top: int) -> Flags:

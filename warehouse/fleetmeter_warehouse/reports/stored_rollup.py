@@ -41,7 +41,9 @@ class StoredRollup:
     def table(self) -> pa.Table:
         """Several rows may have the same keys."""
         with self.snapshot.store.open(self.file) as reader:
-            groups = [group for group, _, _ in reader.time_spans()] if self.shape.filters.values else [None]
+            # An empty text stands for null, which may be anywhere.
+            sought = {name: values for name, values in self.shape.filters.values if "" not in values}
+            groups: Sequence[int | None] = reader.groups_with(sought) if self.shape.filters.values else [None]
             found = [rows for group in groups for rows in self._rows_in(reader, group)]
         return pa.concat_tables(found or [rollup_schema(self.shape.keys, self.shape.measures).empty_table()])
 

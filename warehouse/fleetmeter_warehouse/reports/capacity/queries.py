@@ -57,7 +57,7 @@ def fetch(
 ) -> pa.Table:
     """Run this folder's NAME.sql over these files of calls."""
     return reader.fetch(
-        _sql(reader.snapshot, name, scan(reader.snapshot, "call", files), **(parts or {})), parameters, **tables
+        query_sql(reader.snapshot, name, scan(reader.snapshot, "call", files), **(parts or {})), parameters, **tables
     )
 
 
@@ -65,7 +65,9 @@ def fetch_file_groups(reader: Reader, name: str, period: TimeRange, **parameters
     """Run it over each stretch of the range, so that a group may have several rows."""
     parts, size_bytes = [], 0
     for group in file_groups(reader.snapshot, period):
-        parts.append(group.fetch(reader, _sql(reader.snapshot, name, group.calls, in_range=group.in_range), parameters))
+        parts.append(
+            group.fetch(reader, query_sql(reader.snapshot, name, group.calls, in_range=group.in_range), parameters)
+        )
         reader.check_memory(size_bytes := size_bytes + parts[-1].get_total_buffer_size())
     return pa.concat_tables(parts)
 
@@ -87,7 +89,7 @@ def fetch_windows(
     return fetch(reader, name, list(files), parameters, parts, windows=pa.Table.from_pylist(rows))
 
 
-def _sql(snapshot: Snapshot, name: str, calls: str, **parts: str) -> str:
+def query_sql(snapshot: Snapshot, name: str, calls: str, **parts: str) -> str:
     measured = f"({render(template('capacity/measured'), snapshot, call=calls)})"
     concurrent = f"({render(template('capacity/concurrent'), snapshot, measured=measured)})"
     shared = {"measured": measured, "concurrent": concurrent, "work_sums": _work_sums()}

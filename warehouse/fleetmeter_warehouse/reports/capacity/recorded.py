@@ -45,7 +45,9 @@ class Recorded:
     def __init__(self, reader: Reader, period: TimeRange, model: str | None, node: str | None = None) -> None:
         self._reader = reader
         self._since, self._until = recorded_range(reader.snapshot, period)
-        hours = fetch_file_groups(reader, "hours", TimeRange(self._since, self._until), model=model).to_pylist()
+        hours = list(
+            reader.rows_of(fetch_file_groups(reader, "hours", TimeRange(self._since, self._until), model=model))
+        )
         self.model = model or _heaviest((it["model"], it["calls"]) for it in hours if node in (None, it["node"]))
         self._hours = [hour for hour in hours if hour["model"] == self.model]
         self.calls = sum(hour["calls"] for hour in self._hours)

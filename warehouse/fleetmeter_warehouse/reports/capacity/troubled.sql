@@ -1,8 +1,14 @@
--- The calls that failed or say that they are retries, and the others that have their prompts.
-WITH calls AS NOT MATERIALIZED (
+-- The calls that failed or say that they are retries, and the others that have the prompt of one such `near` them.
+WITH calls AS (
     SELECT *, coalesce(attempt > 0, false) OR retry_of IS NOT NULL AS declared
     FROM {measured}
-    WHERE ended_at >= $since AND ended_at < $until AND {of_tenants}
+    WHERE {in_range} AND {of_tenants}
+),
+troubles AS (
+    -- Hashes join faster than text, and null has one too.
+    SELECT hash(fingerprint) AS troubled
+    FROM {near}
+    WHERE (outcome <> 'ok' OR attempt > 0 OR retry_of IS NOT NULL) AND {in_reach} AND {of_tenants}
 )
 SELECT
     id, node, model, tenant, {others}declared, streamed, ended_at, cost, input_tokens, duration_ms, prefill_ms,
@@ -17,7 +23,5 @@ SELECT
     -- A server that reports no hits may still say 0.
     CASE WHEN cached_tokens > 0 OR inferred_cached_tokens IS NULL THEN cached_tokens END AS reported_hits
 FROM calls
--- Hashes join faster than text, and null has one too.
-SEMI JOIN (SELECT hash(fingerprint) AS troubled FROM calls WHERE outcome <> 'ok' OR declared)
-    ON hash(fingerprint) = troubled
+SEMI JOIN troubles ON hash(fingerprint) = troubled
 WHERE fingerprint IS NOT NULL OR declared
