@@ -57,6 +57,7 @@ def main(nodes, files):
 class _Reply(msgspec.Struct):
     edge: str
     peers_version: str
+    interval_s: float = HEARTBEAT_INTERVAL_S
 
 
 async def coordinate(pid, access, nodes):
@@ -113,8 +114,10 @@ async def coordinate(pid, access, nodes):
         while time.monotonic() < settled_at_s:
             await cost_us(map(beat, names))
         beat_us = await cost_us(map(beat, names * ROUNDS))
-        share = beat_us / 1e6 * nodes / HEARTBEAT_INTERVAL_S
-        click.echo(f"A heartbeat among {nodes:,} nodes: {beat_us:.0f} µs, so {share:.0%} of a core for them all")
+        share = beat_us / 1e6 * nodes / (interval_s := replies[names[0]].interval_s)
+        click.echo(
+            f"A heartbeat among {nodes:,} nodes: {beat_us:.0f} µs, {share:.0%} of a core at one each {interval_s} s"
+        )
         call_us = await cost_us(map(budgeted_call, range(BUDGETED_CALLS)))
         click.echo(f"A call under a budget, reserved and then settled in a heartbeat of its own: {call_us:.0f} µs")
 

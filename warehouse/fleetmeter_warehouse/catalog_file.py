@@ -33,6 +33,7 @@ from fleetmeter_warehouse.gpu.layout import cost_periods, overlaps
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot
 from fleetmeter_warehouse.ledger.files import day_bounds_us
+from fleetmeter_warehouse.memory import DUCKDB_LIFETIME_S
 from fleetmeter_warehouse.sql import CONTROL_ROWS, by_schema, literal, open_duckdb, paths_sql, scan_paths
 from fleetmeter_warehouse.summed import summed_days
 
@@ -61,6 +62,7 @@ class Catalog:
         self.path = ledger.data_dir / CATALOG_NAME
         self._ledger = ledger
         self._database: _Database | None = None
+        self._renew_at = 0.0
         # The last file that was looked into or written, and its stamp.
         self._known: tuple[Identity | None, str] = None, ""
 
@@ -100,7 +102,9 @@ class Catalog:
             draft.unlink(missing_ok=True)
 
     def _opened(self) -> _Database:
-        self._database = self._database or _Database(open_duckdb(self._ledger.storage, threads=1))
+        if self._database is None or time.monotonic() >= self._renew_at:
+            self._database = _Database(open_duckdb(self._ledger.storage, threads=1))
+            self._renew_at = time.monotonic() + DUCKDB_LIFETIME_S
         return self._database
 
 

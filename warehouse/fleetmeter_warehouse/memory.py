@@ -5,6 +5,8 @@ import ctypes
 import pyarrow as pa
 
 RELEASE_INTERVAL_S = 30
+# A DuckDB keeps a little of each statement until it is closed, so one that is in constant use is replaced this often.
+DUCKDB_LIFETIME_S = 300
 
 
 def release_free_memory() -> None:

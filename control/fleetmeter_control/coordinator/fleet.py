@@ -27,6 +27,7 @@ from fleetmeter_control.coordinator.shares import CapShares
 from fleetmeter_core import aimd
 from fleetmeter_core.clock import OffsetNews, fleet_clock, steady_s
 from fleetmeter_core.coordination import (
+    HEARTBEAT_INTERVAL_S,
     SILENCE_MAX_S,
     CapShare,
     Heartbeat,
@@ -42,6 +43,8 @@ WARM_UP_S = 3.0
 OUTVOTED_S = 60
 POLICY_REPEAT_S = 1
 TURN_S = 2
+# Proxies report less often rather than pass this rate together, but always twice within the silence that means death.
+HEARTBEATS_PER_S, INTERVAL_MAX_S = 500, 0.4 * SILENCE_MAX_S
 # A proxy hears of the latest placements since its last heartbeat: this many, divided by the number of proxies.
 PLACEMENTS_MAX = 32_768
 # Each change of the peers is sent to them all. So for each time this many, changes gather for one more second.
@@ -96,6 +99,7 @@ class Fleet:
             shares={credential: self._share(member, credential, now) for credential in heartbeat.demands},
             placements=self._placements_for(member),
             time_s=fleet_clock.seconds(),
+            interval_s=min(max(len(self._members) / HEARTBEATS_PER_S, HEARTBEAT_INTERVAL_S), INTERVAL_MAX_S),
         )
 
     def is_live(self, proxy: str) -> bool:
