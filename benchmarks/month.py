@@ -1,7 +1,7 @@
 """A month of one call a second on a fast clock, through the spool and the embedded worker.
 
-A commit every few seconds would take hours of CPU. So on every tenth day a stretch of commits comes at that pace, and its
-cost is measured. Otherwise the worker reads the spool once for each `--round-s`.
+A commit every few seconds would take hours of CPU. So on every tenth day a stretch of commits comes at that pace, and
+its cost is measured. Otherwise the worker reads the spool once for each `--round-s`.
 """
 
 import functools

@@ -17,7 +17,7 @@ from fleetmeter_warehouse.summed import is_summed
 
 # Compaction holds this many rows in memory, twice.
 COMPACTED_ROWS_MAX = 400_000
-# A compacted file of this many rows is left as it is, unless its whole day fits in half of the above.
+# When a large day has gone quiet, its files of this many rows stay as they are, as a backlog wrote them.
 FINAL_ROWS_MIN = 50_000
 # A day's loose files are compacted when they are this many, hold this many rows, or have stopped coming for this long.
 LOOSE_FILES_MAX = 32
@@ -123,8 +123,9 @@ def compactions_due(files: list[DataFile], *, now_ms: int) -> Iterator[list[Data
     """
     loose = [file for file in files if not file.compacted]
     quiet = now_ms - max(file.written_at_ms for file in files) >= QUIET_MS
-    is_small_day = sum(file.rows for file in files) <= COMPACTED_ROWS_MAX // 2
-    small = [file for file in files if file.compacted and (file.rows < FINAL_ROWS_MIN or is_small_day)]
+    is_large_day = sum(file.rows for file in files) > COMPACTED_ROWS_MAX // 2
+    final_rows = FINAL_ROWS_MIN if quiet and is_large_day else COMPACTED_ROWS_MAX // 2
+    small = [file for file in files if file.compacted and file.rows < final_rows]
     if not (quiet or len(loose) >= LOOSE_FILES_MAX or sum(file.rows for file in loose) >= LOOSE_ROWS_MAX):
         return
     compaction: list[DataFile] = []
