@@ -149,7 +149,7 @@ async def measure_rounds(session, direct, contenders, options, figures):
         cpu_us, through_ms = await calls(session, contender, small, clients=1, seconds=seconds)
         of[ALONE].append(cpu_us)
         of[ADDED].append(through_ms - (await calls(session, direct, small, clients=1, seconds=seconds / 4))[1])
-        # Portkey's streaming fails on Node 20.
+        # Portkey cannot stream on a current Node, whose replies' headers it tries to change.
         if contender.name != "Portkey":
             of[CHUNK].append(await chunk_cpu_us(session, contender, seconds))
 

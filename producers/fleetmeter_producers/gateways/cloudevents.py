@@ -11,6 +11,7 @@ from fleetmeter_core.events.observations import Observation
 from fleetmeter_core.events.traffic import Outcome
 from fleetmeter_producers.gateways.observer import (
     CALLS_PER_BODY_MAX,
+    UNDECODABLE,
     LabelNames,
     Observer,
     TooManyEntries,
@@ -27,7 +28,6 @@ from fleetmeter_producers.wire.counts import NamedCounts, named_counts
 ONE, BATCH = "application/cloudevents+json", "application/cloudevents-batch+json"
 
 _LABEL_NAMES = LabelNames(tenant=("subject", "data.tenant"), user=("data.user",), job=("data.job",))
-_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class _Data(msgspec.Struct, gc=False):
@@ -80,7 +80,7 @@ def translate(body: bytes, observer: Observer, content_type: str, headers: Mappi
     for number, text in enumerate(_events(body, content_type, headers), 1):
         try:
             translation.observations.append(_observe(_decode_event(text), observer))
-        except (UnusableEntry, *_UNDECODABLE) as error:
+        except (UnusableEntry, *UNDECODABLE) as error:
             translation.reject(f"event {number}", error)
     return translation
 
@@ -95,7 +95,7 @@ def _events(body: bytes, content_type: str, headers: Mapping[str, str]) -> list[
         return [msgspec.json.encode(context | {"data": msgspec.Raw(body or b"{}")})]
     try:
         events = _decode_batch(body)
-    except _UNDECODABLE as error:
+    except UNDECODABLE as error:
         raise UnreadableBody(f"The body is not a JSON array of CloudEvents: {error}.") from None
     if len(events) > CALLS_PER_BODY_MAX:
         raise TooManyEntries

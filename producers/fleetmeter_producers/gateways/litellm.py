@@ -11,6 +11,7 @@ import msgspec
 from fleetmeter_core.events.observations import Observation
 from fleetmeter_producers.gateways.observer import (
     CALLS_PER_BODY_MAX,
+    UNDECODABLE,
     Attributes,
     LabelNames,
     Observer,
@@ -61,7 +62,6 @@ OPERATIONS = {
 }
 
 _CACHE_HIT_SUFFIX = "_cache_hit"
-_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class _Error(msgspec.Struct, gc=False):
@@ -101,7 +101,7 @@ _encode = msgspec.json.Encoder().encode
 _decode_value = msgspec.json.Decoder().decode
 
 
-class _Reader:
+class _EntryReader:
     """Reads entries, and of their metadata only what these attributes need."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
@@ -115,7 +115,7 @@ class _Reader:
         self.decode_one, self.decode_all = msgspec.json.Decoder(entry).decode, msgspec.json.Decoder(list[entry]).decode
 
 
-_reader_of = lru_cache(maxsize=1)(_Reader)
+_reader_of = lru_cache(maxsize=1)(_EntryReader)
 
 
 def translate(body: bytes, observer: Observer) -> Translation:
@@ -126,12 +126,12 @@ def translate(body: bytes, observer: Observer) -> Translation:
         try:
             if seen := _observe(entry if type(entry) is _Entry else reader.decode_one(entry), reader, observer):
                 translation.observations.append(seen)
-        except (UnusableEntry, *_UNDECODABLE) as error:
+        except (UnusableEntry, *UNDECODABLE) as error:
             translation.reject(f"entry {number}", error)
     return translation
 
 
-def _entries(body: bytes, reader: _Reader) -> list[Any]:
+def _entries(body: bytes, reader: _EntryReader) -> list[Any]:
     """Each is decoded already, or else is still JSON."""
     entries: list[Any]
     try:
@@ -142,7 +142,7 @@ def _entries(body: bytes, reader: _Reader) -> list[Any]:
                 entries = _decode_entries(body)
         else:
             entries = list(islice(filter(bytes.strip, BytesIO(body)), CALLS_PER_BODY_MAX + 1))
-    except _UNDECODABLE as error:
+    except UNDECODABLE as error:
         raise UnreadableBody(f"The body is not a JSON array: {error}.") from None
     if len(entries) > CALLS_PER_BODY_MAX:
         raise TooManyEntries
@@ -160,7 +160,7 @@ def _template(entry: _Entry, paths: dict[str, list[str]], observer: Observer) ->
     return seen
 
 
-def _observe(entry: _Entry, reader: _Reader, observer: Observer) -> Observation | None:
+def _observe(entry: _Entry, reader: _EntryReader, observer: Observer) -> Observation | None:
     # It also logs what uses no model, such as a list of files.
     if not (entry.prompt_tokens or entry.response_cost or (entry.call_type or "completion") in OPERATIONS):
         return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec import DecodeError
 from msgspec.structs import replace
 
 from fleetmeter_core.errors import FleetmeterError
@@ -30,6 +31,7 @@ from fleetmeter_producers.wire.figures import (
 type Attributes = dict[str, Any]
 
 CALLS_PER_BODY_MAX = 100_000
+UNDECODABLE = (DecodeError, UnicodeDecodeError, RecursionError)
 # How LiteLLM's ids for the Responses API begin. They are "litellm:...;response_id:ID" in base64.
 _WRAPPED_ID = "resp_bGl0ZWxsbT"
 _DURATION_MAX_S = DURATION_MAX.total_seconds()

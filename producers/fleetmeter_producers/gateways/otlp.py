@@ -25,6 +25,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from fleetmeter_producers.gateways.observer import (
     CALLS_PER_BODY_MAX,
+    UNDECODABLE,
     Attributes,
     Observer,
     TooManyEntries,
@@ -201,13 +202,12 @@ class _TraceRequest(_Json):
 # Not strict, since OTLP writes 64-bit numbers as text.
 _decode_request = msgspec.json.Decoder(_TraceRequest, strict=False).decode
 _decode_value = msgspec.json.Decoder(_AnyValue, strict=False).decode
-_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def _json_spans(body: bytes, wanted: frozenset[str]) -> _Spans:
     try:
         request = _decode_request(body)
-    except _UNDECODABLE as error:
+    except UNDECODABLE as error:
         raise UnreadableBody(f"The body is not an OTLP trace request in JSON: {error}.") from None
     for of_resource in request.resource_spans or ():
         shared = _json_attributes((of_resource.resource or _Emitter()).attributes, wanted, {})
@@ -225,7 +225,7 @@ def _json_attributes(pairs: list[_Pair] | None, wanted: frozenset[str], found: A
         if pair.key in wanted:
             try:
                 value = _decode_value(pair.value)
-            except _UNDECODABLE:
+            except UNDECODABLE:
                 continue
             for scalar in (value.string_value, value.int_value, value.double_value, value.bool_value):
                 if scalar is not None:

@@ -15,6 +15,8 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_producers.proxy.service import Proxy
 from fleetmeter_producers.proxy.summary import server_summary
 from fleetmeter_producers.sampler import sampling
+lazy from fleetmeter_transport.kafka import security_options
+lazy from fleetmeter_transport.shipper import ship
 
 # A stream takes two sockets, and the usual limit of 1,024 files would stop at 500 streams.
 OPEN_FILES_WANTED = 65_536
@@ -29,8 +31,6 @@ def run_proxy(settings: Settings, on_ready: Callable[[str, list[str], Reload], N
     """Serve until SIGINT or SIGTERM. `on_ready` gets the proxy's address and a line about each server."""
     _check_has_servers(settings)
     if settings.kafka.servers:
-        from fleetmeter_transport.kafka import security_options
-
         # A missing password or certificate should stop the proxy before it takes a call.
         security_options(settings.kafka)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -73,8 +73,6 @@ async def _serve(settings: Settings, on_ready: Callable[[str, list[str], Reload]
             # Only now has the proxy learned the fleet's time, by which samples are dated.
             outlasting_the_proxy.enter_context(sampling(lambda: proxy.settings))
             if settings.kafka.servers:
-                from fleetmeter_transport.shipper import ship
-
                 pulse = proxy.admission.link.shipper = Pulse()
                 shipping = asyncio.create_task(ship(settings, stop_shipping, pulse=pulse))
                 # It ends early only with an error that no retry mends.

@@ -2,15 +2,11 @@
 
 import asyncio
 import importlib
-from typing import TYPE_CHECKING
 
 import msgspec
+lazy import aiohttp
 
 from fleetmeter_transport.tls import client_context
-
-if TYPE_CHECKING:
-    import aiohttp
-
 
 # Shorter than any server's, so that a request never goes out on a connection that is being closed.
 KEEP_ALIVE_S = 4
@@ -34,8 +30,6 @@ class JsonClient:
         self, url: str, token: str, message: object, reply: type[Reply], *, timeout_s: float
     ) -> Reply:
         session = self._session or await self._open()
-        from aiohttp import ClientError
-
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         try:
             async with (
@@ -52,7 +46,7 @@ class JsonClient:
             return msgspec.json.decode(body, type=reply)
         except TimeoutError:
             raise NoAnswer(f"no answer within {timeout_s:g} s") from None
-        except (ClientError, OSError, ValueError) as error:
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             raise NoAnswer(str(error) or type(error).__name__) from None
 
     async def close(self) -> None:
@@ -62,8 +56,6 @@ class JsonClient:
     async def _open(self) -> aiohttp.ClientSession:
         # The import takes a fifth of a second. A proxy on its own never pays it, and no call in flight waits for it.
         await asyncio.to_thread(importlib.import_module, "aiohttp")
-        import aiohttp
-
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, ssl=self._tls or True),
