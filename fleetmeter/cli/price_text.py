@@ -1,7 +1,7 @@
 """Prices as people type and read them."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal, InvalidOperation
 
 from fleetmeter.cli.changes import UNCHANGED
@@ -12,7 +12,6 @@ from fleetmeter_core.events.finance import Billing
 from fleetmeter_core.events.prices import Price, Tier, rates_in
 from fleetmeter_core.quantities import SECONDS, meter_of
 from fleetmeter_core.text import counted, money_text
-from fleetmeter_warehouse.reports.ranges import parse_time
 
 
 def amount(text: str, option: str) -> Decimal | None:
@@ -34,10 +33,6 @@ def signed_money(change: Decimal, billing: Billing) -> str:
 
 def time_text(time: datetime, billing: Billing) -> str:
     return f"{time.astimezone(billing.zone):%Y-%m-%d %H:%M:%S %Z}".replace(" 00:00:00", "")
-
-
-def optional_time(option: str, text: str | None, billing: Billing) -> datetime | None:
-    return None if text is None else parse_time(option, text, billing.zone, datetime.now(UTC))
 
 
 def repricing_text(calls: int, change: Decimal, billing: Billing) -> str:

@@ -8,11 +8,12 @@ import pytest
 
 from fleetmeter_streams import day_sums
 from fleetmeter_streams.day_sums import DaySums, stored_sums, wrong_day_sums
+from fleetmeter_streams.retention import Retention
 from fleetmeter_warehouse.ledger import Change
 from fleetmeter_warehouse.reports.statements.day_query import DayQuery
 from fleetmeter_warehouse.reports.statements.statement import statement
 from tests.support.books import call, price, utc
-from tests.support.statements import compact_each, node_cost, reader_of, two_tenants, with_billing
+from tests.support.statements import close, compact_each, exported, node_cost, ran, reader_of, two_tenants, with_billing
 
 # In Tokyo, November starts at 15:00 on the second of these days.
 START = utc("2026-10-30T00:00")
@@ -54,6 +55,7 @@ def test_statements_are_the_same_to_the_last_digit_and_a_change_spoils_only_its_
     with_billing(books, timezone="Asia/Tokyo")
     tiers = [{"above_input_tokens": 1000, "multiplier": "2"}, {"hours": "14:50-23:50", "multiplier": "0.5"}]
     fees = {"other_rates": {"per_thousand_web_searches": "10"}}
+    other_provider = {"provider": "acme-gpu", "locality": "local"}
     wide = {"type": "server_gpus", "node": "gpu-2", "model": "wide", "head": "gpu-1", "gpus": 1}
     books.store(
         node_cost("2026-10-30T00:00", "2026-11-03T00:00", "1.23456789"),
@@ -62,6 +64,7 @@ def test_statements_are_the_same_to_the_last_digit_and_a_change_spoils_only_its_
         price(provider="cloud", per_million_input="1.1", per_million_output="7", tiers=tiers, **fees),
         price(provider="cloud", per_million_input="3", valid_from="2026-10-31T23:55:00Z", **fees),
         *calls(random.Random(1)),
+        *(it | other_provider for it in calls(random.Random(2)) if it["sent_at"].day == 2),
     )
     compact_each(books)
     found, stored_rows = [], DayQuery.stored_rows
@@ -81,8 +84,44 @@ def test_statements_are_the_same_to_the_last_digit_and_a_change_spoils_only_its_
     check(days_missing=3)
     books.store(price(per_second="0.01", valid_from="2026-10-30T23:50:00Z"))
     store_sums(books)
-    check(days_missing=1)
+    books.store({"type": "markup", "tenant": "b", "percent": "-5", "valid_from": "2026-10-30T14:50:00Z"})
+    check(days_missing=4)
     assert not list(wrong_day_sums(books.ledger, None))
+
+
+def test_no_change_lets_sums_that_were_stored_before_it_answer(cli, books, monkeypatch):
+    books.store(price(per_million_output="1"), *two_tenants(), call(ended_at="2026-10-01T11:00:00Z", import_id="log"))
+    changes = [
+        lambda: books.store(ran("b", "2026-10-01T10:00", "2026-10-01T10:05", output_tokens=7)),
+        lambda: books.store({"type": "void", "import_id": "log"}),
+        lambda: books.store(price(per_million_output="2")),
+        lambda: books.store(node_cost("2026-10-01T10:00", "2026-10-01T12:00", "5")),
+        lambda: cli("reassign --tenant a --to b --reason merger"),
+        lambda: with_billing(books, timezone="Pacific/Pago_Pago"),
+    ]
+    for change in changes:
+        compact_each(books)
+        store_sums(books)
+        assert len(stored_sums(books.snapshot())) == 2
+        before = lines(books)
+        with monkeypatch.context() as patch:
+            patch.setattr(DaySums, "work", lambda *_, **__: False)
+            change()
+            with_old_sums = lines(books)
+            patch.setattr(DayQuery, "stored_rows", lambda *given: None)
+            assert before != with_old_sums == lines(books)
+
+
+def test_retention_leaves_the_lines_of_days_with_stored_sums_as_they_were(books):
+    books.store(price(per_million_output="1"), *two_tenants())
+    compact_each(books)
+    store_sums(books)
+    stated = exported(books, "2026-10")
+    close(books, "2026-10")
+    retention = Retention(books.ledger, 0)
+    assert retention.work()
+    store_sums(books)
+    assert (exported(books, "2026-10"), lines(books)[1]) == (stated, ())
 
 
 @pytest.mark.parametrize(("kind", "column"), [("day_charges", "total_cost"), ("day_node_costs", "total_picos")])
