@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -20,7 +20,7 @@ from fleetmeter_warehouse.gpu.layout import END_OF_TIME_US, Cut, Layout, cost_pe
 from fleetmeter_warehouse.gpu.split import QUARTER_US
 from fleetmeter_warehouse.kinds import gpu_split
 from fleetmeter_warehouse.ledger import DataFile, Snapshot, by_day
-from fleetmeter_warehouse.ledger.files import FileStore, longest_call_s, new_name
+from fleetmeter_warehouse.ledger.files import FileStore, longest_call_us, new_name
 from fleetmeter_warehouse.rollups import HOUR_US
 from fleetmeter_warehouse.summed import summed_days
 
@@ -68,7 +68,7 @@ class Stretch:
         """The split of all its hours, or of some."""
         parts = []
         for file in self.files:
-            reach_us = _longest_call_us(self.store, file)
+            reach_us = longest_call_us(self.store, file)
             with self.store.open(file) as reader:
                 parts += [
                     reader.read(CALL_COLUMNS, number)
@@ -104,7 +104,7 @@ def costed_days(snapshot: Snapshot, from_us: int = 0, to_us: int = END_OF_TIME_U
     from_us, to_us = from_us // DAY_US * DAY_US, -(-to_us // DAY_US) * DAY_US
     days: dict[int, list[DataFile]] = {}
     for file in running_in(store, snapshot.files("call"), from_us, to_us):
-        began_us = max(file.first_us - _longest_call_us(store, file), from_us)
+        began_us = max(file.first_us - longest_call_us(store, file), from_us)
         for day_us in range(began_us // DAY_US * DAY_US, min(file.last_us, to_us), DAY_US):
             days.setdefault(day_us, []).append(file)
     summed = summed_days(snapshot)
@@ -121,7 +121,7 @@ def running_in(store: FileStore, files: Sequence[DataFile], from_us: int, to_us:
         for file in files
         if file.last_us >= from_us
         and file.first_us < latest_us
-        and (file.first_us < to_us or file.first_us - _longest_call_us(store, file) < to_us)
+        and (file.first_us < to_us or file.first_us - longest_call_us(store, file) < to_us)
     ]
 
 
@@ -172,13 +172,3 @@ class Split:
         tables = (rows for stretch, hours_us in self._missing for rows in stretch.rows(hours_us, self._cuts))
         batches = (batch for rows in tables for batch in rows.to_batches())
         return pa.RecordBatchReader.from_batches(gpu_split.SCHEMA, batches).__arrow_c_stream__(requested_schema)
-
-
-def _longest_call_us(store: FileStore, file: DataFile) -> int:
-    return (int(file.note) if file.note else _read_longest_call_s(store, file)) * 1_000_000
-
-
-@lru_cache(maxsize=16_384)
-def _read_longest_call_s(store: FileStore, file: DataFile) -> int:
-    """A file of format 1 does not have it in its name."""
-    return longest_call_s(store.read(file, ["sent_at", "ended_at"]))
