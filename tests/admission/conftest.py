@@ -8,6 +8,7 @@ from tests.support.proxies import ScriptedServer
 @pytest.fixture(autouse=True)
 def quick_reports(monkeypatch):
     monkeypatch.setattr(heartbeats, "HEARTBEAT_INTERVAL_S", 0.05)
+    monkeypatch.setattr("fleetmeter_control.coordinator.fleet.HEARTBEAT_INTERVAL_S", 0.05)
 
 
 @pytest.fixture

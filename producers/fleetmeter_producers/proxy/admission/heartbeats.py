@@ -53,12 +53,14 @@ class Heartbeats:
         self._clock = NodeClock(link.data_dir)
         self._introduced: Peer | None = None
         self._renewed_at = 0.0
+        # The coordinator asks for a longer one in a large fleet.
+        self._interval_s = HEARTBEAT_INTERVAL_S
         self._complained = False
 
     async def run(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(URGENT_INTERVAL_S if self._is_urgent() else HEARTBEAT_INTERVAL_S):
+                async with asyncio.timeout(URGENT_INTERVAL_S if self._is_urgent() else self._interval_s):
                     await self._link.news.wait()
                 await asyncio.sleep(GATHER_S if self._link.in_touch else URGENT_INTERVAL_S)
             try:
@@ -144,6 +146,7 @@ class Heartbeats:
     async def _apply(self, reply: HeartbeatReply) -> None:
         if reply.peers is not None:
             self._peers.update(reply.peers_version, reply.peers)
+        self._interval_s = reply.interval_s
         self._peers.free_slots = reply.free_slots
         self._affinity.learn(reply.placements)
         for label, share in reply.shares.items():
