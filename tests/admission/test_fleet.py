@@ -125,7 +125,7 @@ async def test_a_call_goes_only_to_a_node_that_takes_its_format(fleet, server, o
 async def test_a_job_stays_on_its_node_through_whichever_proxy_it_comes(fleet, server, other):
     first, second = await fleet.add_proxy(server.url), await fleet.add_proxy(other.url)
     await fleet.chat(second, job="agent")
-    await eventually(lambda: first.admission.affinity._jobs)
+    await eventually(lambda: any(first.admission.affinity._jobs.values))
     for _ in range(3):
         await fleet.chat(first, job="agent")
     await fleet.chat(first, job="another")
@@ -137,7 +137,7 @@ async def test_a_dead_server_and_then_a_dead_proxy_are_routed_around(fleet, serv
         second = await fleet.add_proxy(doomed.url)
         first = await fleet.add_proxy(server.url)
         await fleet.chat(second, job="agent")
-    await eventually(lambda: first.admission.affinity._jobs)
+    await eventually(lambda: any(first.admission.affinity._jobs.values))
     assert [(await fleet.chat(proxy, job="agent")).status for proxy in (first, second)] == [200, 200]
 
     # With the coordinator down too, nobody tells the first proxy that the second is gone.
@@ -166,7 +166,7 @@ async def test_only_a_peer_may_request_lease_a_slot_or_claim_one(fleet, server):
     assert server.received == []
 
 
-async def test_nodes_are_listed_with_their_load_and_their_last_sign_of_life(fleet, server):
+async def test_nodes_are_listed_with_their_load_and_their_last_sign_of_life(fleet, server, monkeypatch):
     async def listed(*expected):
         while [(row["slots_in_use"], row["queue_depth"], row["alive"]) for row in await fleet.get("/v1/nodes")] != [
             expected
@@ -181,6 +181,7 @@ async def test_nodes_are_listed_with_their_load_and_their_last_sign_of_life(flee
     await statuses(calls)
     fleet.proxies.remove(proxy)
     await proxy.__aexit__(OSError, None, None)
+    monkeypatch.setattr("fleetmeter_control.coordinator.fleet.SILENCE_MAX_S", 0.2)
     await listed(0, 0, False)
     [row] = await fleet.get("/v1/nodes")
     assert (row["node"], row["models"], row["slots"]) == ("node-1", ["sim"], 2)

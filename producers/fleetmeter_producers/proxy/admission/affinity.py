@@ -2,8 +2,7 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,8 +13,9 @@ from fleetmeter_core.deployments import Deployment, ServerId
 from fleetmeter_producers.proxy.admission.callers import Caller
 from fleetmeter_producers.wire.request import ModelRequest
 
-JOBS_KEPT_MAX = 16_384
-PREFIXES_KEPT = 2**17
+UNSENT_JOBS_MAX = 16_384
+# For jobs, and as many for prefixes.
+PLACES = 2**17
 # About 256 tokens. A shorter prefix is quicker to compute again than to wait for.
 PREFIX_BYTES_MIN = 1024
 # Each prefix is this much longer than the last, so that a long prompt has a few dozen.
@@ -45,10 +45,22 @@ def cache_keys(caller: Caller, request: ModelRequest) -> CacheKeys:
     return CacheKeys(job_key, prefixes[::-1], long_prefixes)
 
 
-@lru_cache(maxsize=1024)
-def _with(servers: tuple[ServerId, ...], server: ServerId) -> tuple[ServerId, ...]:
-    """Cached, so that all prefixes with the same servers share one tuple."""
-    return servers if server in servers else (*servers, server)
+class _FixedMap[Value: Hashable]:
+    """A map whose memory never grows: a key takes the place of the last whose hash had the same remainder."""
+
+    def __init__(self) -> None:
+        self._hashes = array("q", [0]) * PLACES
+        self.values: list[Value | None] = [None] * PLACES
+        # Most values are equal, and then share one object.
+        self._shared: Callable[[Value], Value] = lru_cache(maxsize=4096)(lambda value: value)
+
+    def get(self, key: Hashable) -> Value | None:
+        place = hash(key) % PLACES
+        return self.values[place] if self._hashes[place] == hash(key) else None
+
+    def put(self, key: Hashable, value: Value) -> None:
+        place = hash(key) % PLACES
+        self._hashes[place], self.values[place] = hash(key), self._shared(value)
 
 
 class Affinity:
@@ -57,41 +69,32 @@ class Affinity:
     def __init__(self) -> None:
         self.unsent: dict[str, str] = {}
         # A job's node, and its upstream there if this proxy placed it.
-        self._jobs: OrderedDict[str, tuple[str, str | None]] = OrderedDict()
-        # Hashes and, at the same places, the servers that had them. A hash takes the place of the last with its
-        # remainder, so the memory never grows. A prompt that loses one prefix that way is found by the next.
-        self._prefixes = array("Q", [0]) * PREFIXES_KEPT
-        self._servers: list[tuple[ServerId, ...]] = [()] * PREFIXES_KEPT
+        self._jobs = _FixedMap[tuple[str, str | None]]()
+        # The servers that had a prefix. A prompt whose longest one has lost its place is found by the next.
+        self._prefixes = _FixedMap[tuple[ServerId, ...]]()
 
     def warm(self, keys: CacheKeys, deployments: Iterable[Deployment]) -> Sequence[ServerId]:
         """Those that had the longest prefix and, among them or for want of any, the one that had the job."""
-        had_prefix = next(filter(None, map(self._servers_of, keys.prefixes[: keys.long_prefixes])), ())
-        if keys.job is None or keys.job not in self._jobs:
+        had_prefix = next(filter(None, map(self._prefixes.get, keys.prefixes[: keys.long_prefixes])), ())
+        if keys.job is None or (place := self._jobs.get(keys.job)) is None:
             return had_prefix
-        node, upstream = self._jobs[keys.job]
+        node, upstream = place
         had_job = [each.server for each in deployments if each.node == node and upstream in (None, each.upstream)]
         return [server for server in had_job if server in had_prefix] or had_prefix or had_job
 
     def note(self, keys: CacheKeys, server: ServerId) -> None:
         for prefix in keys.prefixes:
-            place = prefix % PREFIXES_KEPT
-            self._servers[place], self._prefixes[place] = _with(self._servers_of(prefix), server), prefix
+            if server not in (servers := self._prefixes.get(prefix) or ()):
+                self._prefixes.put(prefix, (*servers, server))
         if keys.job:
-            if self._jobs.get(keys.job, ("",))[0] != server[0] and len(self.unsent) < JOBS_KEPT_MAX:
+            if self._node_of(keys.job) != server[0] and len(self.unsent) < UNSENT_JOBS_MAX:
                 self.unsent[keys.job] = server[0]
-            self._keep_job(keys.job, server)
+            self._jobs.put(keys.job, server)
 
     def learn(self, nodes: dict[str, str]) -> None:
         for job, node in nodes.items():
-            if self._jobs.get(job, ("",))[0] != node:
-                self._keep_job(job, (node, None))
+            if self._node_of(job) != node:
+                self._jobs.put(job, (node, None))
 
-    def _servers_of(self, prefix: int) -> tuple[ServerId, ...]:
-        place = prefix % PREFIXES_KEPT
-        return self._servers[place] if self._prefixes[place] == prefix else ()
-
-    def _keep_job(self, job: str, place: tuple[str, str | None]) -> None:
-        self._jobs.pop(job, None)
-        self._jobs[job] = place
-        if len(self._jobs) > JOBS_KEPT_MAX:
-            self._jobs.popitem(last=False)
+    def _node_of(self, job: str) -> str | None:
+        return place[0] if (place := self._jobs.get(job)) else None
