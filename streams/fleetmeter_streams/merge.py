@@ -1,5 +1,7 @@
 """Makes one call of its observations. What ran is taken from nearest the model, and whose it is from the gateway."""
 
+from functools import cache, partial
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,9 +45,10 @@ def merged_calls(observations: pa.Table, groups: Integers) -> pa.Table:
     }
     source_of = {name: source for names, source in sources.items() for name in names}
     calls = {"id": seen.call_ids(lead), "tags": seen.tags(may_label, who)}
+    nulls = cache(partial(pa.nulls, len(lead)))
     for column in sent_columns(CALL):
-        if column.name not in rows.column_names or rows[column.name].null_count == len(rows):
-            calls[column.name] = pa.nulls(len(lead), column.type)
+        if column.name not in seen.filled:
+            calls[column.name] = nulls(column.type)
         elif column.name not in calls:
             source = source_of[column.name] if column.name in source_of else seen.first(~seen.has(column.name), inner)
             calls[column.name] = rows[column.name].take(source)
@@ -68,6 +71,9 @@ class _Members:
         ties = pa.table(keys, names=list("abcde"))
         order = integers(pc.sort_indices(ties, [(name, "ascending") for name in ties.column_names]))
         self.rows = take_rows(rows, order)
+        self.filled = {
+            name for name, it in zip(rows.column_names, rows.columns, strict=True) if it.null_count < len(it)
+        }
         begins = np.diff(groups[order], prepend=-1) != 0
         self.group, self._starts = begins.cumsum() - 1, np.flatnonzero(begins)
         self.depth = self.rank("vantage", "server", "gateway", "client")
@@ -80,7 +86,7 @@ class _Members:
         return pc.binary_join_element_wise(self.rows["sender"].take(lead), self.rows["id"].take(lead), ":")
 
     def has(self, name: str) -> Flags:
-        return flags(self.rows[name].is_valid())
+        return flags(self.rows[name].is_valid()) if name in self.filled else np.zeros(len(self.group), bool)
 
     def rank(self, name: str, *values: str) -> Integers:
         return integers(pc.index_in(self.rows[name], pa.array(values)))

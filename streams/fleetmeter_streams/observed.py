@@ -7,7 +7,7 @@ a group later replaces that row, in the commit that stores it.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -29,11 +29,13 @@ from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.columns import MINUTE_US, Flags, Integers, flags, group_rows, integers, take_rows
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import Change, DataFile, Snapshot
+from fleetmeter_warehouse.ledger.files import FileStore
 
 # A new row can take another's partner, which then finds a new one. These reach well beyond such a chain.
 _REACH_US, _CLOSE_REACH_US = 2 * SKEW_MAX_US, 4 * CLOSE_US
 _HOUR_US = 60 * MINUTE_US
 _IDS = ("response_id", "gateway_call_id", "trace_id")
+_DIRECTNESS = ("import_id", "seen_by")
 _CHECKED = ("id", "ended_at", "sent_at", "node", "provider", "model", "outcome", *TOKEN_COUNTS, "seen_by")
 
 
@@ -72,8 +74,13 @@ def amendment_for(snapshot: Snapshot, observations: pa.Table, calls: pa.Table) -
         return None
     direct = _with_columns(calls, CORRELATING_COLUMNS).filter(_is_direct(calls))
     arriving = pa.concat_tables([_with_columns(observations, _COLUMNS), _with_columns(direct, _COLUMNS)])
-    near = _Neighbours(snapshot, ends_us, _REACH_US)
-    related = near.read(_COLUMNS, _related(near, arriving))
+    files = _files_with_senders(snapshot, ends_us, _REACH_US)
+    # The rows of a single sender are never grouped.
+    if len(set(arriving["sender"].unique().to_pylist()).union(*files.values())) == 1:
+        related = _with_columns(_NO_OBSERVATIONS, _COLUMNS)
+    else:
+        near = _Neighbours(snapshot.store, list(files), ends_us, _REACH_US)
+        related = near.read(_COLUMNS, _related(near, arriving))
     both = pa.concat_tables([related, arriving])
     before, after = (correlate(rows.select(CORRELATING_COLUMNS)) for rows in (related, both))
     # Each arriving row was in no group before.
@@ -83,7 +90,7 @@ def amendment_for(snapshot: Snapshot, observations: pa.Table, calls: pa.Table) -
     fresh = np.flatnonzero(changed & _is_only_observed(both, after))
     if not (len(stale) or len(fresh)):
         return None
-    gone = merged_identities(take_rows(related, stale), before[stale])
+    gone = merged_identities(take_rows(related, stale), before[stale]) if len(stale) else related[:0]
     made = merged_calls(take_rows(both, fresh), after[fresh])
     return Amendment(_away_from_sums(snapshot, gone), _away_from_sums(snapshot, made))
 
@@ -107,7 +114,10 @@ def amendment_due(snapshot: Snapshot, hour: datetime) -> Amendment | None:
     def in_hour(calls: pa.Table) -> pa.Table:
         return calls.filter(integers(calls["ended_at"]) // _HOUR_US == middle_us[0] // _HOUR_US)
 
-    rows = _Neighbours(snapshot, middle_us, _HOUR_US // 2 + _REACH_US).read(_COLUMNS)
+    reach_us = _HOUR_US // 2 + _REACH_US
+    # This checks the files, so it trusts nothing that was remembered of them.
+    near = [file for kind in (OBSERVATION, CALL) for file in _files_near(snapshot, kind, middle_us, reach_us)]
+    rows = _Neighbours(snapshot.store, near, middle_us, reach_us).read(_COLUMNS)
     groups = correlate(rows.select(CORRELATING_COLUMNS))
     observed = np.flatnonzero(_is_only_observed(rows, groups))
     due = in_hour(merged_calls(take_rows(rows, observed), groups[observed]))
@@ -134,23 +144,20 @@ class _Neighbours:
     They are many, and few are related to a batch, so each column is read only when it is asked for.
     """
 
-    def __init__(self, snapshot: Snapshot, ends_us: Integers, reach_us: int) -> None:
-        self._store = snapshot.store
+    def __init__(self, store: FileStore, files: Sequence[DataFile], ends_us: Integers, reach_us: int) -> None:
+        self._store = store
         # Each part's file, row group and rows in that.
         self._places: list[tuple[DataFile, int, Integers]] = []
-        self.senders: set[str | None] = set()
         times_us = [np.empty(0, np.int64)]
-        for file in (it for kind in (OBSERVATION, CALL) for it in _files_near(snapshot, kind, ends_us, reach_us)):
-            is_of_calls = file.kind == CALL.name
-            with self._store.open(file) as reader:
+        for file in files:
+            with store.open(file) as reader:
                 for group, first_us, last_us in reader.time_spans():
                     if _spans_any(first_us, last_us, ends_us, reach_us):
-                        names = ("import_id", "seen_by") if is_of_calls else ("sender",)
-                        rows = reader.read(["ended_at", *names], group)
-                        wanted = _is_near(group_us := integers(rows["ended_at"]), ends_us, reach_us)
-                        if (wanted := wanted & _is_direct(rows) if is_of_calls else wanted).any():
+                        wanted = _is_near(group_us := integers(reader.read(["ended_at"], group)[0]), ends_us, reach_us)
+                        if file.kind == CALL.name:
+                            wanted &= _is_direct(reader.read(_DIRECTNESS, group))
+                        if wanted.any():
                             self._places.append((file, group, np.flatnonzero(wanted)))
-                            self.senders.update([None] if is_of_calls else rows["sender"].unique().to_pylist())
                             times_us.append(group_us[wanted])
         self.ends_us = np.concatenate(times_us)
 
@@ -166,6 +173,19 @@ class _Neighbours:
                     part = reader.read(stored, group)
                 parts.append(_with_columns(part if len(wanted) == len(part) else take_rows(part, wanted), names))
         return pa.concat_tables(parts)
+
+
+def _files_with_senders(snapshot: Snapshot, ends_us: Integers, reach_us: int) -> dict[DataFile, frozenset[str | None]]:
+    files = (file for kind in (OBSERVATION, CALL) for file in _files_near(snapshot, kind, ends_us, reach_us))
+    return {file: senders for file in files if (senders := _senders_in(snapshot.store, file))}
+
+
+@lru_cache(maxsize=1024)
+def _senders_in(store: FileStore, file: DataFile) -> frozenset[str | None]:
+    """None stands for direct calls. Each commit asks this of the last minutes' files."""
+    if file.kind == CALL.name:
+        return frozenset([None] if _is_direct(store.read(file, _DIRECTNESS)).any() else [])
+    return frozenset(store.read(file, ["sender"])[0].unique().to_pylist())
 
 
 def _away_from_sums(snapshot: Snapshot, calls: pa.Table) -> pa.Table:
@@ -190,8 +210,6 @@ def _with_columns(rows: pa.Table, names: Sequence[str]) -> pa.Table:
 def _related(near: _Neighbours, arriving: pa.Table) -> Flags:
     """The stored rows that the arriving ones could be grouped with, and those that these could."""
     related = np.zeros(len(near.ends_us), bool)
-    if len(near.senders.union(arriving["sender"].unique().to_pylist())) == 1:
-        return related
     stored = near.read((*_IDS, "input_tokens", "output_tokens"))
     tokens, found = _token_keys(stored), arriving.select(stored.column_names)
     found_us = np.sort(integers(arriving["ended_at"]))

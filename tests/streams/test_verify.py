@@ -101,6 +101,15 @@ def test_what_passed_is_worked_out_again_only_after_an_upgrade(books, run, monke
     assert "a new check fails" in run("verify")[1]
 
 
+def test_what_verify_remembers_names_nobody_and_may_be_damaged(books, run):
+    books.store(call(user="ann-marie"))
+    assert run("verify")[0] == 0
+    memory = books.settings.data_dir / "verified"
+    assert b"ann-marie" not in memory.read_bytes()
+    memory.write_bytes(b"torn")
+    assert run("verify")[0] == 0
+
+
 def test_a_call_stored_twice_is_found(books, run):
     assert run("verify")[0] == 0
     commit(books, rewrite_calls(books.ledger.store, books.ledger.store.read(*books.snapshot().files("call"))))

@@ -26,7 +26,7 @@ def integers(values: pa.ChunkedArray | pa.Array, *, null: int = 0) -> Integers:
 
 
 def flags(values: pa.ChunkedArray | pa.Array) -> Flags:
-    return np.asarray(values.fill_null(False))
+    return np.asarray(values.fill_null(False) if values.null_count else values)
 
 
 def differ(left: pa.ChunkedArray | pa.Array, right: pa.ChunkedArray | pa.Array) -> Flags:
