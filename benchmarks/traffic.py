@@ -34,6 +34,7 @@ from fleetmeter_streams.price import price
 from fleetmeter_streams.step import Sender, Step
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.columns import DAY_US
+from fleetmeter_warehouse.day_rollups import DAY_ROLLUPS
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import Change
 from fleetmeter_warehouse.schema import event_columns, sent_columns
@@ -98,7 +99,8 @@ def ledger_of(calls, days=DAYS, *, variant="", vary=lambda calls: calls):
 
     `vary` may change each table of calls first, for a ledger that is kept apart under the name `variant`.
     """
-    layout = hashlib.sha256(repr([(kind.name, str(kind.schema)) for kind in all_kinds().values()]).encode())
+    schemas = [(kind.name, str(kind.schema)) for kind in all_kinds().values()]
+    layout = hashlib.sha256(repr((schemas, DAY_ROLLUPS)).encode())
     name = f"books{variant}-{calls}-{days}-{layout.hexdigest()[:8]}"
     folder = cached(name, lambda folder: _build(folder, calls, days, vary))
     settings = Settings(data=str(folder))

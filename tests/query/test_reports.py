@@ -15,6 +15,9 @@ from fleetmeter_warehouse.catalog import connect
 from fleetmeter_warehouse.reports import planner
 from fleetmeter_warehouse.reports.buckets import bucket_starts
 from fleetmeter_warehouse.reports.ranges import parse_range
+from fleetmeter_warehouse.reports.reader import Database, Reader
+from fleetmeter_warehouse.reports.selection import Selection
+from fleetmeter_warehouse.reports.usage import usage
 from fleetmeter_warehouse.rollups import FIGURES, TOKENS
 from tests.query.fleet import LENGTH, START, TENANTS, client_of, compaction, get
 from tests.support.books import Books, call, price, timing, utc
@@ -205,6 +208,14 @@ def test_top_finds_jobs_that_are_costly_only_in_sum(books, per_token):
     with client_of(books) as api:
         for top in (1, 20, 5_000):
             assert [(row["job"],) for row in get(api, "usage", by="job", top=top)["data"]] == ranked[:top]
+
+
+def test_top_adds_up_all_jobs_if_they_are_too_many_to_rank(fleet):
+    def costliest(**limit):
+        with Reader(Database(fleet.ledger, **limit)) as reader:
+            return usage(reader, Selection(), ["job"], top=2)
+
+    assert costliest(memory_mb_max=0.004) == costliest()
 
 
 def test_answers_follow_compaction_late_calls_and_new_prices(books):

@@ -70,7 +70,8 @@ class FileRun:
         """The times that its rollups' rows have: the day's start, and any midnight of the zone among its calls."""
         day, (since_us, until_us) = self.files[0].day, self.span
         midnights = (to_microseconds(datetime.combine(day + timedelta(step), time(), self.zone)) for step in (0, 1))
-        return day_bounds_us(day)[0], *(at_us for at_us in midnights if since_us < at_us < until_us)
+        first_us, last_us = day_bounds_us(day)
+        return first_us, *(at_us for at_us in midnights if since_us < at_us < min(until_us, last_us))
 
     @cached_property
     def digest(self) -> str:

@@ -26,7 +26,7 @@ from fleetmeter_warehouse.rollups import START
 
 # Rollups are added together whenever they come to this much more, which bounds a long range's memory.
 _PENDING_BYTES_MAX = 32 * 2**20
-_CONTENDING_BYTES_MAX = 256 * 2**20
+# How many rollups are being made while a report adds up the earlier ones.
 _AHEAD = 4 * THREADS
 
 type _Source = FileRollup | StoredRollup
@@ -71,11 +71,12 @@ def _passing_rollups(
     shape = Shape(tuple(sorted({*by, *filters.columns})), tuple(measures), Filters())
     if not shape.summaries:
         shape, filters = Shape(tuple(by), tuple(measures), filters), Filters()
+    # Only jobs are so many, and so brief, that ranking them first saves work.
     top = top if "job" in by else None
     parts = _rollups(reader, _sources(reader.snapshot, selection.period, bucket, shape), ranked=bool(top))
     if filters.values:
         parts = (part.filter(filters.passes(part)) for part in parts)
-    return _contending(parts, top) if top else parts
+    return _contending(reader, parts, top) if top else parts
 
 
 def _with_cost_centers(
@@ -99,12 +100,12 @@ def _with_cost_centers(
             yield named.filter(own.passes(named))
 
 
-def _contending(parts: Iterator[pa.Table], top: int) -> Iterator[pa.Table]:
+def _contending(reader: Reader, parts: Iterator[pa.Table], top: int) -> Iterator[pa.Table]:
     """If they are too many to hold, all are passed on to be added up."""
     held, size_bytes = [], 0
     for part in parts:
         held.append(part)
-        if (size_bytes := size_bytes + part.get_total_buffer_size()) > _CONTENDING_BYTES_MAX:
+        if not reader.may_hold(size_bytes := size_bytes + part.get_total_buffer_size()):
             yield from chain(held, parts)
             return
     if held:

@@ -2,6 +2,7 @@
 
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from cachetools import LRUCache, TTLCache, cachedmethod
 
 from fleetmeter_core.errors import FleetmeterError
 from fleetmeter_warehouse.ledger import Ledger, Snapshot
+from fleetmeter_warehouse.memory import DUCKDB_LIFETIME_S
 from fleetmeter_warehouse.reports.cache import TableCache
 from fleetmeter_warehouse.sql import literal, open_duckdb
 
@@ -56,6 +58,7 @@ class Database:
         self.sums = TableCache((memory_mb_max or 0) * 10**6 // 2)
         self._swept_for: Snapshot | None = None
         self._connection: duckdb.DuckDBPyConnection | None = None
+        self._renew_at = 0.0
         self._opening = threading.Lock()
         self._recent = LRUCache[Hashable, Any](_RECENT_MAX)
         self._moments = TTLCache[int, tuple[Snapshot, datetime]](_MOMENTS_MAX, _MOMENT_KEPT_S)
@@ -85,7 +88,8 @@ class Database:
     def cursor(self) -> duckdb.DuckDBPyConnection:
         """DuckDB starts when it is first needed, which for most reports is never."""
         with self._opening:
-            self._connection = self._connection or self._open()
+            if self._connection is None or time.monotonic() >= self._renew_at:
+                self._connection, self._renew_at = self._open(), time.monotonic() + DUCKDB_LIFETIME_S
             return self._connection.cursor()
 
     def _open(self) -> duckdb.DuckDBPyConnection:
@@ -141,9 +145,12 @@ class Reader:
         if (rows_max := self.database.rows_max) is not None and rows > rows_max:
             raise TooLarge(f"The answer has over {rows_max:,} rows")
 
-    def check_memory(self, size_bytes: int) -> None:
+    def may_hold(self, size_bytes: int) -> bool:
         """For sums that a report holds outside DuckDB. Adding to them takes a few times their size."""
-        if (memory_mb_max := self.database.memory_mb_max) and size_bytes > memory_mb_max * 10**6 // 4:
+        return not (memory_mb_max := self.database.memory_mb_max) or size_bytes <= memory_mb_max * 10**6 // 4
+
+    def check_memory(self, size_bytes: int) -> None:
+        if not self.may_hold(size_bytes):
             raise duckdb.OutOfMemoryException
 
     def check_not_stopped(self) -> None:
