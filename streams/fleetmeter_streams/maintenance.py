@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.catalog_file import remove_abandoned_drafts
+from fleetmeter_warehouse.columns import integers, take_rows
 from fleetmeter_warehouse.kinds import all_kinds, call
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.ledger.table import SWEPT_FILE
@@ -112,7 +113,7 @@ class Maintenance:
 def _merged(snapshot: Snapshot, kind: Kind, files: list[DataFile]) -> pa.Table:
     rows = pa.concat_tables([snapshot.store.read(file) for file in files])
     rows = kind.condense(rows) if kind.condense else rows
-    return rows.sort_by(kind.time_column) if kind.time_column else rows
+    return take_rows(rows, integers(rows[kind.time_column]).argsort(kind="stable")) if kind.time_column else rows
 
 
 def compactions_due(files: list[DataFile], *, now_ms: int) -> Iterator[list[DataFile]]:
