@@ -1,6 +1,6 @@
 """Each command and route of finance on a month of calls.
 
-python -m benchmarks.finance [--calls 50_000 5_000_000 50_000_000] [--skip reassign fx forget]
+python -m benchmarks.finance [--calls 50_000 5_000_000 50_000_000] [--skip reassign fx forget user]
 
 Every node has a spot price, one local model has no price, and each user has calls in every file.
 The goals are those for 5 million calls.
@@ -9,6 +9,7 @@ The goals are those for 5 million calls.
 import argparse
 import csv
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -97,7 +98,7 @@ def write_files(folder):
     (folder / "focus.csv").write_text(bill(*charges))
 
 
-def time_routes(folder):
+def time_routes(folder, skipped):
     port = free_port()
     with fleetmeter_daemon("api", "--port", port, cwd=folder) as api, httpx.Client(timeout=120) as client:
         api.wait_for_port(port)
@@ -107,7 +108,7 @@ def time_routes(folder):
             reply = client.get(f"http://127.0.0.1:{port}/v1/{route}")
             return f"{time.monotonic() - began:.2f} s" if reply.is_success else f"status {reply.status_code}"
 
-        for route in ROUTES:
+        for route in (route for route in ROUTES if skipped.isdisjoint(re.split("[=&]", route))):
             print(f"{f'GET /v1/{route}':65} {ask(route)}, then {ask(route)}", flush=True)
 
 
@@ -119,8 +120,8 @@ def measure(calls, skipped):
         write_files(folder)
         for line, goal_s in COMMANDS.items():
             if line.endswith("--dry-run"):
-                time_routes(folder)
-            if line.split()[0] not in skipped:
+                time_routes(folder, skipped)
+            if skipped.isdisjoint(line.split()):
                 done = timed(folder, *line.split())
                 print(f"{line:65} {done}{f', over {goal_s} s' * (done.seconds > goal_s)}", flush=True)
         assert (folder / "closed").read_bytes() == (folder / "csv").read_bytes()
@@ -133,12 +134,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, nargs="+", default=[5_000_000])
     parser.add_argument(
-        "--skip", nargs="+", default=[], choices=["reassign", "fx", "forget"], help="These rewrite calls."
+        "--skip", nargs="+", default=[], choices=["reassign", "fx", "forget", "user"], help="These rewrite calls."
     )
     options = parser.parse_args()
     for calls in options.calls:
         print(f"{calls:,} calls")
-        measure(calls, options.skip)
+        measure(calls, set(options.skip))
 
 
 if __name__ == "__main__":
