@@ -1,5 +1,6 @@
 """Keeps the day rollups up with the calls."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from datetime import date, datetime
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from cachetools import TTLCache
 
 from fleetmeter_core.dimensions import TAG_PREFIX
 from fleetmeter_core.events.erasure import Erasure
@@ -29,6 +31,10 @@ TAGS_MAX = 4
 # A tag with fewer calls than this for each value, such as a request's id, would have nearly as many rows as they.
 CALLS_PER_TAG_VALUE_MIN = 16
 
+log = logging.getLogger(__name__)
+# The digests of runs that are not tried again for an hour.
+_failed: TTLCache[str, None] = TTLCache(10_000, 3_600)
+
 
 def refresh_day_rollups(ledger: Ledger) -> bool:
     """Drop the stale ones, or else commit those of one run of files, the newest first. Say whether any was due."""
@@ -36,7 +42,13 @@ def refresh_day_rollups(ledger: Ledger) -> bool:
         return True
     if is_erasing(snapshot := ledger.snapshot()) or not (due := runs_due(snapshot, now_ms=time.time_ns() // 10**6)):
         return False
-    added = write_rollups(snapshot, due[-1])
+    try:
+        added = write_rollups(snapshot, due[-1])
+    except (OSError, pa.ArrowException) as error:
+        # A damaged file of long ago must not keep the worker from new calls.
+        log.warning("Reports on %s will be slower until it can be rolled up: %s", due[-1].files[0].day, error)
+        _failed[due[-1].digest] = None
+        return True
     # The new files may name a user who has been forgotten meanwhile, or another worker may have been quicker.
     while (newest := ledger.snapshot()).controls(Erasure) == snapshot.controls(Erasure):
         if due[-1].digest in map(sources_digest, newest.files(KIND.name)):
@@ -67,7 +79,9 @@ def runs_due(snapshot: Snapshot, *, now_ms: int) -> list[FileRun]:
     return [
         run
         for run in file_runs(snapshot, {day for day, count in calls.items() if count >= DAY_CALLS_MIN and day < today})
-        if run.digest not in done and all(now_ms - file.written_at_ms >= SETTLED_MS for file in run.files)
+        if run.digest not in done
+        and run.digest not in _failed
+        and all(now_ms - file.written_at_ms >= SETTLED_MS for file in run.files)
     ]
 
 

@@ -165,6 +165,19 @@ def test_a_quiet_day_gets_none(tmp_path):
         assert not refresh_day_rollups(books.ledger)
 
 
+def test_a_worker_makes_them_and_passes_over_a_damaged_day(tmp_path, caplog):
+    books = Books(tmp_path)
+    books.store(*events(1, 50))
+    compaction(books)
+    damaged, *sound = books.snapshot().files("call")
+    (tmp_path / "ledger" / damaged.path).write_bytes(b"torn")
+    with mock.patch.multiple(day_rollups, DAY_CALLS_MIN=1, SETTLED_MS=0):
+        while books.step.tend():
+            pass
+    assert {file.day for file in books.snapshot().files(KIND.name)} == {file.day for file in sound}
+    assert caplog.text.count(f"Reports on {damaged.day} will be slower") == 1
+
+
 def test_a_forgotten_user_leaves_them(books):
     command(books, "forget", "--user", "ada")
     assert books.value("SELECT count(*) FROM calls WHERE user = 'ada'") == 0
