@@ -27,6 +27,8 @@ MODEL = "smol"
 # Three compactions and two checkpoints.
 PACED_COMMITS, PACE_S = 100, 2
 _CALLS_PER_RECORD = 1_000
+# A long round looks like a backlog to the worker, which puts off maintenance until a pause.
+_PAUSE_S = 5
 
 
 @click.command()
@@ -43,7 +45,9 @@ def main(days, round_s):
         with SpoolWriter(data / "spool") as spool:
             for day in range(1, days + 1):
                 start_s, is_measured = (first_day + day - 1) * DAY_S, day in (1, days) or day % 10 == 0
-                paced = range(start_s + DAY_S // 2 + PACE_S, start_s + DAY_S, PACE_S)[: PACED_COMMITS * is_measured]
+                paced = range(start_s + DAY_S // 2 + 2 * _PAUSE_S, start_s + DAY_S, PACE_S)[
+                    : PACED_COMMITS * is_measured
+                ]
                 rounds = sorted({*range(start_s + round_s, start_s + DAY_S, round_s), *paced, start_s + DAY_S})
                 cpu_s = 0
                 for at_s, lines in zip(rounds, calls_by_round(start_s, rounds), strict=True):
@@ -52,6 +56,8 @@ def main(days, round_s):
                         spool.append(aged.NODE, b"".join(lines[first : first + _CALLS_PER_RECORD]))
                     began_s = time.process_time()
                     embedded._read_batch(step, logs())
+                    if at_s not in paced:
+                        set_clock(at_s + _PAUSE_S)
                     while step.tend():
                         pass
                     cpu_s += (time.process_time() - began_s) * (at_s in paced)
