@@ -8,8 +8,9 @@ demo: .venv/runtime.stamp
 	$(BIN)/fleetmeter demo $(ARGS)
 
 # Some of them: make test ARGS=tests/streams
+# Many tests wait for a server or a timeout, so it takes more processes than cores to keep two cores busy.
 test: .venv/dev.stamp
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -75,7 +75,7 @@ class _Runs:
         return np.asarray(operation.reduceat(values[self.rows], self._starts)[self._of_row])
 
     def spread(self, values: Integers) -> Integers:
-        return self.reduce(np.maximum, values) - self.reduce(np.minimum, values)
+        return np.asarray(self.reduce(np.maximum, values) - self.reduce(np.minimum, values))
 
     def holds_all_of(self, groups: Integers) -> Flags:
         """For each row of the table, whether its whole group is in its run."""
@@ -141,7 +141,7 @@ class _Calls:
             is_one &= runs.spread(self._ends_us) <= evidence.rule.within_us
             self._call[runs.rows[is_one]] = runs.reduce(np.minimum, self._call)[is_one]
             doubtful &= ~is_one
-        return doubtful
+        return np.asarray(doubtful)
 
     def _ids_tell_apart(self, runs: _Runs) -> Flags:
         ids = self._rows["response_id"]

@@ -56,5 +56,5 @@ def set_billing(
     changed = writer.store_if_different(billing)
     stale = [name for name, value in writer.settings.billing.stated.items() if value != getattr(billing, name)]
     snapshot = writer.snapshot
-    holds_amounts = any((snapshot.files("call"), *map(snapshot.controls, _WITH_AMOUNTS)))
+    holds_amounts = bool(snapshot.files("call")) or any(snapshot.controls(kind) for kind in _WITH_AMOUNTS)
     return BillingSet(snapshot.billing, changed, before.currency, holds_amounts, stale)
