@@ -215,7 +215,7 @@ class Fleet:
     def _hear(self, heartbeat: Heartbeat, addresses: Addresses, now: float) -> Member:
         inherited = heartbeat.coordinator not in (None, self.id)
         member = self._members.get(heartbeat.proxy)
-        self._count(heartbeat.proxy, member and member.heartbeat, heartbeat)
+        self._count(heartbeat.proxy, member.heartbeat if member else None, heartbeat)
         is_new = member is None
         if member is None:
             member = Member(heartbeat, addresses, inherited, placements_told=self._placement_count)
