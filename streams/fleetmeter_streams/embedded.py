@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from fleetmeter_core.records import Chunk, Log
-from fleetmeter_streams.step import BATCH_BYTES_MAX, StalePosition, Step
+from fleetmeter_streams.step import BATCH_BYTES_MAX, TEND_WAIT_S, StalePosition, Step
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ def run_embedded(step: Step, logs: Logs, stop: threading.Event) -> None:
         started = time.monotonic()
         more = _read_batch(step, logs())
         next_round_at = started + step.round_s
-        while step.tend() and not (more or stop.is_set()) and time.monotonic() < next_round_at:
+        while step.tend(TEND_WAIT_S) and not (more or stop.is_set()) and time.monotonic() < next_round_at:
             pass
         if not more:
             stop.wait(next_round_at - time.monotonic())

@@ -10,7 +10,7 @@ from fleetmeter_core.erasure import Forgotten
 from fleetmeter_core.events.erasure import Erasure
 from fleetmeter_streams.rejects import Reject
 from fleetmeter_warehouse.columns import Flags, flags, integers
-from fleetmeter_warehouse.ledger import Snapshot
+from fleetmeter_warehouse.ledger import Ledger, Snapshot
 
 # A position: the checksum of the users who are known to be gone from every file.
 ERASED = "#erased"
@@ -83,3 +83,14 @@ def _mapped(rows: pa.Table, change: Callable[[str], str], *names: str) -> pa.Tab
         if not after.equals(before):
             rows = with_column(rows, name, after.take(pc.index_in(rows[name], before)))
     return rows
+
+
+def despite_erasures[Outcome](ledger: Ledger, work: Callable[[], Outcome]) -> Outcome:
+    """An erasure deletes the files that it replaces at once, even under one who is reading them."""
+    while True:
+        before = ledger.snapshot()
+        try:
+            return work()
+        except FileNotFoundError:
+            if (newest := ledger.snapshot()) is before or not forgotten_in(newest):
+                raise

@@ -7,7 +7,7 @@ one commit behind until the next `tend` or command.
 import logging
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain
@@ -19,16 +19,13 @@ from fleetmeter_core.records import Chunk
 from fleetmeter_core.settings import Settings
 from fleetmeter_core.text import counted
 from fleetmeter_streams.commit import StalePosition
-from fleetmeter_streams.day_rollups import refresh_day_rollups
-from fleetmeter_streams.day_sums import DaySums
+from fleetmeter_streams.derived import Deriver
 from fleetmeter_streams.erase import erase_in_ledger, erase_in_spool
-from fleetmeter_streams.forget import forgotten_in, is_erasing
-from fleetmeter_streams.gpu_split import SplitKeeper, refresh_split
+from fleetmeter_streams.forget import despite_erasures, is_erasing
 from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.notices import Notices
 from fleetmeter_streams.pipeline import Pipeline, Result, Sender
 from fleetmeter_streams.rejects import Reject
-from fleetmeter_streams.retention import Retention
 from fleetmeter_warehouse.catalog_file import Catalog
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.ledger.billing import check_billing
@@ -37,17 +34,18 @@ from fleetmeter_warehouse.ledger.migrations import migrate
 from fleetmeter_warehouse.ledger.witness import Sighting, Witness
 from fleetmeter_warehouse.memory import RELEASE_INTERVAL_S, release_free_memory
 
-__all__ = ["BATCH_BYTES_MAX", "GAP_REASON", "Reject", "Result", "Sender", "StalePosition", "Step"]
+__all__ = ["BATCH_BYTES_MAX", "GAP_REASON", "TEND_WAIT_S", "Reject", "Result", "Sender", "StalePosition", "Step"]
 
 BATCH_BYTES_MAX = 64 * 2**20
 GAP_REASON = "records were lost"
+# What a runner with a next batch to read gives `tend`.
+TEND_WAIT_S = 0.2
 
 # While batches come this full there is a backlog, and all that can wait does.
 _BACKLOG_BYTES = BATCH_BYTES_MAX // 8
 _BACKLOG_MEMORY_S = 3
 _FREED_PAGES_KEPT_MS = 10_000
 _CATALOG_INTERVAL_IN_BACKLOG_S = 10
-_DERIVE_INTERVAL_S = 5
 _ERASURE_CHECK_INTERVAL_S = 60
 # A commit of a few calls costs as much as one of hundreds. So after this many small ones in a row, they come as seldom
 # as keeps a call within 3 s of a query. On its way through Kafka, it also waits for the shipper.
@@ -81,13 +79,11 @@ class Step:
         self._aimd = settings.aimd
         self._catalog = Catalog(self.ledger)
         self._maintenance = Maintenance(self.ledger)
-        self._split = SplitKeeper(self.ledger)
-        self._day_sums = DaySums(self.ledger)
+        self._deriver = Deriver(self.ledger, settings.ledger.detail_months)
         self._notices = Notices()
-        self._spool_dir, months = settings.spool_dir, settings.ledger.detail_months
-        self._retention = None if months is None else Retention(self.ledger, months)
+        self._spool_dir = settings.spool_dir
         self._saw_erasing = False
-        self._backlog_until = self._derive_due_at = self._erasure_due_at = self._release_due_at = 0.0
+        self._backlog_until = self._erasure_due_at = self._release_due_at = 0.0
         self._published_at = time.monotonic()
         self._slow_round_s = _SLOW_ROUND_ON_KAFKA_S if settings.kafka.servers else _SLOW_ROUND_S
         self._small_batches, self._applied_at = 0, 0.0
@@ -120,7 +116,7 @@ class Step:
     def store(self, records: Sequence[bytes], sender: Sender) -> Result:
         """Commit records. After a run of large batches, call `settle`."""
         self.pulse.beat()
-        result = self._despite_erasures(partial(self._pipeline(records, sender).run, self.ledger))
+        result = despite_erasures(self.ledger, partial(self._pipeline(records, sender).run, self.ledger))
         if sum(map(len, records)) >= _BACKLOG_BYTES:
             self._backlog_until = time.monotonic() + _BACKLOG_MEMORY_S
         self._publish_if_due()
@@ -130,19 +126,21 @@ class Step:
         """Say which of the records' events are new, repeated or rejected, and store nothing."""
         return self._pipeline(records, sender).preview(self.ledger.snapshot())
 
-    def tend(self) -> bool:
-        """Do a piece of the maintenance that is due, and say whether there was any."""
+    def tend(self, wait_s: float | None = None) -> bool:
+        """Do a piece of the maintenance that is due, and say whether there was any.
+
+        Deriving that takes longer than `wait_s` goes on beside the next batches.
+        """
         self.pulse.beat()
         in_backlog = time.monotonic() < self._backlog_until
-        worked = self._despite_erasures(partial(self._maintenance.work, urgent_only=in_backlog))
+        worked = despite_erasures(self.ledger, partial(self._maintenance.work, urgent_only=in_backlog))
         if time.monotonic() >= self._erasure_due_at:
             # Seeing it twice gives the command that began an erasure the time to finish it.
             was_erasing, self._saw_erasing = self._saw_erasing, is_erasing(self.ledger.snapshot())
             self.erase(in_ledger=was_erasing and self._saw_erasing)
             self._erasure_due_at = time.monotonic() + _ERASURE_CHECK_INTERVAL_S
-        if not (worked or in_backlog) and time.monotonic() >= self._derive_due_at:
-            worked = self._despite_erasures(self._derive)
-            self._derive_due_at = time.monotonic() + _DERIVE_INTERVAL_S * (not worked)
+        if not (worked or in_backlog):
+            worked = self._deriver.work(wait_s)
         if not in_backlog and time.monotonic() >= self._release_due_at:
             release_free_memory()
             self._release_due_at = time.monotonic() + RELEASE_INTERVAL_S
@@ -152,7 +150,7 @@ class Step:
     def erase(self, *, in_ledger: bool = True) -> None:
         """Take the forgotten users out of this folder's spool, and out of the ledger's files."""
         if in_ledger:
-            self._despite_erasures(partial(erase_in_ledger, self.ledger, self.publish))
+            despite_erasures(self.ledger, partial(erase_in_ledger, self.ledger, self.publish))
         erase_in_spool(self.ledger, self._spool_dir)
 
     def publish(self) -> None:
@@ -164,37 +162,19 @@ class Step:
     def finish(self) -> bool:
         """Before a stop: bring the split of a few days and fleetmeter.duckdb up to date. Say if more may be left."""
         self.erase(in_ledger=is_erasing(self.ledger.snapshot()))
-        worked = self._despite_erasures(lambda: self._drop_detail() or refresh_split(self.ledger, at_once=True))
+        worked = self._deriver.finish()
         self.publish()
         return worked
 
     def settle(self, *, split: bool = True) -> None:
         """Do all that a backlog put off. Without `split`, the split of GPU time stays as far behind as it is."""
-        while self._maintenance.work() or (
-            split and (refresh_split(self.ledger, at_once=True) or self._day_sums.work(at_once=True))
-        ):
+        while self._maintenance.work() or (split and self._deriver.catch_up()):
             pass
         self._backlog_until = 0
         self.publish()
 
     def _pipeline(self, records: Sequence[bytes], sender: Sender) -> Pipeline:
         return Pipeline(records, sender, self._aimd, self.ledger.snapshot().all_controls.last_set_at)
-
-    def _derive(self) -> bool:
-        return self._drop_detail() or self._split.work() or self._day_sums.work() or refresh_day_rollups(self.ledger)
-
-    def _drop_detail(self) -> bool:
-        return self._retention is not None and self._retention.work()
-
-    def _despite_erasures[Outcome](self, work: Callable[[], Outcome]) -> Outcome:
-        """An erasure deletes the files that it replaces at once, even under one who is reading them."""
-        while True:
-            before = self.ledger.snapshot()
-            try:
-                return work()
-            except FileNotFoundError:
-                if (newest := self.ledger.snapshot()) is before or not forgotten_in(newest):
-                    raise
 
     def _note_going_back(self, seen: Sighting, found: Sighting, *, on_kafka: bool) -> None:
         log.warning(

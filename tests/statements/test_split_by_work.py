@@ -1,6 +1,8 @@
 """Busy time goes to the tenant who caused it, judged by a server that knows."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from decimal import Decimal
 
@@ -8,7 +10,9 @@ import duckdb
 import pytest
 
 from fleetmeter_streams import gpu_split
+from fleetmeter_streams.embedded import run_embedded
 from fleetmeter_streams.verify import differences
+from fleetmeter_transport.spool import SpoolWriter, spool_partitions
 from fleetmeter_warehouse.gpu import stored
 from fleetmeter_warehouse.gpu.stored import Split
 from fleetmeter_warehouse.kinds import gpu_split as split_kind
@@ -16,7 +20,8 @@ from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.statements.gpu_cost import gpu_cost
 from tests.support.batching import START, Request, events_of, mix, serve, true_seconds
-from tests.support.books import Books, call, timing
+from tests.support.books import Books, call, ndjson, timing
+from tests.support.processes import DEADLINE_S, wait_until
 from tests.support.statements import compact_each, node_cost, ran, reader_of, rows_of, two_tenants
 
 COST = node_cost("2026-10-01T00:00", "2026-10-02T00:00", "3.60")
@@ -184,6 +189,31 @@ def test_plain_duckdb_leaves_out_a_day_that_is_not_split_and_then_follows_the_wo
     assert gpu_split.refresh_split(books.ledger) and not gpu_split.refresh_split(books.ledger)
     books.step.publish()
     assert plain(books, costs) == [(Decimal("1.65"),), (Decimal("1.65"),), (Decimal("5.50"),)]
+
+
+def test_a_slow_split_holds_up_no_call_and_its_failure_stops_the_worker(books, monkeypatch):
+    cost, first, late = two_tenants()
+    books.store(cost, first)
+    began, may_end, stop = threading.Event(), threading.Event(), threading.Event()
+
+    def slow_write(stretch):
+        began.set()
+        may_end.wait(DEADLINE_S)
+        raise OSError("No space left")
+
+    monkeypatch.setattr(stored.Stretch, "write", slow_write)
+    spool_dir = books.settings.spool_dir
+    with ThreadPoolExecutor() as threads, SpoolWriter(spool_dir) as spool:
+        worker = threads.submit(run_embedded, books.step, lambda: spool_partitions(spool_dir), stop)
+        try:
+            assert began.wait(DEADLINE_S)
+            spool.append("gpu-1", ndjson(late))
+            wait_until(lambda: books.value("SELECT count(*) FROM calls") == 2, "the call", timeout_s=DEADLINE_S / 3)
+            may_end.set()
+            assert str(worker.exception(DEADLINE_S)) == "No space left"
+        finally:
+            may_end.set()
+            stop.set()
 
 
 def test_two_workers_that_split_at_once_count_each_call_once(books, monkeypatch):

@@ -15,7 +15,7 @@ from fleetmeter_core.records import NO_CHECKSUM, Chunk
 from fleetmeter_core.settings.kafka import KafkaSettings
 from fleetmeter_streams.kafka.fetched import Fetched, Pending
 from fleetmeter_streams.kafka.losses import LossDetector, RecordsLost
-from fleetmeter_streams.step import BATCH_BYTES_MAX, StalePosition, Step
+from fleetmeter_streams.step import BATCH_BYTES_MAX, TEND_WAIT_S, StalePosition, Step
 from fleetmeter_transport.kafka import Outage, Topic
 
 RETRY_INTERVAL_S = 1
@@ -135,7 +135,7 @@ class Intake:
                 await self._apply(chunks)
             done = True
         self.commit_due_at_s = began_at_s + self._step.round_s
-        await self._in_step_thread(self._step.tend)
+        await self._in_step_thread(self._step.tend, TEND_WAIT_S)
         return done
 
     async def _continuing_chunks(self) -> list[Chunk]:
