@@ -3,6 +3,8 @@
 import json
 from functools import partial
 
+import numpy as np
+
 from fleetmeter_core.events.fields import encode_lines
 from fleetmeter_core.events.observations import OBSERVATION
 from fleetmeter_producers.gateways import cloudevents, litellm, otlp
@@ -46,7 +48,7 @@ def gateways(data):
         batch = decode([encode_lines(observations)])
         check(batch, NOW, from_log=True)
         assert (batch.unusable, len(batch.events[OBSERVATION])) == ([], len(observations))
-        assert len(merged_calls(batch.events[OBSERVATION], [range(len(observations))])) == 1
+        assert len(merged_calls(batch.events[OBSERVATION], np.zeros(len(observations), np.int64))) == 1
 
 
 _LITELLM = {"litellm.call_id": "c", "litellm.cache_hit": False, "gen_ai.cost.total_cost": 0.5, "error.type": "429"}
