@@ -51,7 +51,9 @@ def test_every_page_has_something_to_say(demo, new_tab):
     expect(page.locator("#banner")).to_contain_text("Simulated data")
     expect(dashboard.tile("Nodes up")).to_have_text("5 of 5")
     expect(dashboard.panel("Needs attention")).to_contain_text("northwind")
-    assert dashboard.column("Nodes to look at", "Verdict") == ["Too small", "Busy"]
+    # Each troubled node is named once. Whether that is by an alert depends on the time of day.
+    first_screen = page.locator("#panels").inner_text()
+    assert "h200-2" in first_screen and first_screen.count("Choose a smaller model") == 1
     roles = httpx.get(f"{dashboard.url}/v1/roles").json()["data"]
     assert [role["name"].partition(":")[0] for role in roles if role["role"] == "proxy"] == ["gateway"]
     for name, settings, charts in (

@@ -52,9 +52,13 @@ async function attention(view) {
 
 /** Alerts judge the last hour and leave out busy nodes, so the Fleet page can show trouble that has no alert. */
 async function ailingNodes(view) {
-  const { data } = await view.get("diagnosis", { since: DEFAULT_SINCE });
+  const [{ data }, { alerts }] = await Promise.all([
+    view.get("diagnosis", { since: DEFAULT_SINCE }),
+    view.get("alerts"),
+  ]);
+  const alerted = new Set(alerts.filter(({ kind }) => kind === "bad_verdict").map(serverName));
   return table(
-    data.filter((row) => verdictGravity(row.verdict)),
+    data.filter((row) => verdictGravity(row.verdict) && !alerted.has(serverName(row))),
     [
       text("Node and model", serverName, (_, row) => pair(h("strong", label(row.node)), label(row.model))),
       text("Verdict", "verdict", verdictBadge),
