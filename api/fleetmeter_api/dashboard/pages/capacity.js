@@ -3,9 +3,9 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 import { nodeLink, serverName } from "../names.js";
 import { CALLS_ELSEWHERE } from "../panels/calls.js";
-import { finding, servers, verdictBadge, verdictGravity } from "../panels/servers.js";
+import { finding, serverColumn, servers, verdictBadge, verdictGravity } from "../panels/servers.js";
 import { SIZING } from "../panels/sizing.js";
-import { badge, label, pair } from "../parts.js";
+import { badge, pair } from "../parts.js";
 import { lineSeries, ranked } from "../series.js";
 import { number, table, text } from "../table.js";
 
@@ -62,7 +62,7 @@ async function retries(view) {
   return table(
     ranked(rows, (row) => row.cache === "stopped"),
     [
-      text("Node and model", serverName, (_, row) => pair(h("strong", label(row.node)), label(row.model))),
+      serverColumn,
       text("Tenant", "tenant"),
       text("Cache on retry", "cache", cacheUse),
       number("Retries", "retries", (count, row) =>

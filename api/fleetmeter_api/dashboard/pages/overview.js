@@ -7,8 +7,8 @@ import { serverName, tenantLink } from "../names.js";
 import { outages } from "../outages.js";
 import { FIRST_CALL } from "../panels/calls.js";
 import { amountDue, duesBy, dueTile, forecastTile } from "../panels/dues.js";
-import { liveNodes, verdictBadge, verdictGravity } from "../panels/servers.js";
-import { badge, label, pair, prose, tiles, withCode } from "../parts.js";
+import { liveNodes, serverColumn, verdictBadge, verdictGravity } from "../panels/servers.js";
+import { badge, prose, tiles, withCode } from "../parts.js";
 import { DEFAULT_SINCE } from "../range.js";
 import { ranked, stackedSeries } from "../series.js";
 import { extra, number, table, text } from "../table.js";
@@ -60,7 +60,7 @@ async function ailingNodes(view) {
   return table(
     data.filter((row) => verdictGravity(row.verdict) && !alerted.has(serverName(row))),
     [
-      text("Node and model", serverName, (_, row) => pair(h("strong", label(row.node)), label(row.model))),
+      serverColumn,
       text("Verdict", "verdict", verdictBadge),
       text("Why", "reason", (reason, { advice }) => prose([reason, " ", withCode(advice ?? "")])),
       extra("Look at", ({ node, model }) => links({ kind: "bad_verdict", node, model })),

@@ -7,6 +7,7 @@ import { nodeLink, serverName } from "../names.js";
 import { badge, facts, gauge, label, named, pair, withCode } from "../parts.js";
 import { coarsened } from "../range.js";
 import { lineSeries, palette, ranked, stackedSeries } from "../series.js";
+import { text } from "../table.js";
 
 const BY = "node,provider,model";
 const NOT_MEASURED = ["Not measured in this range"];
@@ -16,6 +17,10 @@ const GRAVITY = { bad: 2, warn: 1 };
 const verdictTone = (name) => VERDICT_TONES[name] ?? "bad";
 export const verdictBadge = (name) => badge(format.words(name), verdictTone(name));
 export const verdictGravity = (name) => (name ? (GRAVITY[verdictTone(name)] ?? 0) : 0);
+
+export const serverColumn = text("Node and model", serverName, (_, row) =>
+  pair(h("strong", label(row.node)), label(row.model)),
+);
 
 /** The nodes that the proxies report now. A tenant's key gets none. */
 export async function liveNodes(view) {
