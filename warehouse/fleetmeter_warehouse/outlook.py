@@ -77,7 +77,9 @@ def _weekday_factors(history: Floats, begun: NDArray[np.bool_], weekdays: NDArra
     if past < 7:
         return np.ones((len(history), 7)), np.zeros(len(history))
     sums = np.pad(history.cumsum(axis=1), ((0, 0), (1, 0)))
-    starts = np.minimum(np.maximum(np.arange(past) - 3, past - days), past - 7)
+    centred, first_day = np.arange(past) - 3, past - days
+    starts = np.maximum(centred, first_day)
+    starts = np.minimum(starts, past - 7)
     around = (np.take_along_axis(sums, starts + 7, 1) - np.take_along_axis(sums, starts, 1)) / 7 * begun
 
     def pooled(groups: NDArray[np.int64]) -> Floats:

@@ -133,7 +133,11 @@ def _replies_began(steps: Floats, weight: Floats, first: Floats, finished: Float
     )
     paces = np.where(running > 0, np.maximum(paced, 0) / np.maximum(weights, 0.5), 0)
     made = np.concatenate([[0], np.cumsum(np.diff(edges[order]) * (paces + 1e-6))])
-    return np.asarray(np.interp(np.interp(finished, edges[order], made) - steps * _PACE_SLACK, made, edges[order]))
+    times = edges[order]
+    made_at_end = np.interp(finished, times, made)
+    made_at_start = made_at_end - steps * _PACE_SLACK
+    began: Floats = np.interp(made_at_start, made, times)
+    return began
 
 
 def _equations(

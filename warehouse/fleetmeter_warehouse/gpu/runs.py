@@ -73,7 +73,9 @@ def runs_of(calls: pa.Table, server: Integers) -> Runs:
     first_us = sent_us + np.clip(np.where(has_first, prompt_us, length_us), 1, length_us).astype(np.int64)
     weighable = flags(calls["input_tokens"].is_valid()) & (input_tokens + output_tokens > 0)
     timed = flags(pc.equal(calls["source"], "server")) & has_first & weighable
-    timed_prompt_us = np.where(timed, np.minimum(calls["prompt_ms"].to_numpy() * 1000, first_us - sent_us), np.nan)
+    told_us, waited_us = calls["prompt_ms"].to_numpy() * 1000, first_us - sent_us
+    told_us = np.minimum(told_us, waited_us)
+    timed_prompt_us = np.where(timed, told_us, np.nan)
     return Runs(server, sent_us, first_us, finished_us, has_first, timed_prompt_us, work, weighable, open_ended)
 
 
@@ -82,4 +84,6 @@ def _usual_decode_us(server: Integers, steps: np.ndarray, decode_us: np.ndarray)
     timed = ~np.isnan(decode_us)
     with np.errstate(invalid="ignore", divide="ignore"):
         pace_us = np.bincount(server, np.where(timed, decode_us, 0)) / np.bincount(server, steps * timed)
-        return np.asarray(steps * np.where(np.isfinite(pace_us), pace_us, np.nan)[server])
+    pace_us[~np.isfinite(pace_us)] = np.nan
+    usual_us: np.ndarray = steps * pace_us[server]
+    return usual_us

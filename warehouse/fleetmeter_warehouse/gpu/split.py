@@ -82,14 +82,19 @@ def _divide(totals: Integers, group: Integers, least: Integers, work: np.ndarray
     """Divide each group's total among its members by their work, as far as their bounds allow. The parts add up."""
 
     def share_of_group(values: np.ndarray) -> np.ndarray:
-        return np.asarray(values / np.maximum(np.bincount(group, values), 1e-30)[group])
+        sums = np.bincount(group, values)
+        sums = np.maximum(sums, 1e-30)
+        shares: np.ndarray = values / sums[group]
+        return shares
 
     spare = totals - group_sums(group, least, len(totals))
     room = np.maximum(most - least, 0)
     wanted = np.clip(totals[group] * share_of_group(work) - least, 0, room)
     given = np.minimum(wanted, spare[group] * share_of_group(wanted))
     # What a member could not take, since it did not run for that long, goes to those that did.
-    given += np.maximum(spare[group] - np.bincount(group, given)[group], 0) * share_of_group(room - given)
+    left = spare - np.bincount(group, given, len(spare))
+    left = np.maximum(left, 0)
+    given += left[group] * share_of_group(room - given)
     parts: Integers = least + given.astype(np.int64)
     # Rounding leaves a few picoseconds over or short, which go to the largest part.
     largest = np.zeros(len(totals), np.int64)
