@@ -51,7 +51,10 @@ def fill(broker, *, calls, calls_per_record):
 def contend(script, task, output, *, python=sys.executable, **options):
     """What the script measured of itself, from the end of its imports on."""
     task = json.dumps({**task, "output": str(output), **options})
-    return json.loads(run(python, Path(__file__).with_name(script), task, timeout_s=1800).stdout.splitlines()[-1])
+    # As the `worker` command sets it.
+    env = {"ARROW_DEFAULT_MEMORY_POOL": "system"} if script == "with_fleetmeter.py" else {}
+    printed = run(python, Path(__file__).with_name(script), task, env=env, timeout_s=1800).stdout
+    return json.loads(printed.splitlines()[-1])
 
 
 def _records(table, calls_per_record):

@@ -59,6 +59,9 @@ def main() -> None:
     """
     # NumPy would start a thread for each core, which spins for a tenth of a second and is never given any work.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if click.get_current_context().invoked_subcommand not in SERVICES:
+    if click.get_current_context().invoked_subcommand in SERVICES:
+        # Arrow's own allocator keeps a heap for each thread, which grows for hours, and doubles a report's CPU time.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    else:
         # Most of a short command is imports, whose objects all stay. A service wants its collections short instead.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

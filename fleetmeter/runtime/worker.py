@@ -14,6 +14,7 @@ from fleetmeter_core.settings import Settings
 from fleetmeter_streams import embedded
 from fleetmeter_streams.step import Step
 from fleetmeter_transport.spool import spool_partitions
+from fleetmeter_warehouse.memory import exempt_from_collections
 from fleetmeter_warehouse.shared_state import SharedState
 lazy from fleetmeter_streams.kafka.app import run_on_kafka
 lazy from fleetmeter_transport.kafka import check_reachable
@@ -62,4 +63,5 @@ def work_on_kafka(settings: Settings, *, drain: bool, accept_loss: bool) -> None
 @contextlib.contextmanager
 def _beacon(settings: Settings, step: Step) -> Iterator[Beacon]:
     with Seat(settings, "worker") as seat, Beacon(SharedState(step.ledger.storage), seat, step.pulse) as beacon:
+        exempt_from_collections()
         yield beacon

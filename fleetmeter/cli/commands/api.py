@@ -1,4 +1,3 @@
-import os
 lazy import logging
 
 import click
@@ -16,6 +15,7 @@ lazy from fleetmeter_core.coordination import url_at
 lazy from fleetmeter_core.settings import Settings
 lazy from fleetmeter_transport.shipper import shipping
 lazy from fleetmeter_transport.tls import certificate_of
+lazy from fleetmeter_warehouse.memory import exempt_from_collections
 
 
 @click.command("api")
@@ -28,8 +28,6 @@ def command(settings: Settings, host: str | None, port: int | None) -> None:
     \b
     fleetmeter api --kafka kafka-1:9092 --port 8401
     """
-    # Arrow's own allocator keeps a heap for each report's thread, and faults pages in anew: twice the CPU a report.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
     def with_options(read: Settings) -> Settings:
         return replace(read, api=replace(read.api, host=host or read.api.host, port=port or read.api.port))
@@ -42,6 +40,7 @@ def command(settings: Settings, host: str | None, port: int | None) -> None:
 
     def on_ready() -> None:
         reloads.start(apply)
+        exempt_from_collections()
         click.echo(f"The API and the dashboard are at {url_at(api.host, api.port, api.scheme)}")
 
     logging.basicConfig(format="%(message)s")
