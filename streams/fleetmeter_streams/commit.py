@@ -6,6 +6,7 @@ from datetime import datetime
 import msgspec
 
 from fleetmeter_core.events.control import UNORDERED, ControlEvent
+from fleetmeter_core.events.erasure import Erasure
 from fleetmeter_core.records import Chunk
 from fleetmeter_core.times import MICROSECOND
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot
@@ -57,3 +58,24 @@ def commit(ledger: Ledger, snapshot: Snapshot, change: Change) -> bool:
     except Conflict:
         return False
     return True
+
+
+def commit_derived(
+    ledger: Ledger,
+    source: Snapshot,
+    added: list[DataFile],
+    replaced_in: Callable[[Snapshot], list[DataFile] | None],
+    *,
+    changes_rows: bool = False,
+) -> None:
+    """Commit files that were made from `source`, after whatever has been committed since, or else delete them.
+
+    `replaced_in` gives the files whose place they take in a later snapshot, or None if another writer's work stands.
+    """
+    # The files may name a user who has been forgotten meanwhile.
+    while (newest := ledger.snapshot()).controls(Erasure) == source.controls(Erasure):
+        if (removed := replaced_in(newest)) is None:
+            break
+        if commit(ledger, newest, Change(added, removed, changes_rows=changes_rows)):
+            return
+    newest.store.discard(file for file in added if not newest.holds(file))

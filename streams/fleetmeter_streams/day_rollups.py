@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from cachetools import TTLCache
 
 from fleetmeter_core.dimensions import TAG_PREFIX
-from fleetmeter_core.events.erasure import Erasure
 from fleetmeter_core.times import from_microseconds
+from fleetmeter_streams.commit import commit_derived
 from fleetmeter_streams.forget import is_erasing
 from fleetmeter_warehouse.day_rollups import DAY_ROLLUPS, DayRollup, FileRun, file_runs, sources_digest, stored_names
 from fleetmeter_warehouse.kinds.day_rollup import KIND
@@ -49,14 +49,11 @@ def refresh_day_rollups(ledger: Ledger) -> bool:
         log.warning("Reports on %s will be slower until it can be rolled up: %s", due[-1].files[0].day, error)
         _failed[due[-1].digest] = None
         return True
-    # The new files may name a user who has been forgotten meanwhile, or another worker may have been quicker.
-    while (newest := ledger.snapshot()).controls(Erasure) == snapshot.controls(Erasure):
-        if due[-1].digest in map(sources_digest, newest.files(KIND.name)):
-            break
-        with suppress(Conflict):
-            ledger.commit(newest, Change(added, changes_rows=False))
-            return True
-    snapshot.store.discard(added)
+
+    def replaced_in(newest: Snapshot) -> list[DataFile] | None:
+        return None if due[-1].digest in map(sources_digest, newest.files(KIND.name)) else []
+
+    commit_derived(ledger, snapshot, added, replaced_in)
     return True
 
 

@@ -12,10 +12,11 @@ import duckdb
 import pyarrow as pa
 
 from fleetmeter_core.events.finance import Payer
+from fleetmeter_streams.commit import commit_derived
 from fleetmeter_streams.forget import is_erasing
 from fleetmeter_streams.passed_checks import PassedChecks
 from fleetmeter_warehouse.kinds import day_charges, day_node_costs
-from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
+from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.ledger.files import new_name
 lazy from fleetmeter_warehouse.reports.file_groups import added_up
 lazy from fleetmeter_warehouse.reports.planner import totals
@@ -73,12 +74,8 @@ class DaySums:
                 calls += sum(file.rows for file in query.files)
         with ThreadPoolExecutor(_QUERIES_AT_ONCE) as threads:
             added = list(threads.map(partial(_write, reader), due))
-        while added or stale:
-            with suppress(Conflict):
-                newest = self._ledger.snapshot()
-                self._ledger.commit(newest, Change(added, list(filter(newest.holds, stale)), changes_rows=False))
-                return True
-        return False
+        commit_derived(self._ledger, reader.snapshot, added, lambda newest: list(filter(newest.holds, stale)))
+        return bool(added or stale)
 
 
 def stored_sums(snapshot: Snapshot) -> list[DataFile]:

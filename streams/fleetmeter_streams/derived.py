@@ -11,6 +11,8 @@ from fleetmeter_streams.retention import Retention
 from fleetmeter_warehouse.ledger import Ledger
 
 _IDLE_S = 5
+# Looking for days to roll up goes through every day of the ledger.
+_ROLLUPS_IDLE_S = 60
 
 
 class Deriver:
@@ -23,7 +25,7 @@ class Deriver:
         self._day_sums = DaySums(ledger)
         self._thread = ThreadPoolExecutor(1, "derive")
         self._piece: Future[bool] | None = None
-        self._due_at = 0.0
+        self._due_at = self._rollups_due_at = 0.0
 
     def work(self, wait_s: float | None) -> bool:
         """Start a piece unless one is under way. Say whether it ended within `wait_s`, and had something to do."""
@@ -51,7 +53,14 @@ class Deriver:
         return worked
 
     def _next_piece(self) -> bool:
-        return self._drop_detail() or self._split.work() or self._day_sums.work() or refresh_day_rollups(self._ledger)
+        return self._drop_detail() or self._split.work() or self._day_sums.work() or self._roll_up_days()
+
+    def _roll_up_days(self) -> bool:
+        if time.monotonic() < self._rollups_due_at:
+            return False
+        worked = refresh_day_rollups(self._ledger)
+        self._rollups_due_at = time.monotonic() + _ROLLUPS_IDLE_S * (not worked)
+        return worked
 
     def _drop_detail(self) -> bool:
         return self._retention is not None and self._retention.work()

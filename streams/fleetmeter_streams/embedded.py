@@ -18,7 +18,7 @@ def run_embedded(step: Step, logs: Logs, stop: threading.Event) -> None:
     while not stop.is_set():
         started = time.monotonic()
         more = _read_batch(step, logs())
-        next_round_at = started + step.round_s
+        next_round_at = started + step.pace.round_s
         while step.tend(TEND_WAIT_S) and not (more or stop.is_set()) and time.monotonic() < next_round_at:
             pass
         if not more:

@@ -3,16 +3,15 @@
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from datetime import date
 from typing import NamedTuple
 
-from fleetmeter_core.events.erasure import Erasure
 from fleetmeter_core.times import from_microseconds
+from fleetmeter_streams.commit import commit_derived
 from fleetmeter_streams.forget import is_erasing
 from fleetmeter_warehouse.columns import DAY_US
 from fleetmeter_warehouse.gpu.stored import DAY_ROWS_MAX, Stretch, costed_days, running_in
-from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
+from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
 
 # A replaced file stays on disk for a day, so a split that keeps going stale is not written more often than this.
 REFRESH_INTERVAL_MS = 60_000
@@ -62,16 +61,13 @@ def refresh_split(ledger: Ledger, *, at_once: bool = False, from_us: int = 0) ->
     with ThreadPoolExecutor(_STRETCHES_AT_ONCE) as threads:
         added = list(threads.map(Stretch.write, (stretch for refresh in due for stretch in refresh.missing)))
     days, kept = {refresh.day for refresh in due}, {file.name: file for refresh in due for file in refresh.kept}
-    # If another worker has replaced a file that these days need, its work stands.
-    while all(map((newest := ledger.snapshot()).holds, kept.values())):
-        if newest.controls(Erasure) != snapshot.controls(Erasure):
-            # The new files may name a user who has been forgotten meanwhile.
-            newest.store.discard(added)
-            break
-        removed = [file for file in newest.files("gpu_split") if file.day in days and file.name not in kept]
-        with suppress(Conflict):
-            ledger.commit(newest, Change(added, removed))
-            break
+
+    def replaced_in(newest: Snapshot) -> list[DataFile] | None:
+        if not all(map(newest.holds, kept.values())):
+            return None
+        return [file for file in newest.files("gpu_split") if file.day in days and file.name not in kept]
+
+    commit_derived(ledger, snapshot, added, replaced_in, changes_rows=True)
     return True
 
 

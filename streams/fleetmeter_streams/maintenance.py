@@ -7,11 +7,12 @@ from functools import partial
 
 import pyarrow as pa
 
+from fleetmeter_streams.commit import commit_derived
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.catalog_file import remove_abandoned_drafts
 from fleetmeter_warehouse.columns import integers, take_rows
 from fleetmeter_warehouse.kinds import all_kinds, call
-from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
+from fleetmeter_warehouse.ledger import DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.ledger.table import SWEPT_FILE
 from fleetmeter_warehouse.schema import Kind
 from fleetmeter_warehouse.summed import is_summed
@@ -81,22 +82,15 @@ class Maintenance:
             yield from days(latest)
 
     def _compact(self, snapshot: Snapshot, compactions: list[list[DataFile]]) -> None:
-        change = Change(changes_rows=False)
+        added, merged = list[DataFile](), list[DataFile]()
         for files in compactions:
             kind = all_kinds()[files[0].kind]
             write = partial(rewrite_calls, snapshot.store) if kind is call.KIND else partial(snapshot.store.write, kind)
-            change.added += write(_merged(snapshot, kind, files), compacted=True)
+            added += write(_merged(snapshot, kind, files), compacted=True)
             for file in files:
-                change.removed += snapshot.with_summaries(file) if kind is call.KIND else [file]
+                merged += snapshot.with_summaries(file) if kind is call.KIND else [file]
         # Other commits do no harm as long as they leave these files alone.
-        while all(map((newest := self._ledger.snapshot()).holds, change.removed)):
-            try:
-                self._ledger.commit(newest, change)
-                return
-            except Conflict:
-                continue
-        # An erasure may be what has replaced the files, and these copies would keep the name for a day.
-        snapshot.store.discard(file for file in change.added if not newest.holds(file))
+        commit_derived(self._ledger, snapshot, added, lambda newest: merged if all(map(newest.holds, merged)) else None)
 
     def _remove_old_files_if_due(self) -> None:
         if time.monotonic() < self._removal_due_at:

@@ -1,6 +1,5 @@
 """Stored calls under new rules. A price, a reassignment or a void commits with the files that it changes."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from fleetmeter_streams.reassign import REASSIGNING_COLUMNS, tenants_restated, w
 from fleetmeter_streams.summaries import rewrite_calls
 from fleetmeter_warehouse.columns import differ
 from fleetmeter_warehouse.costs import PRICING_COLUMNS, costs
+from fleetmeter_warehouse.digests import repr_digest
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.summed import is_summed
@@ -68,7 +68,7 @@ class Rules:
     @cached_property
     def digest(self) -> str:
         """Unlike `key`, this also tells apart the rules of two ledgers, or of a ledger before and after a restore."""
-        return hashlib.sha256(repr(self._events).encode()).hexdigest()
+        return repr_digest(self._events)
 
     def files_in_reach(self, snapshot: Snapshot) -> list[DataFile]:
         """The files of calls that the arriving events could change."""

@@ -24,6 +24,7 @@ from fleetmeter_streams.erase import erase_in_ledger, erase_in_spool
 from fleetmeter_streams.forget import despite_erasures, is_erasing
 from fleetmeter_streams.maintenance import Maintenance
 from fleetmeter_streams.notices import Notices
+from fleetmeter_streams.pace import Pace
 from fleetmeter_streams.pipeline import Pipeline, Result, Sender
 from fleetmeter_streams.rejects import Reject
 from fleetmeter_warehouse.catalog_file import Catalog
@@ -47,10 +48,6 @@ _BACKLOG_MEMORY_S = 3
 _FREED_PAGES_KEPT_MS = 10_000
 _CATALOG_INTERVAL_IN_BACKLOG_S = 10
 _ERASURE_CHECK_INTERVAL_S = 60
-# A commit of a few calls costs as much as one of hundreds. So after this many small ones in a row, they come as seldom
-# as keeps a call within 3 s of a query. On its way through Kafka, it also waits for the shipper.
-_ROUND_S, _SLOW_ROUND_S, _SLOW_ROUND_ON_KAFKA_S = 1, 2.5, 2
-_SMALL_BATCHES_IN_A_ROW, _SMALL_BATCH_BYTES = 5, 2**20
 
 log = logging.getLogger(__name__)
 
@@ -83,18 +80,12 @@ class Step:
         self._notices = Notices()
         self._spool_dir = settings.spool_dir
         self._saw_erasing = False
-        self._backlog_until = self._erasure_due_at = self._release_due_at = 0.0
+        self._backlog_until = self._erasure_due_at = 0.0
+        self._release_due_at = time.monotonic() + RELEASE_INTERVAL_S
         self._published_at = time.monotonic()
-        self._slow_round_s = _SLOW_ROUND_ON_KAFKA_S if settings.kafka.servers else _SLOW_ROUND_S
-        self._small_batches, self._applied_at = 0, 0.0
+        self.pace = Pace(on_kafka=bool(settings.kafka.servers))
         if seen and found and seen.is_later_than(found) and not dry_run:
             self._note_going_back(seen, found, on_kafka=bool(settings.kafka.servers))
-
-    @property
-    def round_s(self) -> float:
-        """How long after the start of a round the next batch should be read from the logs."""
-        is_steady = self._small_batches >= _SMALL_BATCHES_IN_A_ROW and time.monotonic() - self._applied_at < _ROUND_S
-        return self._slow_round_s if is_steady else _ROUND_S
 
     def apply(self, chunks: Sequence[Chunk]) -> Result:
         """Commit chunks with their positions. Those of one log must follow each other."""
@@ -108,9 +99,7 @@ class Step:
         records = list(chain.from_iterable(chunk.records for chunk in chunks))
         result = self.store(records, Sender(locate, gaps, chunks=chunks))
         self._notices.log(result)
-        is_in_a_row = time.monotonic() - self._applied_at < self._slow_round_s + _ROUND_S
-        is_small = sum(map(len, records)) < _SMALL_BATCH_BYTES
-        self._small_batches, self._applied_at = (self._small_batches * is_in_a_row + 1) * is_small, time.monotonic()
+        self.pace.note_batch(sum(map(len, records)))
         return result
 
     def store(self, records: Sequence[bytes], sender: Sender) -> Result:

@@ -4,7 +4,6 @@ They are cut only at midnight, in UTC and in the billing zone. A file's name has
 that finds none with the right digest reads those sources, so storing one changes only the speed.
 """
 
-import hashlib
 from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
@@ -14,6 +13,7 @@ from zoneinfo import ZoneInfo
 
 from fleetmeter_core.dimensions import tag_name
 from fleetmeter_core.times import to_microseconds
+from fleetmeter_warehouse.digests import repr_digest
 from fleetmeter_warehouse.kinds.day_rollup import TAG_VALUE
 from fleetmeter_warehouse.ledger import DataFile, Snapshot, by_day
 from fleetmeter_warehouse.ledger.files import day_bounds_us
@@ -75,11 +75,11 @@ class FileRun:
 
     @cached_property
     def digest(self) -> str:
-        return _digest((self.starts, [file.name for file in self.files]))
+        return repr_digest((self.starts, [file.name for file in self.files]), _DIGEST_LENGTH)
 
     def note(self, rollup: DayRollup) -> str:
         """What a stored file of that rollup has in its name."""
-        return self.digest + _digest(tuple(rollup))
+        return self.digest + repr_digest(tuple(rollup), _DIGEST_LENGTH)
 
 
 def file_runs(snapshot: Snapshot, days: Container[date]) -> Iterator[FileRun]:
@@ -97,7 +97,3 @@ def file_runs(snapshot: Snapshot, days: Container[date]) -> Iterator[FileRun]:
 
 def sources_digest(rollup: DataFile) -> str:
     return rollup.note[:_DIGEST_LENGTH]
-
-
-def _digest(sources: object) -> str:
-    return hashlib.sha256(repr(sources).encode()).hexdigest()[:_DIGEST_LENGTH]

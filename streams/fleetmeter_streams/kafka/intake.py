@@ -134,7 +134,7 @@ class Intake:
                 self._outage.ended()
                 await self._apply(chunks)
             done = True
-        self.commit_due_at_s = began_at_s + self._step.round_s
+        self.commit_due_at_s = began_at_s + self._step.pace.round_s
         await self._in_step_thread(self._step.tend, TEND_WAIT_S)
         return done
 

@@ -4,7 +4,6 @@ A file covers a UTC day or one hour. Its name has a digest of all that it was ma
 a new record makes it stale without any writer having to know.
 """
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -15,6 +14,7 @@ import pyarrow as pa
 from fleetmeter_core.events.fields import DURATION_MAX
 from fleetmeter_core.times import MICROSECOND, from_microseconds, to_microseconds
 from fleetmeter_warehouse.columns import DAY_US, integers
+from fleetmeter_warehouse.digests import repr_digest
 from fleetmeter_warehouse.gpu.hour import CALL_COLUMNS, split_hours
 from fleetmeter_warehouse.gpu.layout import END_OF_TIME_US, Cut, Layout, cost_periods, overlaps
 from fleetmeter_warehouse.gpu.split import QUARTER_US
@@ -51,7 +51,7 @@ class Stretch:
     @cached_property
     def digest(self) -> str:
         sources = RULE_VERSION, gpu_split.SCHEMA.names, self.from_us, self.to_us, self.layout
-        return hashlib.sha256(repr((sources, sorted(file.name for file in self.files))).encode()).hexdigest()[:24]
+        return repr_digest((sources, sorted(file.name for file in self.files)))
 
     def part(self, from_us: int, to_us: int) -> Stretch:
         files = running_in(self.store, self.files, from_us, to_us)

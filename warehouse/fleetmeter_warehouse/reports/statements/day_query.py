@@ -4,7 +4,6 @@ The file's name has a digest of all that its rows depend on. A report that finds
 query itself, so storing it changes only the speed.
 """
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -12,6 +11,7 @@ from functools import cached_property, partial
 
 import pyarrow as pa
 
+from fleetmeter_warehouse.digests import repr_digest
 from fleetmeter_warehouse.ledger import DataFile, Snapshot
 from fleetmeter_warehouse.reports.reader import Reader
 from fleetmeter_warehouse.schema import Kind
@@ -35,7 +35,7 @@ class DayQuery:
     @cached_property
     def digest(self) -> str:
         sources = _RULE_VERSION, self.kind.schema.names, self.day, self.terms, sorted(file.name for file in self.files)
-        return hashlib.sha256(repr(sources).encode()).hexdigest()[:24]
+        return repr_digest(sources)
 
     def file_in(self, snapshot: Snapshot) -> DataFile | None:
         stored = snapshot.files(self.kind.name)

@@ -1,6 +1,5 @@
 """What the ledger says of a month now, exactly, for each tenant, model and set of terms."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
@@ -13,6 +12,7 @@ from fleetmeter_core.events.chargeback import Adjustment, CostCenter, Markup
 from fleetmeter_core.events.finance import Figures, NodeCost, Payer, Rate, ServerGpus, Terms
 from fleetmeter_core.events.prices import ExchangeRate, Price
 from fleetmeter_core.price_book import Scope, to_picos
+from fleetmeter_warehouse.digests import repr_digest
 from fleetmeter_warehouse.ledger import Snapshot
 from fleetmeter_warehouse.reports.file_groups import added_up
 from fleetmeter_warehouse.reports.reader import Reader
@@ -115,4 +115,4 @@ def digest(snapshot: Snapshot, month: str, book: TermsBook) -> str:
     entries = {adjustment.entry for adjustment in snapshot.controls(Adjustment) if adjustment.month == month}
     sources += [adjustment.id for adjustment in snapshot.controls(Adjustment) if adjustment.entry in entries]
     sources += [it.tenant for it in adjustments_of(snapshot, month, book.period) if it.tenant]
-    return hashlib.sha256(repr(sources).encode()).hexdigest()[:32]
+    return repr_digest(sources, 32)
