@@ -1,10 +1,12 @@
 """The real servers that tests share, and the rules for the whole suite."""
 
 import os
+from unittest import mock
 
 import hypothesis
 import pytest
 
+from fleetmeter_warehouse.catalog_file import Catalog
 from tests.support import services
 from tests.support.command_line import CommandLine
 
@@ -23,6 +25,15 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith("FLEETMETER_")]:
         del os.environ[name]
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Writing fleetmeter.duckdb is a third of a small test's time. Child processes always do it."""
+    if item.get_closest_marker("catalog"):
+        return (yield)
+    with mock.patch.object(Catalog, "publish", lambda catalog: None):
+        return (yield)
 
 
 def _fail_skip_in_ci(report):

@@ -3,15 +3,12 @@ import logging
 import pytest
 
 from fleetmeter_core.clock import fleet_clock
-from fleetmeter_streams.step import Step
 from tests.alerts.rig import Rig
 from tests.support.receivers import LoopbackReceiver
 
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch, caplog):
-    # The views' file is slow to write, and alerts do not read it.
-    monkeypatch.setattr(Step, "publish", lambda step: None)
     rig = Rig(tmp_path / "fleetmeter-data")
     monkeypatch.setattr(fleet_clock, "seconds", rig.seconds)
     yield rig

@@ -32,6 +32,7 @@ def admin(tmp_path, monkeypatch):
         yield asker
 
 
+@pytest.mark.catalog
 def test_a_receiver_is_added_tried_and_removed(cli, hook):
     secret = cli(f"alert add --url {hook.url} --name on-call").strip()
     assert cli(f"alert add --url {hook.url}").strip() == secret

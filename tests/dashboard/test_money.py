@@ -8,7 +8,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.ledgers import api_over
+from tests.dashboard.ledgers import DAY, api_over
 from tests.support.books import Books, call, price
 
 CLOUD = {"provider": "cloud", "model": "large"}
@@ -145,3 +145,33 @@ def test_calls_with_no_price_are_not_shown_as_free(url, new_tab):
     assert jobs["acme", "review"] == "€23.00 | 1 call with no price"
     assert jobs["acme", "chat"] == "€4.40 | no price; at GPU cost"
     assert dashboard.open("cost", month="2026-12", model="tiny").tile("Amount due").inner_text() == "no price"
+
+
+def test_a_pages_panels_agree_while_calls_keep_coming(tmp_path, new_tab):
+    def after_one_more_call(route):
+        books.store(bought("acme", "1", "2026-12-05T12:00:00Z", job="review"))
+        route.continue_()
+
+    books = Books(tmp_path, billing={"currency": "EUR"})
+    books.store(price(per_million_input="1", **CLOUD), bought("acme", "100", "2026-12-05T12:00:00Z", job="review"))
+    with api_over(books) as url:
+        dashboard = new_tab(url)
+        dashboard.page.route("**/v1/statement?*", after_one_more_call)
+        dashboard.open("cost", month="2026-12")
+        assert books.value("SELECT sum(cost) FROM calls") > 101
+        assert dashboard.tile("Amount due").inner_text() == "€101.00"
+        assert dashboard.column("Jobs", "Amount due") == ["€101.00"]
+        dashboard.page.close()
+
+
+def test_retries_with_no_price_are_not_shown_as_free(tmp_path, new_tab):
+    books, unpriced = Books(tmp_path), {"provider": "cloud", "model": "new", "input_tokens": 5}
+    books.store(
+        call(id="first", outcome="error", sent_at="2026-12-01T09:59:59Z", **unpriced),
+        call(retry_of="first", sent_at="2026-12-01T10:00:01Z", ended_at="2026-12-01T10:00:02Z", **unpriced),
+    )
+    with api_over(books) as url:
+        dashboard = new_tab(url).open("capacity", **DAY)
+        [wasted] = dashboard.column("Retries", "Charges wasted")
+        assert not any(map(str.isdigit, wasted))
+        dashboard.page.close()

@@ -13,6 +13,8 @@ from fleetmeter.config import read_settings
 from tests.support.books import Books, call, price, timing
 from tests.support.processes import run
 
+pytestmark = pytest.mark.catalog
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -20,6 +20,8 @@ from tests.support.sites import Site, kafka_section
 from tests.support.spools import store
 from tests.support.statements import close, compact_each, exported, node_cost
 
+pytestmark = pytest.mark.catalog
+
 ZOE = "zoë@example.com"
 
 

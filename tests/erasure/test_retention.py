@@ -145,6 +145,7 @@ def summed(books, calls):
     [(None, True, 6), (0, False, 6), (MONTHS_AFTER_OCTOBER + 1, True, 6), (MONTHS_AFTER_OCTOBER, True, 2)],
     ids=["off by default", "open", "too young", "old and closed"],
 )
+@pytest.mark.catalog
 def test_only_a_month_that_is_closed_and_old_loses_its_calls(books, calls, cli, months, closed, singles):
     books.store(*calls)
     if closed:

@@ -90,6 +90,7 @@ def stored_format():
     return Ledger(load_settings()).snapshot().metadata.configuration["fleetmeter.format"]
 
 
+@pytest.mark.catalog
 def test_reading_writes_nothing_to_the_ledger(old):
     before = {path: path.stat().st_mtime_ns for path in (old / "fleetmeter-data/ledger").rglob("*")}
     assert_whole()
@@ -120,6 +121,7 @@ def test_a_month_closed_with_equal_shares_keeps_them_when_it_is_corrected(old):
     assert books.value(of_b) == 750
 
 
+@pytest.mark.catalog
 def test_old_and_new_files_are_read_compacted_and_rebuilt_together(old, monkeypatch):
     books = Books(old / "fleetmeter-data")
     books.store(call(tenant="b", ended_at="2026-12-02T09:30:00Z", user="dee", tags={"project": "atlas"}))

@@ -15,6 +15,8 @@ from fleetmeter_transport.spool import spool_partitions
 from fleetmeter_warehouse.ledger.table import FORMAT_VERSION
 from tests.support.books import Books
 
+pytestmark = pytest.mark.catalog
+
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_data_folder_opens_with_its_totals_and_goes_on(version, tmp_path):

@@ -29,6 +29,7 @@ def test_csv(cli, header, rows, options):
     assert cli.books.rows(STORED) == EXPECTED
 
 
+@pytest.mark.catalog
 def test_json_lines_and_parquet_give_the_same_calls(cli):
     rows = ({"ended_at": time, "user": user, "tags": tags} for time, (user, tags) in zip(TIMES, EXPECTED, strict=True))
     cli.write("u.jsonl", "\n".join(map(json.dumps, rows)))

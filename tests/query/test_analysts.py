@@ -17,6 +17,8 @@ from tests.support.books import Books, call, price, timing
 from tests.support.processes import FLEETMETER, run
 from tests.support.services.downloads import DOWNLOAD_TIMEOUT_S, cached, conda_program
 
+pytestmark = pytest.mark.catalog
+
 OLD_DUCKDB = "1.4.5"
 QUERIES = re.findall(r"```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/analysts.md").read_text(), re.DOTALL)
 ANSWERS = [

@@ -140,6 +140,7 @@ def test_a_tenant_who_is_alone_pays_for_exactly_the_busy_time(books):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.catalog
 def test_the_bill_is_met_whatever_the_order_the_files_and_who_made_the_split(tmp_path, seed, monkeypatch):
     chance = random.Random(seed)
     # Across an hour's end, and a change of rate that falls on no quarter hour.
@@ -176,6 +177,7 @@ def test_a_range_that_ends_among_calls_has_exactly_its_own_time(books):
     assert found[0]["gpu_seconds"] + found[0]["idle_gpu_seconds"] == 20 and found[0]["utilization"] > 0.9
 
 
+@pytest.mark.catalog
 def test_plain_duckdb_leaves_out_a_day_that_is_not_split_and_then_follows_the_worker(books, monkeypatch):
     cost, first, late = two_tenants()
     books.store(cost, first)
@@ -216,6 +218,7 @@ def test_a_slow_split_holds_up_no_call_and_its_failure_stops_the_worker(books, m
             stop.set()
 
 
+@pytest.mark.catalog
 def test_two_workers_that_split_at_once_count_each_call_once(books, monkeypatch):
     books.store(*two_tenants())
     write = stored.Stretch.write

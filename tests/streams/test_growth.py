@@ -7,6 +7,8 @@ from dataclasses import replace
 from datetime import UTC, datetime, time, timedelta
 from unittest import mock
 
+import pytest
+
 from fleetmeter_control.coordinator.fleet import Fleet
 from fleetmeter_control.coordinator.peers import Addresses
 from fleetmeter_control.policy import policy_in
@@ -53,6 +55,7 @@ def add_past_days(books, days):
     books.ledger.commit(books.snapshot(), Change(past))
 
 
+@pytest.mark.catalog
 def test_a_commit_is_the_same_work_after_five_years(tmp_path, monkeypatch):
     def work_of_a_round(days):
         books, now = Books(tmp_path / str(days)), datetime.now(UTC)

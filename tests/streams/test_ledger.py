@@ -23,6 +23,8 @@ from fleetmeter_warehouse.columns import group_rows
 from fleetmeter_warehouse.ledger import DataFile, checkpoint
 from tests.support.books import Books, call, ndjson, price
 
+pytestmark = pytest.mark.catalog
+
 
 def open_catalog(folder):
     return duckdb.connect(folder / "fleetmeter.duckdb", read_only=True)
