@@ -114,7 +114,7 @@ COMMANDS = [
     "budget remove --tenant tenant-00",
     *("alert add --url {webhook}", "alert list", "alert test", "alert remove {id}"),
     *("key create --tenant tenant-00", "key list", "key rotate {id}", "key revoke {id}"),
-    *("verify", "backup copy", "restore copy --data restored", "rebuild"),
+    *("verify", "verify # again", "backup copy", "restore copy --data restored", "rebuild"),
 ]
 MONTH = "since=2026-12-01T00:17:00Z&until=2026-12-30T23:11:00Z"
 
@@ -128,7 +128,7 @@ class Session:
 
     def commands(self, lines):
         for line in self._wanted(lines):
-            done = timed(self._folder, *shlex.split(self._filled(line)))
+            done = timed(self._folder, *shlex.split(self._filled(line), comments=True))
             if line.startswith(("alert test", "key create", "key rotate")):
                 self._note_id(done.output)
             yield line, done
