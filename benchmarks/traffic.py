@@ -38,6 +38,7 @@ from fleetmeter_warehouse.day_rollups import DAY_ROLLUPS
 from fleetmeter_warehouse.kinds import all_kinds
 from fleetmeter_warehouse.ledger import Change
 from fleetmeter_warehouse.schema import event_columns, sent_columns
+from fleetmeter_warehouse.shared_state import STATE_FOLDER
 from tests.support.services.downloads import cached
 
 START = datetime(2026, 12, 1, tzinfo=UTC)
@@ -113,7 +114,9 @@ def scratch_copy(calls):
     """A folder whose fleetmeter-data is a copy of that ledger. Its files never change, so the copy shares them."""
     original = ledger_of(calls).data_dir
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:
-        shutil.copytree(original / "ledger", Path(folder, "fleetmeter-data", "ledger"), copy_function=os.link)
+        # The lease of an API that was killed on the original would have commands wait for it.
+        copy, state = Path(folder, "fleetmeter-data", "ledger"), shutil.ignore_patterns(STATE_FOLDER)
+        shutil.copytree(original / "ledger", copy, copy_function=os.link, ignore=state)
         yield Path(folder)
 
 

@@ -51,7 +51,7 @@ class Question:
         way = {"exact": "Exact" * exact, "less": " - 1e-12" * exact}
         values = [f"{sql.format(**way)} AS _{name}" for name, sql in self.columns.items()]
         where = f"ended_at >= '{since:%F %T.%f}' AND ended_at < '{until:%F %T.%f}'"
-        for name in self.options.keys() & {"user", "tag.project"}:
+        for name in self.options.keys() & {"tenant", "user", "tag.project"}:
             where += f" AND {_COLUMNS.get(name, name)} = '{self.options[name]}'"
         order = f"_cost DESC LIMIT {self.options['top']}" if "top" in self.options else f"`{'`, `'.join(self.keys)}`"
         return f"SELECT {', '.join(keys + values)} FROM calls WHERE {where} GROUP BY ALL ORDER BY {order}"
@@ -86,7 +86,8 @@ USERS_AND_TAGS = [
     Question("one tag's usage by day", "usage", "tenant", USAGE, BY_DAY | {"tag.project": "project-7"}),
     Question("speeds by tag", "speed", "tag.project", SPEED),
 ]
-QUESTIONS = [*FLEET_PAGE, *COST_PAGE, *SINGLE_FIGURES, *USERS_AND_TAGS]
+ONE_TENANT = Question("one tenant's speeds by node and model", "speed", SERVERS, SPEED, {"tenant": "tenant-01"})
+QUESTIONS = [*FLEET_PAGE, *COST_PAGE, *SINGLE_FIGURES, ONE_TENANT, *USERS_AND_TAGS]
 
 
 def a_range(random, days=traffic.DAYS):

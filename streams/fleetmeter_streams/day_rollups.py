@@ -15,7 +15,15 @@ from fleetmeter_core.dimensions import TAG_PREFIX
 from fleetmeter_core.times import from_microseconds
 from fleetmeter_streams.commit import commit_derived
 from fleetmeter_streams.forget import is_erasing
-from fleetmeter_warehouse.day_rollups import DAY_ROLLUPS, DayRollup, FileRun, file_runs, sources_digest, stored_names
+from fleetmeter_warehouse.day_rollups import (
+    BY_TENANT_AND_SERVER,
+    DAY_ROLLUPS,
+    DayRollup,
+    FileRun,
+    file_runs,
+    sources_digest,
+    stored_names,
+)
 from fleetmeter_warehouse.kinds.day_rollup import KIND
 from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.ledger.files import new_name
@@ -30,6 +38,9 @@ SETTLED_MS = 15 * 60_000
 TAGS_MAX = 4
 # A tag with fewer calls than this for each value, such as a request's id, would have nearly as many rows as they.
 CALLS_PER_TAG_VALUE_MIN = 16
+# Likewise for each tenant's calls to a server. In so many row groups, a report on one tenant reads only its own.
+CALLS_PER_TENANT_AND_SERVER_MIN = 16
+_TENANT_ROW_GROUPS = 32
 
 log = logging.getLogger(__name__)
 # The digests of runs that are not tried again for an hour.
@@ -91,9 +102,17 @@ def write_rollups(snapshot: Snapshot, run: FileRun) -> list[DataFile]:
         rows = rows.sort_by([(pc.field(name), "ascending") for name in rollup.keys])
         columns = dict(zip(stored_names(rows.column_names), rows.columns, strict=True))
         rows = pa.table({field.name: columns.get(field.name, pa.nulls(len(rows), field.type)) for field in KIND.schema})
-        return snapshot.store.write_file(KIND, run.files[0].day, new_name(compacted=True, note=run.note(rollup)), rows)
+        rows_per_group = -(-len(rows) // _TENANT_ROW_GROUPS) if rollup is BY_TENANT_AND_SERVER else 0
+        name = new_name(compacted=True, note=run.note(rollup))
+        return snapshot.store.write_file(KIND, run.files[0].day, name, rows, rows_per_group)
 
-    return list(map(write, (*DAY_ROLLUPS, *map(DayRollup.by_tag, _commonest_tags(snapshot, run)))))
+    fixed = (one for one in DAY_ROLLUPS if one is not BY_TENANT_AND_SERVER or _tenants_use_few_servers(snapshot, run))
+    return list(map(write, (*fixed, *map(DayRollup.by_tag, _commonest_tags(snapshot, run)))))
+
+
+def _tenants_use_few_servers(snapshot: Snapshot, run: FileRun) -> bool:
+    rows = sum((snapshot.summary(file, "usage_by_day") or file).rows for file in run.files)
+    return rows * CALLS_PER_TENANT_AND_SERVER_MIN <= sum(file.rows for file in run.files)
 
 
 def _commonest_tags(snapshot: Snapshot, run: FileRun) -> list[str]:

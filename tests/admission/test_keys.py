@@ -204,6 +204,7 @@ async def test_nothing_listens_beyond_loopback_without_keys(tmp_path):
     check_may_listen("0.0.0.0", keyed=True)
 
 
+@pytest.mark.catalog
 async def test_a_key_names_the_tenant_until_it_is_revoked_and_the_door_then_stays_shut(fleet, server):
     # It shares the API's data folder, as under `up`, and so needs no setting and no key of its own.
     async with RunningProxy(fleet.books.settings.data, server.url) as proxy:

@@ -26,7 +26,10 @@ ZONE = "Asia/Kathmandu"
 
 def roll_up_days(books):
     small_groups = mock.patch.dict(vars(KIND), rows_per_group=8)
-    with mock.patch.multiple(day_rollups, DAY_CALLS_MIN=1, SETTLED_MS=0), small_groups:
+    with (
+        mock.patch.multiple(day_rollups, DAY_CALLS_MIN=1, SETTLED_MS=0, CALLS_PER_TENANT_AND_SERVER_MIN=0),
+        small_groups,
+    ):
         while refresh_day_rollups(books.ledger):
             pass
 
@@ -61,6 +64,7 @@ def questions(*shapes):
 
 
 OF_SPEED = (["node", "model"], {}), (["tag.project"], {"tenant": ["acme"]}), ([], {"tag.env": ["prod", ""]})
+OF_SPEED += ((["node", "model"], {"tenant": ["acme"]}),)
 OF_USAGE = *OF_SPEED, (["outcome"], {}), (["job"], {}), (["user", "key_id"], {}), (["tenant"], {"user": ["ada"]})
 
 
@@ -94,6 +98,8 @@ def test_whole_days_need_no_other_file(books):
     with client_of(books) as api:
         for route, by in [("usage", "tenant"), ("usage", "user"), ("usage", "tag.project"), ("speed", "node")]:
             assert sum(row["calls"] for row in get(api, route, by=by, bucket="day")["data"]) == 300
+        of_tenants = (get(api, "speed", tenant=row["tenant"]) for row in get(api, "usage", by="tenant")["data"])
+        assert sum(row["calls"] for answer in of_tenants for row in answer["data"]) == 300
 
 
 @pytest.mark.parametrize("users", [["ada"], ["=bob", "cy"], ["ada", ""]])

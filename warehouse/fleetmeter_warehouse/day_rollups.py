@@ -36,12 +36,15 @@ class DayRollup(NamedTuple):
         return cls(("tenant", dimension), USAGE + MEANS + HISTOGRAMS)
 
 
-# The smallest first.
+# A tenant's own view of the fleet. It is made only where it has far fewer rows than there are calls.
+BY_TENANT_AND_SERVER = DayRollup(("tenant", "node", "provider", "model"), USAGE + MEANS + HISTOGRAMS)
+# The quickest to read first.
 DAY_ROLLUPS = (
     DayRollup(("node", "provider", "model"), USAGE + MEANS + HISTOGRAMS),
     DayRollup(("tenant", "provider", "model", "outcome"), USAGE),
     DayRollup(("tenant", "job"), USAGE),
     DayRollup(("user", "tenant", "key_id"), USAGE),
+    BY_TENANT_AND_SERVER,
 )
 
 

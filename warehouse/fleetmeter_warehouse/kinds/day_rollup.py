@@ -15,6 +15,6 @@ KIND = Kind(
     START,
     is_derived=True,
     rows_per_group=16_384,
-    sort_columns=("user",),
+    sort_columns=("user", "tenant"),
     dictionary_columns=(START, *_FEW, TAG_VALUE.name),
 )

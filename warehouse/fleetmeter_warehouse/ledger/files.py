@@ -153,11 +153,11 @@ class FileStore:
             self.write_file(kind, day, new_name(compacted=compacted), part) for day, part in split_by_day(kind, rows)
         ]
 
-    def write_file(self, kind: Kind, day: date, name: str, rows: pa.Table) -> DataFile:
+    def write_file(self, kind: Kind, day: date, name: str, rows: pa.Table, rows_per_group: int = 0) -> DataFile:
         path = _path(kind.name, day, name)
         with self.storage.naming_failures():
             self.storage.make_room_for(path)
-            size = self._write_parquet(kind, path, rows, compacted=name.startswith(_COMPACTED_PREFIX))
+            size = self._write_parquet(kind, path, rows, rows_per_group, compacted=name.startswith(_COMPACTED_PREFIX))
             self.storage.make_durable(path)
         first_us, last_us = day_bounds_us(day)
         if "ended_at" in rows.column_names and len(rows):
@@ -179,7 +179,7 @@ class FileStore:
             for file in files:
                 self.storage.delete(file.path)
 
-    def _write_parquet(self, kind: Kind, path: str, rows: pa.Table, *, compacted: bool) -> int:
+    def _write_parquet(self, kind: Kind, path: str, rows: pa.Table, rows_per_group: int, *, compacted: bool) -> int:
         """Return the file's size."""
         if not rows.schema.equals(kind.schema):
             rows = rows.select(kind.schema.names)
@@ -189,7 +189,7 @@ class FileStore:
             pq.write_table(
                 rows,
                 output,
-                row_group_size=kind.rows_per_group,
+                row_group_size=rows_per_group or kind.rows_per_group,
                 write_statistics=[kind.time_column, *kind.sort_columns] if kind.time_column else False,
                 write_batch_size=8192,
                 store_schema=False,

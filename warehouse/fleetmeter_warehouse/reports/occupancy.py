@@ -1,16 +1,20 @@
 """How many slots were in use over time. Unlike in `usage`, a call counts in every bucket that it ran through."""
 
 import math
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
+from fleetmeter_core.events.fields import DURATION_MAX
 from fleetmeter_core.times import from_microseconds, to_microseconds
-from fleetmeter_warehouse.columns import integers
+from fleetmeter_warehouse.columns import Integers, integers
+from fleetmeter_warehouse.ledger.files import longest_call_us
 from fleetmeter_warehouse.reports.buckets import Bucket, bucket_starts
 from fleetmeter_warehouse.reports.file_groups import added_up, file_groups
-from fleetmeter_warehouse.reports.gpu_readings import REACH
+from fleetmeter_warehouse.reports.planner import totals
 from fleetmeter_warehouse.reports.ranges import BadParameter, TimeRange
 from fleetmeter_warehouse.reports.reader import Reader, template
 from fleetmeter_warehouse.reports.selection import Filters, Selection
@@ -19,6 +23,7 @@ from fleetmeter_warehouse.schema import TIME
 from fleetmeter_warehouse.sql import render
 
 _SERVER = ("node", "provider", "model")
+_NO_ROWS = pa.schema(dict.fromkeys(_SERVER, pa.string()) | {"edge_us": pa.int64(), "us": pa.int64()}).empty_table()
 
 
 def occupancy(reader: Reader, selection: Selection, bucket: Bucket) -> pa.Table:
@@ -28,13 +33,13 @@ def occupancy(reader: Reader, selection: Selection, bucket: Bucket) -> pa.Table:
         raise BadParameter("since", "it is needed, such as 24h.")
     starts = bucket_starts(bucket, period.since, period.until or now, period.zone)
     edges = np.array([*starts, _end_of(bucket, starts[-1], period)])
-    # Every bucket is a whole number of cells. Unlike buckets, cells do not depend on the range, so they can be cached.
-    cell_us = math.gcd(*edges.tolist(), HOUR_US)
-    ended = TimeRange(from_microseconds(starts[0]), from_microseconds(int(edges[-1])) + REACH)
-    cells = _cells(reader, selection.filters, ended, cell_us)
-    places = np.searchsorted(edges, integers(cells["cell_us"]), side="right") - 1
-    inside = pa.array((places >= 0) & (places < len(starts)))
-    rows = added_up([cells.drop_columns("cell_us").append_column("place", pa.array(places)).filter(inside)], ["us"])
+    # A bucket has all the time of the calls that ended in it. Each edge then hands back what ran before it.
+    across = _run_before_edges(reader, selection.filters, edges)
+    at, us = np.searchsorted(edges, integers(across["edge_us"])), integers(across["us"])
+    parts = [*_of_ended_calls(reader, selection, bucket, edges), _placed(across, at - 1, us), _placed(across, at, -us)]
+    rows = added_up(parts, ["us"])
+    places = integers(rows["place"])
+    rows = rows.filter((places >= 0) & (places < len(starts)) & (integers(rows["us"]) > 0))
     places, busy_us = integers(rows["place"]), integers(rows["us"])
     lengths_us = np.diff(edges)
     elapsed_us = to_microseconds(now) - edges[:-1]
@@ -50,13 +55,31 @@ def _end_of(bucket: Bucket, start_us: int, period: TimeRange) -> int:
     return bucket_starts(bucket, start, start + longer_than_one, period.zone)[1]
 
 
-def _cells(reader: Reader, filters: Filters, ended: TimeRange, cell_us: int) -> pa.Table:
-    passing, parameters = filters.sql(reader.snapshot)
-    parameters |= {"cell_us": cell_us, "reach_us": REACH // timedelta(microseconds=1)}
-    parts = []
-    for group in file_groups(reader.snapshot, ended):
-        sql = render(
-            template("occupancy"), reader.snapshot, calls=group.calls, conditions=f"{group.in_range} AND {passing}"
-        )
-        parts.append(group.fetch(reader, sql, parameters))
-    return pa.concat_tables(parts)
+def _placed(servers: pa.Table, places: Integers, us: Integers) -> pa.Table:
+    return pa.table({name: servers[name] for name in _SERVER} | {"place": places, "us": us})
+
+
+def _of_ended_calls(reader: Reader, selection: Selection, bucket: Bucket, edges: Integers) -> Iterator[pa.Table]:
+    # The first bucket goes apart, since a range that is widened to whole buckets may have one more than the limit.
+    for since, until in pairwise(map(from_microseconds, np.unique(edges[[0, 1, -1]]).tolist())):
+        whole = Selection(TimeRange(since, until, selection.period.zone), selection.filters)
+        sums = totals(reader, whole, _SERVER, bucket, ["microseconds"])
+        yield _placed(sums, np.searchsorted(edges, integers(sums["bucket"])), integers(sums["microseconds"]))
+
+
+def _run_before_edges(reader: Reader, filters: Filters, edges: Integers) -> pa.Table:
+    """The rows of `occupancy.sql`. Only calls that ended soon after an edge are read."""
+    snapshot, parts = reader.snapshot, [_NO_ROWS]
+    passing, parameters = filters.sql(snapshot)
+    # Every edge is on a grid of cells, which SQL can count through.
+    parameters["cell_us"] = math.gcd(*edges.tolist(), HOUR_US)
+    ended = TimeRange(from_microseconds(int(edges[0])), from_microseconds(int(edges[-1])) + DURATION_MAX)
+    for group in (group for group in file_groups(snapshot, ended) if group.files):
+        longest_us = max(longest_call_us(snapshot.store, file) for file in group.files)
+        first_us, last_us = min(it.first_us for it in group.files), max(it.last_us for it in group.files)
+        if near := edges[(edges > first_us - longest_us) & (edges <= last_us)].tolist():
+            reach = TimeRange(from_microseconds(near[0]), from_microseconds(near[-1] + longest_us))
+            sql = render(template("occupancy"), snapshot, calls=group.calls, conditions=f"{reach.sql()} AND {passing}")
+            parts.append(group.fetch(reader, sql, parameters | {"first_us": near[0], "last_us": near[-1]}))
+    rows = pa.concat_tables(parts)
+    return rows.filter(np.isin(integers(rows["edge_us"]), edges))

@@ -1,14 +1,17 @@
--- The time that each server's calls ran in each cell of a fixed grid, whatever cell they ended in.
+-- For each server and each edge of a grid: how long the calls that were running at that edge had run by then.
 WITH spans AS (
-    SELECT
-        node, provider, model,
-        greatest(epoch_us(sent_at), epoch_us(ended_at) - $reach_us) AS from_us,
-        epoch_us(ended_at) AS to_us
+    SELECT node, provider, model, epoch_us(sent_at) AS from_us, epoch_us(ended_at) AS to_us
     FROM {calls}
-    WHERE sent_at < ended_at AND {conditions}
-), parts AS (
-    SELECT *, unnest(range(from_us - from_us % $cell_us, to_us, $cell_us)) AS cell_us FROM spans
+    WHERE {conditions}
+), crossings AS (
+    SELECT
+        *,
+        unnest(
+            range(greatest((from_us // $cell_us + 1) * $cell_us, $first_us), least(to_us, $last_us) + 1, $cell_us)
+        ) AS edge_us
+    FROM spans
+    WHERE from_us // $cell_us < to_us // $cell_us
 )
-SELECT node, provider, model, cell_us, sum(least(to_us, cell_us + $cell_us) - greatest(from_us, cell_us))::BIGINT AS us
-FROM parts
+SELECT node, provider, model, edge_us, sum(edge_us - from_us)::BIGINT AS us
+FROM crossings
 GROUP BY ALL
