@@ -105,7 +105,8 @@ def ledger_of(calls, days=DAYS, *, variant="", vary=lambda calls: calls):
     name = f"books{variant}-{calls}-{days}-{layout.hexdigest()[:8]}"
     folder = cached(name, lambda folder: _build(folder, calls, days, vary))
     settings = Settings(data=str(folder))
-    Step(settings).publish()
+    # A worker would have stored the statements' sums day by day, and must not do a month's while it is timed.
+    Step(settings).settle()
     return settings
 
 
