@@ -2,7 +2,7 @@
 
 python -m benchmarks.capacity [CALLS_IN_THE_WEEK] [RUNS] [MODELS_ON_EACH_NODE]
 
-With the last, the fleet has 500 nodes and 300 models, one of which runs on every node.
+With the last, the fleet has 500 nodes and 300 models, one of which runs on every node. Only `diagnose` is timed.
 """
 
 import json
@@ -66,7 +66,7 @@ def main(calls=5_000_000, runs=3, models_on_each=0):
     print(f"{calls:,} calls in a week, median of {runs}")
     with fleetmeter_daemon("api", "--port", port, "--data", data, cwd=data) as api:
         api.wait_for_port(port)
-        for command, route, options, target_s in REPORTS[:2] if models_on_each else REPORTS:
+        for command, route, options, target_s in REPORTS[:1] if models_on_each else REPORTS:
             command_s = median_s(runs, command_rows, data, command, options)
             route_s = median_s(runs, route_rows, f"http://127.0.0.1:{port}/v1/{route}", options)
             name = " ".join([command, *list(options)[:1]])
