@@ -15,6 +15,8 @@ from fleetmeter_streams.retention import Retention
 from fleetmeter_streams.verify import differences
 from fleetmeter_warehouse.ledger import Ledger
 from fleetmeter_warehouse.reports.alert_evidence import SpendHistory
+from fleetmeter_warehouse.reports.occupancy import occupancy
+from fleetmeter_warehouse.reports.ranges import TimeRange
 from fleetmeter_warehouse.reports.selection import Selection
 from fleetmeter_warehouse.reports.speed import speed
 from fleetmeter_warehouse.reports.spend import Spend
@@ -40,6 +42,12 @@ def sum_up(books):
 def reported(books, report, by):
     with reader_of(books) as reader:
         return report(reader, Selection(), by).to_pylist()
+
+
+def slot_days(books):
+    with reader_of(books) as reader:
+        days = Selection(TimeRange(utc("2026-09-01T00:00"), utc("2026-12-01T00:00"), books.snapshot().billing.zone))
+        return sum(occupancy(reader, days, "day")["slots_in_use"].to_pylist())
 
 
 def traffic(count):
@@ -118,6 +126,7 @@ def test_the_books_are_those_of_a_ledger_that_kept_everything(cli, tmp_path, zon
     assert b"2026-10" not in before[2]
     for report, by in ((speed, ["node", "model", "outcome"]), (gpu_work, ["node", "tenant"])):
         assert reported(books, report, by) == [pytest.approx(row) for row in reported(whole, report, by)] != []
+    assert slot_days(books) == pytest.approx(slot_days(whole))
     last_day = "FROM calls WHERE ended_at::DATE = '2026-10-31'"
     if zone == "UTC":
         [(rows, singles, users)] = books.rows(f"SELECT count(*), count(sent_at), count(DISTINCT user) {last_day}")
