@@ -13,7 +13,7 @@ from cachetools import TTLCache
 
 from fleetmeter_core.dimensions import TAG_PREFIX
 from fleetmeter_core.times import from_microseconds
-from fleetmeter_streams.commit import commit_derived
+from fleetmeter_streams.commit import commit, commit_derived
 from fleetmeter_streams.forget import is_erasing
 from fleetmeter_warehouse.day_rollups import (
     BY_TENANT_AND_SERVER,
@@ -25,7 +25,7 @@ from fleetmeter_warehouse.day_rollups import (
     stored_names,
 )
 from fleetmeter_warehouse.kinds.day_rollup import KIND
-from fleetmeter_warehouse.ledger import Change, Conflict, DataFile, Ledger, Snapshot, by_day
+from fleetmeter_warehouse.ledger import Change, DataFile, Ledger, Snapshot, by_day
 from fleetmeter_warehouse.ledger.files import new_name
 from fleetmeter_warehouse.rollups import USAGE
 lazy from fleetmeter_warehouse.reports.file_rollup import FileRollup, Shape, added_rollups
@@ -73,8 +73,7 @@ def drop_stale_rollups(ledger: Ledger) -> bool:
         digests = {run.digest for run in file_runs(snapshot, by_day(stored))}
         if not (stale := [file for file in stored if sources_digest(file) not in digests]):
             break
-        with suppress(Conflict):
-            ledger.commit(snapshot, Change(removed=stale, changes_rows=False))
+        if commit(ledger, snapshot, Change(removed=stale, changes_rows=False)):
             return True
     return False
 
