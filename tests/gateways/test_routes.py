@@ -100,6 +100,7 @@ def test_keys(intake):
     assert intake.drained().rows("SELECT tenant FROM calls ORDER BY 1") == [("acme",), ("helpdesk",)]
 
 
+@pytest.mark.catalog
 def test_no_prompt_is_kept_even_of_what_is_refused(intake, caplog):
     caplog.set_level(logging.DEBUG)
     content = dict.fromkeys(("gen_ai.input.messages", "gen_ai.prompt.0.content", "input.value", "error.type"), MARK)
